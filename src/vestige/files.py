@@ -1,0 +1,66 @@
+"""Reading users' files, and writing ours so that a crash leaves the old version or the new."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from vestige import limits
+from vestige.errors import VestigeError, unknown
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    """The text of a user's file, without a byte-order mark and with line ends as `\\n`."""
+    try:
+        if path.stat().st_size > limits.FILE_BYTES:
+            raise VestigeError(f"{path}: larger than the limit of {limits.FILE_BYTES // 2**20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise VestigeError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise VestigeError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8") from error
+    if "\0" in text:
+        raise VestigeError(f"{path}: holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8")
+    return text
+
+
+def explain(error: ValidationError, schema: type[BaseModel]) -> str:
+    """The most telling fault of a validation, in one line."""
+    # A misspelt key also makes a required one missing; the spelling is the cause.
+    fault = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    where = ".".join(str(part) for part in fault["loc"])
+    if fault["type"] == "extra_forbidden":
+        return unknown("key", where, schema.model_fields)
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{where}: {message}" if where else message
+
+
+def parse(schema: type[Record], text: str | bytes, source: object) -> Record:
+    """One JSON record, or an error that names `source`."""
+    try:
+        return schema.model_validate_json(text)
+    except ValidationError as error:
+        raise VestigeError(f"{source}: {explain(error, schema)}") from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def digest(value: Any) -> str:
+    """SHA-256 of JSON-like data, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

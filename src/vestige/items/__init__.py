@@ -1,0 +1,1 @@
+"""What is planted and asked: items, their generators, filler, and their tokens."""
