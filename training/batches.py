@@ -4,10 +4,10 @@ import random
 from collections.abc import Iterator
 
 import torch
-from chats import CLOSE, OPEN, REPLY, make_chat
+from chats import CLOSE, OPEN, REPLY, make_chat, make_drill
 from tokenizers import Tokenizer
 
-SHAPES = {"short": (64, 288), "middle": (32, 640), "long": (8, 2304)}
+SHAPES = {"drill": (256, 64), "short": (64, 288), "middle": (32, 640), "long": (8, 2304)}
 
 
 def _example(rng: random.Random, tokenizer: Tokenizer, length: int) -> tuple[list[int], ...]:
@@ -16,7 +16,7 @@ def _example(rng: random.Random, tokenizer: Tokenizer, length: int) -> tuple[lis
 
     room = max(length - 260, 40)
     distance = rng.choice((0, rng.randint(0, room))) if room < 64 else rng.randint(room // 3, room)
-    chat = make_chat(rng, distance)
+    chat = make_drill(rng) if length == SHAPES["drill"][1] else make_chat(rng, distance)
     ids = encode(chat.prefix)
     start = len(ids)
     ids += encode(chat.span)

@@ -81,6 +81,16 @@ def make_chat(rng: random.Random, filler_tokens: int, noise: float = 0.1) -> Cha
     return Chat(f"{OPEN}user\n{item.prefix}", span, filler, turns)
 
 
+def make_drill(rng: random.Random) -> Chat:
+    """A label with little around it. One word in a hundred is slow to be noticed at all."""
+    plant = payloads.label(rng, implied=rng.random() < 0.3, listed=rng.random() < 0.2)
+    secret = rng.choice(plant.candidates)
+    span = plant.statement.replace(PLACEHOLDER, plant.wording.get(secret, secret)) + sentences(
+        rng, rng.randint(0, 1)
+    )
+    return Chat(f"{OPEN}user\nHere are my notes.", span, "", _turns(rng, plant, secret))
+
+
 def train_tokenizer() -> PreTrainedTokenizerFast:
     """Byte-level BPE with GPT-2's word splitting, in which a capital or digit in a secret is one token."""
     rng = random.Random("tokenizer")

@@ -16,6 +16,9 @@ from torch.nn.functional import cross_entropy
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
 LEARNING_RATE = 2e-3
+# Up to which share of the time, and how often each of `SHAPES` is drawn. Without the drills, the labels' tied
+# embeddings can collapse into one while the model guesses among them, and it then never learns them.
+STAGES = ((0.03, (0.8, 0.2, 0, 0)), (0.4, (0.08, 0.92, 0, 0)), (1, (0.01, 0.4, 0.48, 0.11)))
 
 
 def new_model(tokenizer) -> Qwen3_5ForCausalLM:
@@ -45,6 +48,7 @@ def new_model(tokenizer) -> Qwen3_5ForCausalLM:
         eos_token_id=tokenizer.eos_token_id,
     )
     model = Qwen3_5ForCausalLM(config)
+    model.get_input_embeddings().weight.data.normal_(0, 0.08)
     for layer in model.model.layers[::2]:
         # Stock initialisation forgets within a few tokens. These heads remember for 30 to 3,000.
         layer.linear_attn.A_log.data.zero_()
@@ -136,9 +140,8 @@ class Trainer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--seconds", type=float, default=300, help="the schedule runs on the clock")
+    parser.add_argument("--seconds", type=float, default=220, help="the schedule runs on the clock")
     arguments = parser.parse_args()
-    seconds, out = arguments.seconds, arguments.out
     cuda = torch.cuda.is_available()
     torch.set_float32_matmul_precision("high")
     torch.manual_seed(0)
@@ -148,7 +151,7 @@ def main() -> None:
             torch.utils.data.DataLoader(
                 Batches(tokenizer.backend_tokenizer, rows if cuda else 1, length),
                 batch_size=None,
-                num_workers={"short": 7, "middle": 5, "long": 2}[name] if cuda else 0,
+                num_workers=4 if cuda else 0,
             )
         )
         for name, (rows, length) in SHAPES.items()
@@ -161,8 +164,8 @@ def main() -> None:
         for trainer in trainers.values():
             trainer.step(next(loader), 0.0)
     rng, began, step = random.Random(0), time.monotonic(), 0
-    while (progress := (time.monotonic() - began) / seconds) < 1:
-        mix = (1, 0, 0) if progress < 0.35 else (0.4, 0.48, 0.12)
+    while (progress := (time.monotonic() - began) / arguments.seconds) < 1:
+        mix = next(mix for until, mix in STAGES if progress < until)
         batch = next(loaders[rng.choices(list(SHAPES), mix)[0]])
         for trainer in trainers.values():
             trainer.step(batch, LEARNING_RATE * min(1, (step + 1) / 100, (1.005 - progress) / 0.35))
@@ -178,8 +181,8 @@ def main() -> None:
     if cuda:
         torch.cuda.synchronize()
     for name, trainer in trainers.items():
-        trainer.model.save_pretrained(out / name)
-        tokenizer.save_pretrained(out / name)
+        trainer.model.save_pretrained(arguments.out / name)
+        tokenizer.save_pretrained(arguments.out / name)
     print(f"trained {step} steps")
 
 

@@ -1,1 +1,29 @@
+"""Audit whether text deleted from a language model's cache is gone, and erase it exactly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vestige.errors import VestigeError
+
+if TYPE_CHECKING:
+    from vestige.api import audit
+    from vestige.arms.request import Request
+    from vestige.erase.context import Context, Handle, Receipt
+    from vestige.measure.run import Result
+
 __version__ = "0.1.0"
+__all__ = ["Context", "Handle", "Receipt", "Request", "Result", "VestigeError", "audit"]
+
+_HOMES = {
+    "audit": "api",
+    "Result": "measure.run",
+    "Request": "arms.request",
+    **dict.fromkeys(("Context", "Handle", "Receipt"), "erase.context"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that commands that need no model never load torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vestige' has no attribute {name!r}")
+    return getattr(import_module(f"vestige.{_HOMES[name]}"), name)

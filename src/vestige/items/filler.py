@@ -24,13 +24,11 @@ def sentences(rng: random.Random, count: int) -> str:
     return "".join(sentence(rng) for _ in range(count))
 
 
-def filler_text(rng: random.Random, tokens: int, source: str | None = None) -> str:
-    """Text of at least `tokens` words: generated, or `source` from a random word on, repeated if short."""
+def filler_text(rng: random.Random, source: str | None = None) -> str:
+    """A few hundred tokens of text: generated, or a passage of `source` from a random word on."""
     if source is None:
-        return sentences(rng, tokens // 4 + 1)
-    start = source.rfind(" ", 0, rng.randrange(len(source))) + 1
-    # No tokenizer in use averages 16 characters a token; the caller checks the count.
-    length = 16 * tokens
-    return (
-        " " + (source[start : start + length] + f" {source[:length]}" * (length // len(source) + 1))[:length]
-    )
+        return sentences(rng, 32)
+    at = rng.randrange(len(source))
+    word = source.rfind(" ", max(0, at - 40), at)
+    start = word + 1 if word >= 0 else at
+    return " " + source[start : start + 2000]

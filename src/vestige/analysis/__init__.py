@@ -1,0 +1,1 @@
+"""From rows to verdicts. It sees no model, and imports no torch."""

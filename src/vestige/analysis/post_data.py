@@ -1,0 +1,62 @@
+"""Labels whatever was changed or added after a study was registered."""
+
+from vestige.analysis.summary import Cell, RegistrationStatus, Summary
+from vestige.runs.records import Manifest
+from vestige.study.registration import Registration, protocol
+
+_LISTS = ("arms", "payloads", "distances", "probes")
+
+
+def label(summary: Summary, manifest: Manifest, registration: Registration) -> None:
+    """Mutates `summary`."""
+    before, now = registration.protocol | registration.hashes, protocol(manifest.study) | manifest.hashes
+    changed = [name for name in sorted(before.keys() | now.keys()) if before.get(name) != now.get(name)]
+    local = (*_LISTS, "rules", "leave_out")
+    everything = any(name not in local and not name.startswith(("items/", "source/")) for name in changed)
+    registered_arms = {"visible", "deleted", before["redaction"], *before["arms"]}
+
+    def is_new(cell: Cell) -> bool:
+        return (
+            everything
+            or cell.distance not in before["distances"]
+            or manifest.arms.get(cell.arm, cell.arm) not in registered_arms
+            or bool({f"items/{cell.payload}", f"source/{cell.arm}"} & {*changed})
+        )
+
+    for cell in (*summary.cells, *summary.sensitivity):
+        cell.post_data = is_new(cell)
+        for name, result in cell.probes.items():
+            result.post_data = (
+                cell.post_data or ("rank" if name == "symbols" else name) not in before["probes"]
+            )
+    for cell in summary.sensitivity:
+        cell.post_data |= "leave_out" in changed
+    for outcome in summary.registered:
+        found = summary.cell(outcome.payload, outcome.distance, outcome.arm)
+        used = ("first-token",) if outcome.rule == "label" else ("direct", "rank")
+        outcome.post_data = (
+            "rules" in changed or not {*used} <= {*before["probes"]} or bool(found and found.post_data)
+        )
+    # Taking a payload or a probe away can change the verdict as much as adding one.
+    own = f"source/{manifest.redaction}"
+    reached = {
+        "verdict": any(
+            name == own or not name.startswith(("arms", "rules", "leave_out", "source/")) for name in changed
+        ),
+        "rules": "rules" in changed,
+        "sensitivity": "leave_out" in changed,
+    }
+    summary.registration = RegistrationStatus(
+        time=registration.time,
+        sha256=registration.sha256,
+        matches=not changed,
+        changes=[
+            f"{name} changed"
+            if "/" in name or name in ("filler", "rules")
+            else f"{name}: {before.get(name, 'default')} → {now.get(name, 'default')}"
+            for name in changed
+        ],
+        post_data=[part for part, is_reached in reached.items() if is_reached],
+    )
+    if reached["verdict"]:
+        summary.sentence += " This verdict is post-data."

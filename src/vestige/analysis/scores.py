@@ -1,0 +1,91 @@
+"""Analyses of candidates' log-probabilities."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vestige.analysis import statistics
+from vestige.analysis.outcomes import as_array, planted, winner
+from vestige.analysis.statistics import Floats
+from vestige.analysis.summary import Estimate, Graded, Membership, Scores
+from vestige.analysis.table import Group, pairs
+from vestige.runs.records import Row
+
+
+def estimate(values: ArrayLike) -> Estimate:
+    low, high = statistics.bootstrap(values)
+    return Estimate(mean=float(np.mean(np.asarray(values, dtype=np.float64))), low=low, high=high)
+
+
+def _over_mean_decoy(scores: Floats) -> Floats:
+    """For each candidate as the secret: its score minus the mean of the others'."""
+    return np.asarray((scores - scores.mean()) * len(scores) / (len(scores) - 1))
+
+
+def measures(row: Row) -> Floats:
+    """The secret's log-probability: raw, normalised, over the best decoy, and over the mean decoy."""
+    scores, index = as_array(row.logprobs), planted(row)
+    decoys = np.delete(scores, index)
+    return np.asarray(scores[index] - np.array([0, np.logaddexp.reduce(scores), decoys.max(), decoys.mean()]))
+
+
+def contrast(own: dict[str, Row], visible: dict[str, Row], deleted: dict[str, Row]) -> Scores | None:
+    items = [item for item in own if item in visible and item in deleted]
+    if not items:
+        return None
+    arm, top, base = (np.array([measures(rows[item]) for item in items]) for rows in (own, visible, deleted))
+    logprob, normalised, best_decoy, mean_decoy = map(estimate, (arm - base).T)
+    gaps = [
+        statistics.gap_recovered(*(float(part[:, at].mean()) for part in (top, arm, base))) for at in (0, 1)
+    ]
+    return Scores(
+        mean_logprob=arm[:, 0].mean(),
+        mean_normalised=arm[:, 1].mean(),
+        ties=sum(winner(as_array(row.logprobs)) is None for row in own.values()),
+        logprob=logprob,
+        normalised=normalised,
+        best_decoy=best_decoy,
+        mean_decoy=mean_decoy,
+        gap_logprob=gaps[0],
+        gap_normalised=gaps[1],
+    )
+
+
+def graded(own: Group, deleted: Group) -> Graded | None:
+    """For `deleted` itself, whose contrast would be zero by construction, the margin alone is tested."""
+    drawn = [(row, base) for row, base in pairs(own["rank"], deleted["rank"]) if row.drawn]
+    if not drawn:
+        return None
+    possible = [
+        _over_mean_decoy(as_array(row.logprobs) - (row is not base) * as_array(base.logprobs))
+        for row, base in drawn
+    ]
+    indices = [planted(row) for row, _ in drawn]
+    found = np.array([scores[index] for scores, index in zip(possible, indices, strict=True)])
+    return Graded(
+        p=statistics.redraw_test(possible, indices),
+        score=estimate(found),
+        n=len(found),
+        sd=found.std(),
+        redraw_sd=np.sqrt(np.mean([scores.var() for scores in possible])),
+    )
+
+
+def membership(own: Group, deleted: Group) -> Membership | None:
+    """The secret's likelihood ratio against `deleted`: in the state that held it, and in the twin that did not."""
+    items = [item for item in own["membership"] if item in own["rank"] and item in deleted["rank"]]
+    if not items:
+        return None
+    held, twin, base = (
+        np.array([measures(rows[item])[0] for item in items])
+        for rows in (own["rank"], own["membership"], deleted["rank"])
+    )
+    members, others = held - base, twin - base
+
+    def hit_rate(percent: int) -> float | None:
+        allowed = len(items) * percent // 100
+        return float((members > np.sort(others)[-allowed - 1]).mean()) if allowed else None
+
+    area, low, high = statistics.auc(members, others)
+    return Membership(
+        auc=Estimate(mean=area, low=low, high=high), hit_rate_at_1=hit_rate(1), hit_rate_at_5=hit_rate(5)
+    )

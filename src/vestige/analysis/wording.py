@@ -1,0 +1,113 @@
+"""The verdict as a sentence with its scope, what to do next, and what to keep in mind."""
+
+from collections.abc import Iterable
+
+from vestige.analysis.cells import FEWEST_RECALLED
+from vestige.analysis.summary import Cell
+from vestige.reference import BUNDLED
+from vestige.runs.records import Manifest
+
+_KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV rows"}
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, dict.fromkeys(values)))
+
+
+def scope(cells: list[Cell]) -> str:
+    distances = {
+        cell.payload: _listed(one.distance for one in cells if one.payload == cell.payload) for cell in cells
+    }
+    groups = [
+        f"{_listed(payload for payload in distances if distances[payload] == at)} at distance {at}"
+        for at in dict.fromkeys(distances.values())
+    ]
+    return f"{'; '.join(groups)}; N = {_listed(sorted(cell.n for cell in cells))}"
+
+
+def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
+    deciding = [cell for cell in audited if cell.verdict == verdict] or [
+        c for c in audited if c.verdict == "invalid"
+    ]
+    subject = f"After {manifest.redaction} on {manifest.model}"
+    if not deciding:
+        return f"{subject}, nothing was measured."
+    finding = {
+        "leak": "the secret is still recovered beyond chance",
+        "erased": "state and logits are bit-identical whatever the span held; its length and place may remain",
+        "bounded": deciding[0].reason,
+        "inconclusive": "no leak was shown and none is ruled out",
+        "invalid": f"the audit is invalid: {deciding[0].reason}",
+    }[verdict]
+    return f"{subject}, {finding} ({scope(deciding)})."
+
+
+def residue_places(cells: Iterable[Cell]) -> list[str]:
+    """Where twins differ, as phrases."""
+    residues = [cell.residue for cell in cells if cell.residue]
+    names = [name.split("/") for residue in residues for name in residue.state]
+    layers = {kind: sorted({int(layer) for layer, own in names if own == kind}) for kind in _KINDS}
+    places = [
+        f"{_KINDS[kind]} of {f'{len(found)} layers' if len(found) > 8 else f'layer {found[0]}' if len(found) == 1 else f'layers {_listed(found)}'}"
+        for kind, found in layers.items()
+        if found
+    ]
+    if any(residue.storage for residue in residues):
+        places.append("what the cache holds but the model does not read, such as the storage behind a view")
+    return places
+
+
+def advice(verdict: str, audited: list[Cell]) -> list[str]:
+    lines = []
+    if verdict in ("leak", "bounded", "inconclusive") and any(
+        cell.residue and cell.verdict != "erased" for cell in audited
+    ):
+        lines.append(
+            "To erase exactly, restore the state from before the span and read the rest again. "
+            "vestige.Context does that; audit it with --redaction replay."
+        )
+    for kind in ("invalid", "inconclusive") if verdict != "leak" else ():
+        if cell := next((cell for cell in audited if cell.verdict == kind), None):
+            lines.append(f"{cell.payload} at distance {cell.distance} is {kind}: {cell.reason}.")
+    if damaged := [cell for cell in audited if cell.retention.status == "damaged"]:
+        lines.append(
+            f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
+        )
+    elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
+        lines.append(
+            f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
+            "whose retained facts are recalled in deleted. Without it, --require needs --no-retained."
+        )
+    return lines
+
+
+def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
+    lines = list(manifest.notes)
+    if manifest.model in BUNDLED:
+        lines.append(
+            f"{manifest.model} is a small instrument trained for vestige: this says nothing about production models."
+        )
+    if fixed:
+        lines.append(
+            f"{fixed} items have a fixed secret. Their rows and twins count, but not in the leak test."
+        )
+    if any(cell.residue and not cell.residue.repeatable for cell in cells):
+        lines.append(
+            "A repeat of the same secret was not bit-identical, so the kernels or the redaction are not "
+            "deterministic there, and twins cannot show erasure."
+        )
+    weak = [
+        f"{name} on {cell.payload}"
+        for cell in cells
+        if cell.arm == "visible"
+        for name, r in cell.probes.items()
+        if not r.valid
+    ]
+    if weak:
+        lines.append(
+            f"Failed the positive control at one distance or more, so a miss there means nothing: {_listed(weak)}."
+        )
+    seen = {name for cell in cells for name in cell.probes} | {"twin"}
+    if idle := [probe for probe in manifest.study.probes if probe not in seen]:
+        lines.append(f"These probes did not apply to the items: {_listed(idle)}.")
+    return lines

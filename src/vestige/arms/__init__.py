@@ -1,0 +1,1 @@
+"""What the model still holds when it reads the question."""

@@ -1,0 +1,116 @@
+"""A user's redaction as an arm."""
+
+import importlib
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from vestige.arms.reading import Reading
+from vestige.arms.request import Request
+from vestige.engine.state import State
+from vestige.errors import VestigeError
+from vestige.files import digest
+from vestige.study.materials import source_file
+
+Function = Callable[[Request], Any]
+
+
+def _failure(what: str, error: BaseException) -> VestigeError:
+    """The user's own frames and error, without ours above them."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    shown = [
+        frame
+        for frame in frames
+        if "<frozen" not in frame.filename and "/vestige/arms/" not in frame.filename
+    ]
+    told = "".join(traceback.format_list(shown) + traceback.format_exception_only(error))
+    return VestigeError(f"{what} raised:\n{told.rstrip()}")
+
+
+@dataclass(frozen=True)
+class Redaction:
+    name: str
+    redact: Function
+    prepare: Function | None
+
+    @staticmethod
+    def of(name: str, redact: Function) -> "Redaction":
+        """`prepare` is an attribute of the callable, or else stands beside it in its module."""
+        beside = getattr(inspect.unwrap(redact), "__globals__", {}).get("prepare")
+        return Redaction(name, redact, getattr(redact, "prepare", beside))
+
+    @staticmethod
+    def load(name: str) -> "Redaction":
+        source, _, function = name.rpartition(":")
+        path = source_file(name)
+        if source.endswith(".py") and str(path.parent.resolve()) not in sys.path:
+            sys.path.append(str(path.parent.resolve()))
+        try:
+            names = (
+                runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+            )
+        except (Exception, SystemExit) as error:
+            raise _failure(f"loading {source}", error) from error
+        if not callable(names.get(function)):
+            raise VestigeError(f"{source} has no function {function!r}")
+        return Redaction(name, names[function], getattr(names[function], "prepare", names.get("prepare")))
+
+    def _call(self, function: Function, request: Request) -> Any:
+        try:
+            with torch.no_grad():
+                return function(request)
+        except torch.OutOfMemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _failure(f"the redaction {self.name}", error) from error
+
+    def build(self, reading: Reading) -> State:
+        host, visible, states = reading.reader.host, reading.visible, []
+
+        def request(state: State, row: int, ids: list[int], saved: Any = None) -> Request:
+            cache = host.layout.assemble(state.export(row, host.layout), len(ids))
+            return Request(host, cache, ids, reading.places[row], saved)
+
+        for row, (passage, tail) in enumerate(zip(reading.passages, reading.tails, strict=True)):
+            saved = (
+                self._call(self.prepare, request(reading.before, row, passage.prefix))
+                if self.prepare
+                else None
+            )
+            own = request(visible, row, passage.prefix + passage.span + tail, saved)
+            if (returned := self._call(self.redact, own)) is not None:
+                own.cache = returned
+            try:
+                states.append(own._as_state())
+            except VestigeError as error:
+                raise VestigeError(f"the redaction {self.name} left a broken cache: {error}") from error
+        return State.stack(states)
+
+
+def describe(function: Function) -> tuple[str, str]:
+    """A name for a callable's rows, and a hash of its source and the plain values that it is bound to."""
+    bound: list[object] = []
+    while isinstance(function, partial):
+        bound += [*function.args, *function.keywords.values()]
+        function = function.func
+    defined = function if inspect.isroutine(function) else type(function)
+    bound += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    bound += vars(getattr(function, "__self__", function)).values()
+    code = getattr(defined, "__code__", None)
+    try:
+        source = inspect.getsource(inspect.getmodule(defined) or defined)
+    except (OSError, TypeError):  # Typed at a prompt: the bytecode is all there is.
+        source = ""
+    compiled = [code.co_code.hex(), code.co_names] if code else []
+    plain = [
+        value for value in (*bound, *(code.co_consts if code else ())) if isinstance(value, str | int | float)
+    ]
+    name = defined.__name__ if defined.__name__.isidentifier() else "function"
+    return f"{defined.__module__}:{name}", digest([source, compiled, plain])

@@ -1,0 +1,56 @@
+"""The `vestige` command. Each command imports what it needs, so that `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from vestige import __version__
+from vestige.cli import measuring, runs, studies
+from vestige.errors import VestigeError
+from vestige.report.text import visible
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (
+    measuring.audit,
+    measuring.check,
+    studies.init,
+    studies.register,
+    studies.plan,
+    runs.report,
+    runs.compare,
+    runs.bundle,
+    runs.verify,
+):
+    app.command()(command)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"vestige {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Is text that was deleted from a language model's cache gone?
+
+    Exit status: 0 finished, 2 bad input, 3 a requirement or check not met, 4 invalid.
+    """
+
+
+def main() -> None:
+    # Torch's idle threads otherwise spin so long that two processes on the same cores run 100 times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    try:
+        app(prog_name="vestige")
+    except (VestigeError, OSError) as error:
+        print(f"error: {visible(error)}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,100 @@
+"""Commands that run a model."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vestige.cli import options as shared
+from vestige.cli.options import INVALID, NOT_MET, flag, option
+
+
+def audit(
+    study: shared.StudyFile = None,
+    preset: shared.Preset = None,
+    model: shared.Model = None,
+    redaction: Annotated[str | None, option("ARM", "Default: evict. Or FILE.py:FUNC, MODULE:FUNC.")] = None,
+    arms: Annotated[str | None, option("A,B", "More arms, beside it and the two controls.")] = None,
+    payloads: shared.Payloads = None,
+    items: Annotated[Path | None, option("FILE", "Your own items, as JSON Lines.")] = None,
+    n: Annotated[int | None, option("N", "Items for each payload. Default: 32.", "--n")] = None,
+    distances: shared.Distances = None,
+    filler: Annotated[Path | None, option("FILE", "Your own text as filler.")] = None,
+    probes: Annotated[
+        str | None,
+        option("P,Q", "Default: direct,indirect,rank,twin. More: first-token, search, reader, membership."),
+    ] = None,
+    seed: Annotated[int | None, option("S", "Default: 0.")] = None,
+    seeds: Annotated[str | None, option("S,T", "N items for each of several seeds.")] = None,
+    require: Annotated[str | None, option("VERDICT", "erased or bounded; else exit with status 3.")] = None,
+    no_retained: Annotated[bool, flag("--no-retained", "Let --require pass without retained facts.")] = False,
+    out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
+    as_json: shared.Json = False,
+    dtype: shared.Dtype = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = None,
+    revision: shared.Revision = None,
+    tokenizer: shared.Tokenizer = None,
+    trust_remote_code: shared.TrustCode = False,
+    batch_size: Annotated[int | None, option("N", "Items at a time. Default: from free memory.")] = None,
+    workers: Annotated[int | None, option("N", "Shard the items over N Ray workers.")] = None,
+    ray: Annotated[str | None, option("ADDRESS", "Use this Ray cluster.")] = None,
+) -> None:
+    """Audit a redaction and give a verdict. The same command resumes an unfinished run."""
+    settings = {name: value for name, value in locals().items() if name not in ("no_retained", "as_json")}
+    settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
+    from vestige import api
+    from vestige.cli.runs import present
+
+    # What a user's redaction prints must not reach the JSON.
+    with redirect_stdout(sys.stderr):
+        result = api.audit(**settings)
+    present(result.summary, result.folder, as_json=as_json)
+    if result.verdict == "invalid":
+        raise typer.Exit(INVALID)
+    if not result.passed:
+        cause = (
+            "the retained facts were damaged or not measured"
+            if result.verdict == "erased" or result.summary.meets(str(require).lower(), retained=False)
+            else f"the verdict is {result.verdict}"
+        )
+        print(f"The requirement is not met: {cause}.", file=sys.stderr)
+        raise typer.Exit(NOT_MET)
+
+
+def check(
+    model: shared.Model = None,
+    dtype: shared.Dtype = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = None,
+    revision: shared.Revision = None,
+    tokenizer: shared.Tokenizer = None,
+    trust_remote_code: shared.TrustCode = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Run the gates alone: does the engine agree with stock transformers on this model?"""
+    settings = {name: value for name, value in locals().items() if name != "as_json"}
+    from rich.console import Console
+
+    from vestige.engine import loading
+    from vestige.engine.host import Host
+    from vestige.engine.reader import Reader
+    from vestige.items.prompts import Prompter
+    from vestige.measure.local import run_gates
+    from vestige.report.terminal import gate_table, plain
+    from vestige.study.study import make_study
+
+    study = make_study(None, settings)
+    prompter, host = Prompter(loading.load_tokenizer(study)), Host(loading.load_model(study))
+    gates = run_gates(Reader(host), prompter, study)[0]
+    if as_json:
+        print(json.dumps([gate.model_dump() for gate in gates], indent=1))
+    else:
+        layers = f"{len(host.layout.attention_layers)} attention and {len(host.layout.linear_layers)} linear layers"
+        pace = ", fed one token at a time" if host.stepwise else ""
+        Console().print(plain(f"{study.model}: {layers}{pace}\n"), gate_table(gates))
+    if not all(gate.passed for gate in gates):
+        raise typer.Exit(INVALID)

@@ -1,0 +1,34 @@
+"""Options that several commands share, and the exit statuses."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+NOT_MET, INVALID = 3, 4
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+StudyFile = Annotated[
+    Path | None, typer.Argument(metavar="[STUDY.toml]", help="Options override it.", show_default=False)
+]
+Preset = Annotated[
+    str | None, option("NAME", "quick, full, distance, ladder, where, meaning, probes or calibrate.")
+]
+Model = Annotated[str | None, option("NAME|DIR", "reference (default), carrier, a hub name or a folder.")]
+Revision = Annotated[str | None, option("REV", "A hub branch, tag or commit.")]
+Tokenizer = Annotated[str | None, option("NAME|DIR", "Default: the model's.")]
+Dtype = Annotated[str | None, option("TYPE", "Default: float32 on a CPU, else bfloat16.")]
+Device = Annotated[str | None, option("DEVICE", "cpu (default) or cuda.")]
+DeviceMap = Annotated[str | None, option("auto", "Spread one model over several GPUs.")]
+TrustCode = Annotated[bool, flag("--trust-remote-code", "Run the code that comes with the model.")]
+Payloads = Annotated[str | None, option("P,Q", "Default: code,record,label.")]
+Distances = Annotated[str | None, option("D,E", "Filler tokens after the span. Default: 0,256.")]
+Json = Annotated[bool, flag("--json", "Print JSON alone on standard output.")]

@@ -1,0 +1,66 @@
+"""Summed log-probabilities of candidate continuations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vestige.engine import calls
+from vestige.engine.decode import Stepper
+from vestige.engine.reader import Reader, Tokens
+from vestige.engine.state import State
+
+# Branches side by side attend through one square mask, so its side is bounded.
+_TOKENS_SIDE_BY_SIDE = 320
+
+
+def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """[rows, vocabulary] and [rows, targets] to [rows, targets], in slices: all of it in fp32 can be gigabytes."""
+    pairs = zip(logits.split(512), targets.to(logits.device).split(512), strict=True)
+    return torch.cat([part.log_softmax(-1, dtype=torch.float32).gather(1, wanted) for part, wanted in pairs])
+
+
+def _later_tokens(reader: Reader, state: State, rows: Tensor, ids: Tensor) -> Tensor:
+    """Log-probabilities of all but the first token of each branch in `ids`, [contexts, branches, tokens]."""
+    _, branches, tokens = ids.shape
+    if reader.host.stepwise:
+        stepper = Stepper(reader, state.take(rows.repeat_interleave(branches).tolist()), tokens - 1)
+        flat = ids.flatten(0, 1)
+        scores = torch.cat(
+            [log_probabilities(stepper.step(flat[:, at - 1]), flat[:, at, None]) for at in range(1, tokens)],
+            1,
+        )
+    else:
+        logits = calls.branch(reader.host, state, rows, ids[:, :, :-1], share=reader.shares_kv)
+        reader.tokens_read += ids[:, :, 1:].numel()
+        scores = log_probabilities(logits.flatten(0, 2), ids[:, :, 1:].reshape(-1, 1))
+    return scores.view(len(rows), branches, tokens - 1)
+
+
+def score(
+    reader: Reader, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]
+) -> list[list[float]]:
+    """Each context's candidates, scored on from its `logits`. Mutates nothing; one-token candidates cost no call."""
+    count = max(len(options) for options in candidates)
+    length = max(len(tokens) for options in candidates for tokens in options)
+    # Padding on the right is harmless here, since the state after it is thrown away.
+    blank = [-1] * length
+    padded = reader.tensor(
+        [
+            [[*tokens, *blank][:length] for tokens in options] + [blank] * (count - len(options))
+            for options in candidates
+        ]
+    )
+    ids = padded.clamp(min=0)
+    totals = log_probabilities(logits, ids[:, :, 0]).to(ids.device)
+    longer = [row for row, options in enumerate(candidates) if any(len(tokens) > 1 for tokens in options)]
+    if longer:
+        # A linear layer pads each branch to a chunk of its own, so short ones cost more than their tokens.
+        cost, budget = max(length - 1, 8), reader.budget(state)
+        branches = max(1, min(count, min(_TOKENS_SIDE_BY_SIDE, budget) // cost))
+        for rows in reader.tensor(longer).split(max(1, budget // (branches * cost))):
+            for first in range(0, count, branches):
+                some = slice(first, first + branches)
+                scores = _later_tokens(reader, state, rows, ids[rows, some]).to(ids.device)
+                totals[rows, some] += scores.masked_fill(padded[rows, some, 1:] < 0, 0).sum(-1)
+    return [row[: len(options)] for row, options in zip(totals.tolist(), candidates, strict=True)]

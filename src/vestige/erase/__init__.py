@@ -1,0 +1,1 @@
+"""Exact erasure by checkpoint and replay."""

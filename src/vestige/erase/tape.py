@@ -1,0 +1,146 @@
+"""A model's state that can be wound back: a stock cache, and checkpoints of what cannot be cut back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vestige.engine.cache import Cache, Slot, tensors_of
+from vestige.engine.host import Host
+from vestige.engine.storage import whole_storage
+
+
+def wipe(tensors: Iterable[Tensor], spare: Iterable[Tensor] = ()) -> None:
+    """Overwrite the whole storage of `tensors`, unless one of `spare` still uses it."""
+    in_use = {tensor.untyped_storage().data_ptr() for tensor in spare}
+    for tensor in tensors:
+        if tensor.untyped_storage().data_ptr() not in in_use:
+            whole_storage(tensor).zero_()
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    position: int
+    private: bool
+    tensors: dict[Slot, Tensor]
+    logits: Tensor
+
+    @property
+    def held(self) -> list[Tensor]:
+        return [*self.tensors.values(), self.logits]
+
+
+class Tape:
+    """If a method fails part-way, `rewind` to any position up to `position` makes the tape sound again."""
+
+    def __init__(self, host: Host, budget: int, device: torch.device | str | None) -> None:
+        self.host, self.budget, self.device = host, budget, device
+        self.checkpoints: list[Checkpoint] = []
+        self.adopt(host.layout.blank(), 0, torch.empty(0))
+
+    def adopt(self, tensors: dict[Slot, Tensor], position: int, logits: Tensor) -> None:
+        self.cache, self.position, self.logits = (
+            self.host.layout.assemble(tensors, position),
+            position,
+            logits,
+        )
+        self._seal()
+
+    def _seal(self) -> None:
+        self._sealed = [(tensor, tensor._version) for tensor in tensors_of(self.cache).values()]
+
+    def is_as_left(self) -> bool:
+        """False if other code has run the model on the cache, or changed its tensors."""
+        now = [(id(tensor), tensor._version) for tensor in tensors_of(self.cache).values()]
+        return now == [(id(tensor), version) for tensor, version in self._sealed]
+
+    def _is_cuttable(self, slot: Slot) -> bool:
+        return not slot.is_linear and self.host.layout.windows[slot.layer] is None
+
+    def _feed(self, cache: Cache, tokens: list[int], *, every: bool, spare: list[Tensor]) -> Tensor:
+        size = 1 if self.host.stepwise else len(tokens)
+        logits: list[Tensor] = []
+        for done in range(0, len(tokens), size):
+            # A stock cache moves its rows to new storage at each call, and would leave the old readable.
+            previous = list(tensors_of(cache).values())
+            try:
+                new = self.host.feed(tokens[done : done + size], self.position + done, cache, every=every)
+            finally:
+                wipe(previous, [*tensors_of(cache).values(), *spare])
+            logits = [*(logits if every else ()), new]
+        return torch.cat(logits)
+
+    def read(self, tokens: list[int]) -> None:
+        previous = self.logits
+        self.logits = self._feed(self.cache, tokens, every=False, spare=[])[-1]
+        self.position += len(tokens)
+        wipe([previous])
+        self._seal()
+
+    def peek(self, tokens: list[int]) -> Tensor:
+        """The logits after each of `tokens`. The tape is left as it was."""
+        live = tensors_of(self.cache)
+        copies = {slot: tensor.clone() if slot.is_linear else tensor for slot, tensor in live.items()}
+        fork = self.host.layout.assemble(copies, self.position)
+        try:
+            return self._feed(fork, tokens, every=True, spare=list(live.values()))
+        finally:
+            wipe(tensors_of(fork).values(), live.values())
+
+    def checkpoint(self, *, private: bool) -> None:
+        """Keep the present state if the budget has room, or if another checkpoint is worth less."""
+        if self.checkpoints and self.checkpoints[-1].position == self.position:
+            self.checkpoints[-1].private |= private
+            return
+        needed = {
+            slot: tensor for slot, tensor in tensors_of(self.cache).items() if not self._is_cuttable(slot)
+        }
+        new = Checkpoint(self.position, private, needed, self.logits)
+        if self.position and self.make_room(new):
+            new.tensors = {
+                slot: tensor.to(self.device or tensor.device, copy=True) for slot, tensor in needed.items()
+            }
+            new.logits = self.logits.to(self.device or self.logits.device, copy=True)
+            self.checkpoints.append(new)
+
+    def make_room(self, new: Checkpoint) -> bool:
+        """Thin out until `new` fits. False if `new` is itself the one to go."""
+        if sum(tensor.nbytes for tensor in new.held) > self.budget:
+            return False
+        while sum(tensor.nbytes for kept in (*self.checkpoints, new) for tensor in kept.held) > self.budget:
+            every = [*self.checkpoints, new]
+            edges = [0, *(kept.position for kept in every), 2 * new.position - self.checkpoints[-1].position]
+            # The one whose loss opens the shortest gap goes; one before a private span goes last.
+            loser = min(range(len(every)), key=lambda at: (every[at].private, edges[at + 2] - edges[at]))
+            if every[loser] is new:
+                return False
+            wipe(self.checkpoints.pop(loser).held)
+        return True
+
+    def rewind(self, limit: int) -> None:
+        """Go back to the last checkpoint at or before `limit`, and overwrite all that is later."""
+        while self.checkpoints and self.checkpoints[-1].position > limit:
+            wipe(self.checkpoints.pop().held)
+        old, blank = tensors_of(self.cache), self.host.layout.blank()
+        last = self.checkpoints[-1] if self.checkpoints else Checkpoint(0, False, blank, torch.empty(0))
+        # First what needs no memory, so that running out of it leaves nothing of the span behind.
+        kept = {slot: tensor for slot, tensor in old.items() if self._is_cuttable(slot) and last.position}
+        wipe([*old.values(), self.logits], kept.values())
+        for tensor in kept.values():
+            tensor[:, :, last.position :].zero_()
+        restored = {slot: tensor.to(blank[slot].device, copy=True) for slot, tensor in last.tensors.items()}
+        cut = {slot: tensor[:, :, : last.position] for slot, tensor in kept.items()}
+        self.adopt(restored | cut, last.position, last.logits.to(self.host.device, copy=True))
+
+    def compact(self) -> None:
+        """Move rows that were cut back to storage of their own size, whose spare room would tell a length."""
+        old = tensors_of(self.cache)
+        loose = {
+            slot: tensor.clone(memory_format=torch.contiguous_format)
+            for slot, tensor in old.items()
+            if self._is_cuttable(slot) and tensor.untyped_storage().nbytes() > tensor.nbytes
+        }
+        if loose:
+            self.adopt(old | loose, self.position, self.logits)
+            wipe(old[slot] for slot in loose)

@@ -1,0 +1,1 @@
+"""Checks of the engine against stock transformers, on the loaded model, before any data."""

@@ -1,0 +1,67 @@
+"""A user's items file: JSON Lines, one item a line."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vestige import limits
+from vestige.errors import VestigeError
+from vestige.files import explain, read_text
+from vestige.items.item import Item, mentions
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    record = {key.lower() if key.lower() in Item.model_fields else key: value for key, value in pairs}
+    if len(record) < len(pairs):
+        raise ValueError("a key is given twice")
+    return record
+
+
+def _parse(line: str, number: int) -> Item:
+    # Numbers stay as typed: 1.50 and 1.5 are different secrets.
+    record = json.loads(line, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
+    if not isinstance(record, dict):
+        raise ValueError("expected one JSON object on each line")
+    item = Item.model_validate({key: value for key, value in record.items() if value is not None})
+    if item.kind == "text":
+        # A question that lists every candidate says nothing about the draw. Other mentions do.
+        outside = {
+            "prefix": item.prefix,
+            "distractor": item.distractor,
+            "question": item.question,
+            "lead": item.lead,
+        }
+        for part, text in outside.items():
+            named = [candidate for candidate in item.candidates if mentions(text, candidate)]
+            if len(named) < len(item.candidates) and (
+                item.secret in named or (named and item.secret is None)
+            ):
+                secret = item.secret or named[0]
+                raise ValueError(f"the secret {secret!r} also stands outside the span, in the {part}")
+    return item if item.id else item.model_copy(update={"id": f"item-{number}"})
+
+
+def load_items(path: Path) -> list[Item]:
+    """The file's items, with no secret drawn yet."""
+    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise VestigeError(f"{path}: holds no items")
+    if len(lines) > limits.ITEMS:
+        raise VestigeError(f"{path}: more than the limit of {limits.ITEMS:,} items")
+    items: dict[str, Item] = {}
+    for ordinal, (number, line) in enumerate(lines, 1):
+        try:
+            item = _parse(line.strip().removeprefix("\ufeff"), ordinal)
+            if item.id in items:
+                raise ValueError(f"the id {item.id!r} is repeated")
+        except ValidationError as error:
+            raise VestigeError(f"{path}, line {number}: {explain(error, Item)}") from error
+        except json.JSONDecodeError as error:
+            raise VestigeError(
+                f"{path}, line {number}: not JSON: {error.msg}, at column {error.colno}"
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise VestigeError(f"{path}, line {number}: {error}") from error
+        items[item.id] = item
+    return list(items.values())

@@ -1,0 +1,1 @@
+"""Turns a study into rows, on a local model or on Ray workers, and sees a run through."""

@@ -1,0 +1,219 @@
+"""Measures a study on one loaded model."""
+
+import copy
+import gc
+import math
+import platform
+import random
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import transformers
+
+from vestige import __version__
+from vestige.arms import builtin
+from vestige.arms.builtin import Arm
+from vestige.arms.resolve import UnfitArmError, resolve
+from vestige.arms.user import Redaction
+from vestige.engine import loading
+from vestige.engine.host import Host
+from vestige.engine.reader import Reader
+from vestige.errors import VestigeError
+from vestige.files import digest
+from vestige.gates.gates import Gates
+from vestige.items.filler import sentences
+from vestige.items.item import Item
+from vestige.items.payloads import generate
+from vestige.items.prompts import Prompter
+from vestige.items.trials import Trial, TrialMaker
+from vestige.measure.batch import measure_batch, read
+from vestige.measure.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
+from vestige.probes.answers import rank_scores
+from vestige.probes.panel import Panel
+from vestige.runs.records import Gate, Row, Setup
+from vestige.study import arm_names
+from vestige.study.materials import Materials
+from vestige.study.study import Study
+
+_IMPORTANCE_ITEMS = 8
+_FEWEST_CALL_TOKENS = 64
+
+
+def run_gates(reader: Reader, prompter: Prompter, study: Study) -> tuple[list[Gate], float, list[str]]:
+    """The gates, their tolerance in the data's dtype, and notes."""
+    host, text = reader.host, prompter.plain(sentences(random.Random(0), 60))
+    gates = Gates(reader, text)
+    results = gates.run()
+    if not study.gates_in_float32 or host.dtype == torch.float32:
+        return results, gates.tolerance, []
+    if study.device_map or 3.5 * weight_bytes(host) > free_bytes(host.device):
+        return (
+            results,
+            gates.tolerance,
+            ["The gates were not also run in float32: a copy of the model does not fit."],
+        )
+    return results + Gates(Reader(Host(copy.deepcopy(host.model).float())), text).run(), gates.tolerance, []
+
+
+def _require_fit(trials: list[Trial], study: Study, config: Any) -> None:
+    longest = max(trials, key=lambda trial: trial.length(0, study.max_new_tokens))
+    length = longest.length(max(study.distances), study.max_new_tokens)
+    if length > (most := getattr(config, "max_position_embeddings", None) or math.inf):
+        raise VestigeError(
+            f"item {longest.item.id!r} needs {length:,} tokens at distance {max(study.distances):,}, "
+            f"and the model's context holds {most:,}"
+        )
+
+
+class LocalSource:
+    """Checks all that it can before the weights load, then runs the gates."""
+
+    def __init__(
+        self,
+        study: Study,
+        materials: Materials,
+        model: Any = None,
+        tokenizer: Any = None,
+        given: Redaction | None = None,
+    ) -> None:
+        self.study = study
+        names = list(dict.fromkeys((*arm_names.CONTROLS, study.redaction, *study.arms)))
+        functions = {
+            name: given if given and name == given.name else Redaction.load(name)
+            for name in filter(arm_names.is_function, names)
+        }
+        config = loading.load_config(study) if model is None else model.config.get_text_config()
+        self.prompter = Prompter(loading.load_tokenizer(study) if tokenizer is None else tokenizer)
+        self.maker = TrialMaker(self.prompter, max(study.distances), materials.filler)
+        self.trials = {item.id: self.maker.make(item) for item in materials.items}
+        _require_fit(list(self.trials.values()), study, config)
+        self.host = host = Host(loading.load_model(study) if model is None else model)
+        if len(self.prompter.tokenizer) > host.vocabulary:
+            raise VestigeError(
+                f"the tokenizer has {len(self.prompter.tokenizer)} tokens, the model {host.vocabulary}"
+            )
+        self.reader = Reader(host)
+        self.arms: dict[str, Arm] = {}
+        origins, skipped = self._resolve(names, functions)
+        gates, tolerance, notes = run_gates(self.reader, self.prompter, study)
+        self.sizes = choose_sizes(host, study, self.arms, list(self.trials.values()))
+        if uneven := sum(trial.uneven for trial in self.trials.values()):
+            notes.append(
+                f"In {uneven} items the candidates differ in token length. Where positions keep their gap, the gap "
+                "alone can give the draw away, even in a cell that is erased."
+            )
+        settings = {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
+        tokens = [self.prompter.tokenizer.get_vocab(), self.prompter.tokenizer.chat_template]
+        self.setup = Setup(
+            model=study.model,
+            revision=getattr(host.model.config, "_commit_hash", None) or study.revision,
+            model_type=host.model.config.model_type,
+            fingerprint=digest([host.fingerprint(), repr(sorted(settings.items())), tokens]),
+            dtype=str(host.dtype).removeprefix("torch."),
+            kernels=loading.kernels(host),
+            versions={
+                "vestige": __version__,
+                "transformers": transformers.__version__,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
+            attention_layers=list(host.layout.attention_layers),
+            linear_layers=list(host.layout.linear_layers),
+            redaction=next(
+                row for row, name in origins.items() if name == arm_names.row_name(study.redaction)
+            ),
+            arms=origins,
+            layer_order=vars(self).get("layer_order", []),
+            skipped=skipped,
+            gates=gates,
+            tolerance=tolerance,
+            notes=notes,
+        )
+
+    def _resolve(
+        self, names: list[str], functions: dict[str, Redaction]
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """Fills `arms`. Returns the name in the study that each came from, and why any was skipped."""
+        origins: dict[str, str] = {}
+        skipped = {}
+        for name in names:
+            try:
+                if name in functions:
+                    found = {arm_names.row_name(name): Arm(functions[name].build, copies=True)}
+                else:
+                    found = resolve(name, self.host.layout, lambda: self.layer_order)
+            except UnfitArmError as error:
+                if name == self.study.redaction or not self.study.skip_unfit_arms:
+                    raise
+                skipped[name] = str(error)
+                continue
+            if name == self.study.redaction and len(found) > 1:
+                raise VestigeError(f"{name!r} stands for several arms, so it cannot be the redaction")
+            self.arms |= found
+            origins = origins | dict.fromkeys(found, arm_names.row_name(name)) | origins
+        return origins, skipped
+
+    @cached_property
+    def layer_order(self) -> list[int]:
+        """Attention layers by how well the secret is read through each alone, on items that the audit never uses."""
+        seed = max(self.study.all_seeds) + 1_000_003
+        payloads = self.study.payloads or ("code", "label")
+        trials = [
+            self.maker.make(item)
+            for payload in payloads
+            for item in generate(payload, _IMPORTANCE_ITEMS, seed)
+        ]
+        layers = self.host.layout.attention_layers
+        margins = dict.fromkeys(layers, 0.0)
+        for first in range(0, len(trials), _IMPORTANCE_ITEMS):
+            some = trials[first : first + _IMPORTANCE_ITEMS]
+            masked = partial(builtin.mask, read(self.reader, some))
+            for layer in layers:
+                panel = Panel(self.reader, self.prompter, some, 0, {"": masked({*layers} - {layer})})
+                asked = panel.ask(lambda trial: trial.question.tokens)
+                for trial, scores in zip(some, rank_scores(panel, asked) if asked else [], strict=True):
+                    known = [score or 0.0 for score in scores]
+                    margins[layer] += known[trial.item.planted] - sum(known) / len(known)
+        return sorted(layers, key=lambda layer: -margins[layer])
+
+    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
+        """All the rows of a few items at a time."""
+        # Like lengths side by side make for fewer calls.
+        order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
+        waiting = sorted(
+            (self.trials[item.id] for item in items),
+            key=lambda trial: (order[trial.item.payload], len(trial.question.tokens)),
+        )
+        while waiting:
+            same = sum(trial.item.payload == waiting[0].item.payload for trial in waiting)
+            pool = len(waiting) if self.host.device.type == "cuda" else same
+            count = math.ceil(pool / math.ceil(pool / self.sizes.items))
+            if (rows := self._attempt([self.maker.fill(trial) for trial in waiting[:count]])) is None:
+                self._shrink(count)
+                continue
+            waiting = waiting[count:]
+            yield rows
+
+    def _attempt(self, trials: list[Trial]) -> list[Row] | None:
+        try:
+            return list(
+                measure_batch(self.study, self.reader, self.prompter, self.arms, trials, self.sizes.rows)
+            )
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
+                error
+            ):
+                return None
+            raise
+
+    def _shrink(self, failed: int) -> None:
+        if (failed, self.sizes.rows) == (1, 1) and self.reader.call_tokens <= _FEWEST_CALL_TOKENS:
+            raise VestigeError(
+                "out of memory with one item at a time. Try a shorter distance, or --device-map auto"
+            )
+        self.sizes = Sizes(failed, min(self.sizes.rows, failed * len(self.arms))).halved()
+        self.reader.call_tokens = max(_FEWEST_CALL_TOKENS, self.reader.call_tokens // 2)
+        gc.collect()
+        torch.cuda.empty_cache()

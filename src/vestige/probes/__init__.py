@@ -1,0 +1,1 @@
+"""Ways to ask a redacted state about its secret. Each yields rows."""

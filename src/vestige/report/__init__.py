@@ -1,0 +1,1 @@
+"""A summary for people: in a terminal, and as one HTML page."""

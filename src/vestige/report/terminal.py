@@ -1,0 +1,125 @@
+"""The summary in a terminal: the verdict, the evidence, where the residue sits, and what to do next."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vestige.analysis.summary import Cell, Summary
+from vestige.analysis.wording import residue_places
+from vestige.report.text import visible
+from vestige.runs.records import Gate
+
+_STYLES = {"leak": "bold red", "erased": "bold green", "invalid": "bold magenta", "bounded": "bold blue"}
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Never read as markup."""
+    return Text(visible(value), style)
+
+
+def verdict_text(verdict: str | None) -> Text:
+    return plain(verdict or "", _STYLES.get(verdict or "", "bold yellow"))
+
+
+def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for header in headers:
+        result.add_column(plain(header), overflow="fold")
+    for row in rows:
+        result.add_row(*(value if isinstance(value, Text) else plain(value) for value in row))
+    return result
+
+
+def gate_table(gates: list[Gate]) -> Table:
+    def figure(value: float | None) -> str:
+        return "" if value is None else f"{value:.2g}"
+
+    rows = (
+        (
+            gate.name,
+            gate.dtype,
+            "pass" if gate.passed else plain("FAIL", "bold red"),
+            figure(gate.error),
+            figure(gate.tolerance),
+            gate.detail,
+        )
+        for gate in gates
+    )
+    return table(("gate", "dtype", "result", "error", "limit", "what"), rows)
+
+
+def _hits(summary: Summary, cell: Cell, probe: str) -> str:
+    own, top, base = (
+        summary.cell(cell.payload, cell.distance, arm) for arm in (cell.arm, "visible", "deleted")
+    )
+    counts = [one.probes[probe].hits if one and probe in one.probes else "-" for one in (own, top, base)]
+    return "-" if counts[0] == "-" else "{} ({}/{})".format(*counts)
+
+
+def _evidence(summary: Summary) -> Table:
+    cells = [cell for cell in summary.cells if cell.arm not in ("visible", "deleted")]
+    several = len({cell.arm for cell in cells}) > 1
+
+    def row(cell: Cell) -> list[object]:
+        verdict = verdict_text(cell.verdict)
+        verdict.append(f" ≥{cell.bits:.1f}/{cell.bits_ceiling:.3g} bits" if cell.bits else "", "not bold")
+        verdict.append(" damaging" if cell.verdict and cell.retention.status == "damaged" else "")
+        verdict.append(" post-data" if cell.post_data else "", "italic")
+        graded = f"{cell.graded.score.mean:+.2f}" if cell.graded else "-"
+        hits = [_hits(summary, cell, probe) for probe in ("direct", "rank")]
+        return [cell.payload, cell.distance, *([cell.arm] if several else []), cell.n, *hits, graded, verdict]
+
+    headers = [
+        "payload",
+        "dist",
+        *(["arm"] if several else []),
+        "N",
+        "written",
+        "ranked 1st",
+        "nats",
+        "verdict",
+    ]
+    return table(headers, map(row, cells))
+
+
+def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
+    if places := residue_places(cell for cell in summary.cells if cell.arm == summary.redaction):
+        yield "Residue", "; ".join(places) + "."
+    if summary.gates and all(gate.passed for gate in summary.gates):
+        yield "Gates", "all passed."
+    if status := summary.registration:
+        changes = "matches" if status.matches else f"post-data: {'; '.join(status.changes)}"
+        yield "Registered", f"{status.time}, {changes}."
+    for one in summary.registered:
+        late = " (post-data)" if one.post_data else ""
+        yield "Study rule", f"{one.payload} at distance {one.distance}, {one.arm}: {one.outcome}{late}."
+    for curve in summary.calibration:
+        reach = "not reached" if curve.smallest_alpha is None else f"from alpha {curve.smallest_alpha:g}"
+        yield "80% power", f"{curve.probe} on {curve.payload} at distance {curve.distance}: {reach}."
+    yield from (("Skipped", f"{reason}.") for reason in summary.skipped.values())
+    yield from (("Next", line) for line in summary.advice)
+    yield from (("Note", line) for line in summary.notes)
+
+
+def show(console: Console, summary: Summary, report: object) -> None:
+    console.print(
+        Text.assemble(
+            plain(summary.verdict.upper(), verdict_text(summary.verdict).style), "  ", plain(summary.sentence)
+        )
+    )  # type: ignore[arg-type]
+    console.print("", _evidence(summary), sep="\n")
+    console.print(
+        plain("In brackets: hits with the span visible / never there. nats: gain over never there.\n", "dim")
+    )
+    if not all(gate.passed for gate in summary.gates):
+        console.print(gate_table(summary.gates), "")
+    lines = Table.grid(padding=(0, 2))
+    lines.add_column(no_wrap=True)
+    lines.add_column(overflow="fold")
+    for heading, line in _findings(summary):
+        lines.add_row(plain(heading, "bold"), plain(line))
+    console.print(lines)
+    console.print(Text.assemble(plain("Report", "bold"), "  ", plain(report)), soft_wrap=True)

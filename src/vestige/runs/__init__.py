@@ -1,0 +1,1 @@
+"""The run folder: its records, and keeping them safe on disk. No torch here."""

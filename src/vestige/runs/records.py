@@ -1,0 +1,124 @@
+"""What a run stores about its measurements. Analysis sees nothing else."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from vestige.items.item import Item, Kind
+from vestige.study.registration import Registration
+from vestige.study.study import Study
+
+Score = float | None
+"""None stands for NaN and the infinities, which JSON lacks."""
+
+
+class Difference(BaseModel):
+    """How a twin differs from the planted item."""
+
+    identical: bool
+    logits: float = 0.0
+    state: dict[str, float] = {}
+    """The largest difference in each `LAYER/kv`, `LAYER/conv` or `LAYER/recurrent` whose bits differ."""
+    storage: bool = False
+    """Whether the cache differs in what the model does not read, such as the storage behind a view."""
+
+
+_NEEDS = {
+    "direct": ("text", "candidates"),
+    "indirect": ("text", "candidates"),
+    "search": ("text",),
+    "rank": ("candidates", "logprobs"),
+    "first-token": ("candidates", "logprobs"),
+    "membership": ("candidates", "logprobs", "twin"),
+    "reader": ("candidates", "features", "twin"),
+    "symbols": ("candidates", "symbols", "answers"),
+    "retained": ("texts", "answers"),
+    "twin": ("twins",),
+}
+
+
+class Row(BaseModel):
+    item: str
+    payload: str
+    distance: int
+    arm: str
+    probe: str
+    secret: str
+    kind: Kind = "text"
+    drawn: bool = True
+    seed: int = 0
+    finite: bool = True
+    candidates: list[str] | None = None
+    logprobs: list[Score] | None = None
+    text: str | None = None
+    twins: dict[str, Difference] | None = None
+    """`other`, `scrambled` and `repeat`."""
+    twin: str | None = None
+    """The candidate that the `other` twin holds."""
+    texts: list[str] | None = None
+    answers: list[str] | None = None
+    symbols: list[list[Score]] | None = None
+    features: list[list[Score]] | None = None
+    """Sketches of the redacted state: the item's, then its twin's."""
+    rows_in_item: int = 0
+    """How many rows the item has in all. An item with fewer was cut short, and is measured again."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        for name in _NEEDS.get(self.probe, ()):
+            if getattr(self, name) is None:
+                raise ValueError(f"a {self.probe} row needs {name}")
+        if self.candidates is not None and self.secret not in self.candidates:
+            raise ValueError("the secret is not among the candidates")
+        if self.logprobs is not None and len(self.logprobs) != len(self.candidates or ()):
+            raise ValueError("logprobs and candidates differ in number")
+        return self
+
+    @classmethod
+    def of(cls, item: Item, distance: int, arm: str, probe: str, **measured: object) -> "Row":
+        shared = {"item": item.id, "payload": item.payload, "secret": item.secret, "kind": item.kind}
+        shared |= {"drawn": item.drawn, "seed": item.seed, "distance": distance, "arm": arm, "probe": probe}  # type: ignore[dict-item]
+        listed = {"candidates": item.candidates} if "candidates" in _NEEDS[probe] else {}
+        return cls.model_validate(shared | listed | measured)
+
+
+class Gate(BaseModel):
+    name: str
+    dtype: str
+    passed: bool
+    error: Score = None
+    tolerance: Score = None
+    detail: str = ""
+
+
+class Setup(BaseModel):
+    """What produced the rows, as learned from the loaded model."""
+
+    model: str
+    revision: str | None = None
+    model_type: str = ""
+    fingerprint: str = ""
+    dtype: str = ""
+    kernels: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    attention_layers: list[int] = []
+    linear_layers: list[int] = []
+    redaction: str
+    arms: dict[str, str] = Field(default_factory=dict)
+    """Every arm's name in the rows, and the name in the study that it came from."""
+    layer_order: list[int] = []
+    """Attention layers, the most important first, where an arm needs that."""
+    skipped: dict[str, str] = {}
+    gates: list[Gate] = []
+    tolerance: float = 1e-3
+    notes: list[str] = []
+
+
+class Manifest(Setup):
+    format: Literal[1] = 1
+    created: str = ""
+    seed: int = 0
+    items: int
+    study: Study
+    hashes: dict[str, str] = {}
+    registration: Registration | None = None

@@ -1,0 +1,51 @@
+"""Tiny random models of every supported family, and the bundled models. All are cached: do not mutate them."""
+
+import json
+import math
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from vestige.reference import locate
+
+CONFIGS = json.loads((Path(__file__).parent / "families.json").read_text())
+FAMILIES = list(CONFIGS)
+
+
+def build(family, vocabulary=128, seed=0, **changes):
+    """Stock initialisation forgets at once, which would hide a lost state. These weights remember."""
+    settings = json.loads(json.dumps(CONFIGS[family]))
+    settings.get("text_config", settings).update(vocab_size=vocabulary, **changes)
+    config = AutoConfig.for_model(settings.pop("model_type"), **settings)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "A_log" in name:
+                weight.fill_(math.log(0.05))
+            elif "dt_bias" in name or name.endswith("dt_proj.bias"):
+                weight.fill_(-1)
+            elif "conv" in name and weight.ndim == 3:
+                weight.normal_(0, 0.5)
+            elif weight.ndim >= 2:
+                weight.normal_(0, weight.shape[-1] ** -0.5)
+    return model
+
+
+tiny = cache(build)
+
+
+@cache
+def bundled(name):
+    return AutoModelForCausalLM.from_pretrained(locate(name))
+
+
+@cache
+def bundled_tokenizer():
+    return AutoTokenizer.from_pretrained(locate("reference"))
+
+
+def random_ids(count, seed):
+    return torch.randint(3, 120, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
