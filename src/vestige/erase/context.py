@@ -1,41 +1,45 @@
 """`Context`: a model's context from which any span can be erased exactly."""
 
-import math
-import operator
-import secrets
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 from uuid import UUID, uuid4
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from vestige.engine.cache import Cache
 from vestige.engine.host import Host
 from vestige.erase import saved
-from vestige.erase.log import Piece, Replies, Sampling, cut_out, starts
+from vestige.erase.compose import Composer, Content
+from vestige.erase.edit import Replies, cut_out
+from vestige.erase.log import Piece, as_tokens, opened, starts
 from vestige.erase.replay import Replayer
-from vestige.erase.tape import Tape
-from vestige.erase.turns import Turns
+from vestige.erase.tape import Tape, wipe
 from vestige.errors import VestigeError, unknown
-from vestige.files import digest
-from vestige.items.prompts import Prompter
-
-Content = str | Sequence[int] | Tensor
 
 
-@dataclass(frozen=True)
 class Handle:
     """Names what one call appended, wherever later edits move it. It holds no text, and outlives `save`."""
 
-    _key: UUID
-    _context: "Context" = field(compare=False, repr=False)
+    def __init__(self, key: UUID, context: "Context") -> None:
+        self._key, self._context = key, context
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"Handle({self._key})"
+
+    def __deepcopy__(self, memo: object) -> "Handle":
+        """Itself: `dataclasses.asdict` of a receipt must not copy the context out of an erase's reach."""
+        return self
 
     @property
     def span(self) -> range:
@@ -44,8 +48,9 @@ class Handle:
 
     @property
     def text(self) -> str:
-        """Its text now. For a reply, only what the model wrote."""
-        return self._context._text_of(self)
+        """Its text now. For a generated reply, without the turn's framing."""
+        pieces = self._context._pieces_of(self)
+        return self._context._composer.decode([piece for piece in pieces if piece.author != "template"])
 
 
 @dataclass(frozen=True)
@@ -78,13 +83,16 @@ class Context:
         checkpoint_interval: int = 1024,
         checkpoint_device: torch.device | str | None = None,
     ) -> None:
-        if checkpoint_bytes < 0 or checkpoint_interval < 1:
+        if checkpoint_bytes < 0 or not isinstance(checkpoint_interval, int) or checkpoint_interval < 1:
             raise VestigeError("checkpoint_bytes must be at least 0, and checkpoint_interval at least 1")
-        self._tokenizer = tokenizer
-        with torch.inference_mode(False):
-            self._host = Host(model)
-            self._tape = Tape(self._host, checkpoint_bytes, checkpoint_device)
-        self._replayer = Replayer(self._tape, checkpoint_interval, self._host.stop_tokens(tokenizer))
+        try:
+            torch.empty(1, device=checkpoint_device).cpu()
+        except (RuntimeError, AssertionError) as error:
+            raise VestigeError(f"cannot keep checkpoints on {checkpoint_device!r}: {error}") from error
+        self._host = Host(model)
+        self._composer = Composer(self._host, tokenizer)
+        self._tape = Tape(self._host, int(checkpoint_bytes), checkpoint_device)
+        self._replayer = Replayer(self._tape, checkpoint_interval)
 
     def __len__(self) -> int:
         return starts(self._pieces)[-1]
@@ -95,7 +103,7 @@ class Context:
 
     @property
     def text(self) -> str:
-        return str(self._prompter.tokenizer.decode(self.ids))
+        return self._composer.decode(self._pieces)
 
     @property
     def handles(self) -> list[Handle]:
@@ -112,7 +120,7 @@ class Context:
 
     @property
     def cache(self) -> Cache:
-        """The live transformers cache. The next change overwrites its tensors: `copy.deepcopy` it to keep it."""
+        """The live transformers cache. The next change overwrites its tensors, so deep-copy it to keep it."""
         self._replayer.catch_up()
         return self._tape.cache
 
@@ -124,11 +132,11 @@ class Context:
 
     def append(self, content: Content, *, private: bool = False, role: str | None = None) -> Handle:
         """Read text or token ids; with a `role`, text as one chat turn. `private` makes erasing it quick."""
-        tokens, key = self._encode(content, role), uuid4()
-        opening = []
-        if not self._pieces and isinstance(content, str):
-            opening = self._turns.opening(role) if role else self._prompter.start
-        self._extend([Piece(self._encode(opening), None), Piece(tokens, key, private, role)])
+        key = uuid4()
+        piece = self._composer.given(content, key, private=private, role=role)
+        pieces = [piece] if self._pieces else opened([piece])
+        self._require_room(starts(pieces)[-1])
+        self._replayer.extend(pieces)
         return Handle(key, self)
 
     def generate(
@@ -140,34 +148,22 @@ class Context:
         seed: int | None = None,
         private: bool = False,
     ) -> Handle:
-        """Let the model go on, up to a stop token; after a chat turn, as the assistant. Greedy at temperature 0."""
-        if max_new_tokens < 1 or not 0 <= temperature < math.inf or not 0 < top_p <= 1:
-            raise VestigeError(
-                "max_new_tokens must be at least 1, temperature at least 0, and top_p in (0, 1]"
-            )
+        """Let the model go on up to a stop token; after a chat turn, as the assistant. Greedy by default."""
+        sampling = self._composer.sampling(max_new_tokens, temperature, top_p, seed)
         if not len(self):
             raise VestigeError("the context is empty")
-        seed = secrets.randbits(63) if seed is None and temperature else seed or 0
-        key, role = uuid4(), "assistant" if self._pieces[-1].role else None
-        sampling = Sampling(max_new_tokens, temperature, top_p, seed)
-        pieces = [Piece(self._encode([]), key, private and not role, role, sampling, pending=True)]
-        if role:
-            start, end = map(self._turns.framing, (self._turns.reply_start, self._turns.frames[role][1]))
-            pieces = [
-                Piece(self._encode(start), key, private, role),
-                *pieces,
-                Piece(self._encode(end), key, role=role),
-            ]
-        self._extend(pieces)
+        key = uuid4()
+        pieces = self._composer.reply(self._pieces[-1], key, sampling, private=private)
+        self._require_room(starts(pieces)[-1] + 1)
+        self._replayer.extend(pieces)
         return Handle(key, self)
 
     def score(self, content: Content) -> float:
         """The summed log-probability of `content` as what comes next. The context is left as it was."""
-        tokens, first = self._encode(content).tolist(), self.logits[None]
-        self._require_room(len(tokens))
-        with torch.inference_mode(False):
-            logits = torch.cat([first, self._tape.peek(tokens[:-1])]) if len(tokens) > 1 else first
-        return float(logits.float().log_softmax(-1)[range(len(tokens)), tokens].sum())
+        ids, first = self._composer.encode(content), self.logits[None]
+        self._require_room(len(ids))
+        logits = torch.cat([first, self._tape.peek(ids[:-1])]) if len(ids) > 1 else first
+        return float(logits.float().log_softmax(-1)[range(len(ids)), ids].sum())
 
     def erase(
         self, *targets: Handle | range | Iterable[Handle | range], replies: Replies = "drop"
@@ -175,32 +171,36 @@ class Context:
         """Erase handles or ranges of token indices, with one replay.
 
         What the model generated later may repeat them: it is dropped, unless `replies` says to regenerate or
-        keep it. If this fails part-way the span is still erased, and the next use finishes the replay.
+        keep it. If the replay fails the span is still erased, and the next use finishes the replay.
         """
-        listed = [
-            one
-            for target in targets
-            for one in (target if isinstance(target, list | tuple | set) else [target])
-        ]
-        return self._edit([self._locate(target) for target in listed], replies, None)
+        listed: list[Handle | range] = []
+        for target in targets:
+            listed += target if isinstance(target, Iterable) and not isinstance(target, range) else [target]
+        if not listed:
+            raise VestigeError("name at least one handle or range to erase")
+        return self._edit(listed, replies)
 
     def replace(self, target: Handle | range, content: Content, *, replies: Replies = "drop") -> Receipt:
         """Erase `target` and put `content` in its place. A handle goes on to name the new content."""
         span = self._locate(target)
-        if not span:
-            raise VestigeError("there is nothing to replace: the target holds no tokens")
-        owner = self._pieces[int(np.searchsorted(starts(self._pieces), span.start, "right")) - 1]
-        tokens = self._encode(
-            content, owner.role if isinstance(target, Handle) and isinstance(content, str) else None
-        )
-        self._require_room(len(tokens) - len(span))
-        return self._edit([span], replies, Piece(tokens, owner.key, owner.private, owner.role))
+        if isinstance(target, Handle):
+            old = self._pieces_of(target)[0]
+            role = old.role if isinstance(content, str) else None
+            new = self._composer.given(content, target._key, private=old.private, role=role)
+            new = replace(new, role=old.role)
+        elif span:
+            old = self._pieces[bisect_right(starts(self._pieces), span.start) - 1]
+            tokens = as_tokens(self._composer.encode(content))
+            new = Piece(tokens, old.key or uuid4(), "caller", old.opening, old.private, old.role)
+        else:
+            raise VestigeError(f"there is nothing to replace: {span} holds no tokens")
+        self._require_room(len(new.tokens) - len(span))
+        return self._edit([target], replies, new)
 
     def save(self, path: str | Path) -> None:
-        """Write the context to one file, atomically. The file holds its text: a later erase does not reach it."""
+        """Write one file, atomically. It holds the context's text, and a later erase does not reach it."""
         self._replayer.catch_up()
-        with torch.inference_mode(False):
-            saved.save(self._replayer, self._vocabulary(), Path(path))
+        saved.save(self._replayer, self._composer.vocabulary_digest(), Path(path))
 
     @classmethod
     def load(
@@ -212,100 +212,64 @@ class Context:
         checkpoint_device: torch.device | str | None = None,
     ) -> "Context":
         """A saved context. One that another model or tokenizer wrote is refused."""
-        with torch.inference_mode(False):
-            header, stored = saved.read(Path(path))
+        header, stored = saved.read(Path(path))
+        try:
             limits = {"checkpoint_bytes": header.budget, "checkpoint_interval": header.interval}
             context = cls(model, tokenizer, **limits, checkpoint_device=checkpoint_device)
-            try:
-                saved.restore(context._replayer, context._vocabulary(), header, stored)
-            except (VestigeError, KeyError) as error:
-                cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-                raise VestigeError(f"{path}: {cause}") from error
+            if cause := saved.mismatch(header, stored, context._host, context._composer.vocabulary_digest()):
+                raise VestigeError(f"{path}: saved with {cause}")
+            saved.restore(context._replayer, header, stored)
+        finally:
+            wipe(stored.values())
         return context
-
-    @cached_property
-    def _prompter(self) -> Prompter:
-        if self._tokenizer is None:
-            raise VestigeError("this context has no tokenizer: give one, or use token ids")
-        return Prompter(self._tokenizer)
-
-    @cached_property
-    def _turns(self) -> Turns:
-        return Turns(self._prompter)
 
     @property
     def _pieces(self) -> list[Piece]:
+        # Token indices are not final until a reply that a failed erase left pending is written.
         if any(piece.pending for piece in self._replayer.pieces):
             self._replayer.catch_up()
         return self._replayer.pieces
 
-    def _vocabulary(self) -> str | None:
-        return None if self._tokenizer is None else digest(self._tokenizer.get_vocab())
-
-    def _encode(self, content: Content, role: str | None = None) -> NDArray[np.int64]:
-        if isinstance(content, str):
-            content = self._turns.turn(role, content) if role else self._prompter.plain(content)
-        elif role:
-            raise VestigeError("a chat turn takes text, not token ids")
-        elif isinstance(content, Tensor):
-            content = (content[0] if content.ndim == 2 and len(content) == 1 else content).tolist()
-        try:
-            tokens = [operator.index(token) for token in content]
-        except TypeError as error:
-            raise VestigeError("expected text, or one row of token ids") from error
-        if not all(0 <= token < self._host.vocabulary for token in tokens):
-            raise VestigeError(f"a token id is outside the model's vocabulary of {self._host.vocabulary}")
-        return np.array(tokens, np.int64)
-
-    def _require_room(self, tokens: int) -> None:
-        if len(self) + tokens > (self._host.max_tokens or math.inf):
-            raise VestigeError(
-                f"{len(self) + tokens} tokens are more than the model's {self._host.max_tokens}"
-            )
-
-    def _extend(self, pieces: list[Piece]) -> None:
-        self._require_room(sum(len(piece.tokens) for piece in pieces))
-        self._replayer.extend([piece for piece in pieces if piece.key or len(piece.tokens)])
+    def _pieces_of(self, handle: Handle) -> list[Piece]:
+        own = [piece for piece in self._pieces if piece.key == handle._key]
+        if not own:
+            raise VestigeError("the handle is not in this context: it was erased, or is another context's")
+        return own
 
     def _locate(self, target: object) -> range:
         if isinstance(target, Handle):
-            edges = starts(self._pieces)
-            own = [index for index, piece in enumerate(self._pieces) if piece.key == target._key]
-            if not own:
-                raise VestigeError(
-                    "the handle is not in this context: it was erased, or is another context's"
-                )
-            return range(edges[own[0]], edges[own[-1] + 1])
+            own = self._pieces_of(target)
+            start = starts(self._pieces)[self._pieces.index(own[0])]
+            return range(start, start + starts(own)[-1])
         if not isinstance(target, range):
             raise VestigeError(f"expected a handle or a range of token indices, not {type(target).__name__}")
         if target.step != 1 or not 0 <= target.start <= target.stop <= len(self):
             raise VestigeError(f"{target} is not a run of the context's {len(self)} tokens")
         return target
 
-    def _text_of(self, handle: Handle) -> str:
-        self._locate(handle)
-        own = [piece for piece in self._pieces if piece.key == handle._key]
-        shown = [piece for piece in own if piece.sampling] or own
-        return str(
-            self._prompter.tokenizer.decode([token for piece in shown for token in piece.tokens.tolist()])
-        )
+    def _require_room(self, tokens: int) -> None:
+        limit = self._host.max_tokens
+        if limit and len(self) + tokens > limit:
+            raise VestigeError(f"{len(self) + tokens} tokens are more than the model's {limit}")
 
-    def _edit(self, spans: list[range], replies: Replies, insert: Piece | None) -> Receipt:
+    def _edit(self, targets: list[Handle | range], replies: Replies, insert: Piece | None = None) -> Receipt:
         if replies not in get_args(Replies):
-            raise VestigeError(unknown("choice for replies", replies, get_args(Replies)))
-        if not spans:
-            raise VestigeError("name at least one handle or range to erase")
-        began, erased = time.perf_counter(), np.zeros(len(self), bool)
-        for span in spans:
-            erased[span.start : span.stop] = True
-        touched: list[UUID] = []
-        if erased.any():
-            pieces, touched = cut_out(self._pieces, erased, replies, insert)
-            self._replayer.rewrite(pieces, int(erased.argmax()))
-        checkpoint = self._replayer.catch_up()
-        if self._tape.logits.is_cuda:
-            torch.cuda.synchronize(self._tape.logits.device)
-        handles = tuple(Handle(key, self) for key in touched)
-        return Receipt(
-            tuple(spans), checkpoint, len(self) - checkpoint, replies, handles, time.perf_counter() - began
-        )
+            raise VestigeError(unknown("choice for replies", str(replies), get_args(Replies)))
+        began, old = time.perf_counter(), self._pieces
+        spans = tuple(self._locate(target) for target in targets)
+        keys = {target._key for target in targets if isinstance(target, Handle)}
+        edit = cut_out(old, spans, keys, replies, insert)
+        try:
+            if edit:
+                self._replayer.rewrite(edit.pieces, edit.changed_from)
+            checkpoint = self._replayer.catch_up()
+            if self._tape.logits.is_cuda:
+                torch.cuda.synchronize(self._tape.logits.device)
+            touched = tuple(Handle(key, self) for key in (edit.touched if edit else ()))
+            seconds = time.perf_counter() - began
+            return Receipt(spans, checkpoint, len(self) - checkpoint, replies, touched, seconds)
+        except BaseException as error:
+            # Erasing the same range again would take the text that has moved into its place.
+            if self._replayer.pieces is not old:
+                error.add_note("The span is erased: do not erase it again. The next use finishes the replay.")
+            raise

@@ -1,30 +1,35 @@
 """A context as one safetensors file: tokens, state and checkpoints as tensors, the rest as metadata."""
 
+import hashlib
 import os
 import tempfile
 from pathlib import Path
-from typing import Literal, cast
 from uuid import UUID
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
+import transformers
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vestige.engine.cache import Slot, new_cache, tensors_of
 from vestige.engine.host import Host
-from vestige.erase.log import Piece, Sampling
+from vestige.erase.log import Author, Piece, Sampling, as_tokens
 from vestige.erase.replay import Replayer
-from vestige.erase.tape import Checkpoint, wipe
+from vestige.erase.tape import Checkpoint, ordinary_tensors, wipe
 from vestige.errors import VestigeError
 from vestige.files import parse
 
+FORMAT = "1"
+
 
 class _SavedPiece(BaseModel):
-    length: int = Field(ge=0)
+    length: int
     key: UUID | None
+    author: Author
+    opening: tuple[int, ...]
     private: bool
     role: str | None
     sampling: Sampling | None
@@ -32,22 +37,30 @@ class _SavedPiece(BaseModel):
 
 
 class Header(BaseModel):
-    format: Literal[1]
     weights: str
+    windows: dict[int, int | None]
     vocabulary: str | None
-    interval: int = Field(ge=1)
-    budget: int = Field(ge=0)
+    transformers: str
+    interval: int
+    budget: int
     pieces: list[_SavedPiece]
     checkpoints: list[tuple[int, bool]]
 
 
 def _canary(host: Host) -> Tensor:
-    """Logits on fixed tokens: they tell equal weights under different settings apart, whatever those are named."""
-    return (
-        host.feed([token % host.vocabulary for token in range(3, 51)], 0, new_cache(host.model))[-1]
-        .float()
-        .cpu()
-    )
+    """Logits on fixed tokens: they tell equal weights under other settings apart, whatever their names."""
+    ids = [token % host.vocabulary for token in range(3, 51)]
+    return host.feed(ids, 0, new_cache(host.model))[-1].float().cpu()
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    """Safetensors has none, and state that is not that of the tokens would answer wrongly without a sign."""
+    hashed = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            hashed.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
 
 
 def _name(group: str, slot: Slot) -> str:
@@ -57,27 +70,29 @@ def _name(group: str, slot: Slot) -> str:
 def save(replayer: Replayer, vocabulary: str | None, path: Path) -> None:
     tape, pieces = replayer.tape, replayer.pieces
     header = Header(
-        format=1,
         weights=tape.host.fingerprint(),
+        windows=tape.host.layout.windows,
         vocabulary=vocabulary,
+        transformers=transformers.__version__,
         interval=replayer.interval,
         budget=tape.budget,
         pieces=[_SavedPiece(length=len(piece.tokens), **vars(piece)) for piece in pieces],
         checkpoints=[(kept.position, kept.private) for kept in tape.checkpoints],
-    )
+    ).model_dump_json()
     groups = {"state": (tensors_of(tape.cache), tape.logits)}
     groups |= {f"checkpoint{kept.position}": (kept.tensors, kept.logits) for kept in tape.checkpoints}
-    tokens = np.concatenate([np.empty(0, np.int64), *(piece.tokens for piece in pieces)])
-    copies = {"tokens": torch.from_numpy(tokens), "canary": _canary(tape.host)}
-    for group, (tensors, logits) in groups.items():
-        named = {_name(group, slot): tensor for slot, tensor in tensors.items()} | {f"{group}/logits": logits}
-        copies |= {
-            name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in named.items()
-        }
+    copies = {"canary": _canary(tape.host)}
     try:
+        copies["tokens"] = torch.from_numpy(np.concatenate([as_tokens(), *(p.tokens for p in pieces)]))
+        for group, (tensors, logits) in groups.items():
+            named = {_name(group, slot): tensor for slot, tensor in tensors.items()}
+            for name, tensor in (named | {f"{group}/logits": logits}).items():
+                copies[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        metadata = {"vestige": FORMAT, "header": header, "checksum": _checksum(header, copies)}
+        # The folder is its owner's alone, so the draft is never readable by others.
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder) / "draft"
-            save_file(copies, draft, {"vestige": header.model_dump_json()})
+            save_file(copies, draft, metadata)
             draft.chmod(0o600)
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -91,56 +106,57 @@ def save(replayer: Replayer, vocabulary: str | None, path: Path) -> None:
 def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
-            header = (file.metadata() or {}).get("vestige")
-            if header is None:
+            metadata = file.metadata() or {}
+            if "vestige" not in metadata:
                 raise VestigeError(f"{path}: not a saved context")
+            if metadata["vestige"] != FORMAT:
+                raise VestigeError(f"{path}: in format {metadata['vestige']!r}; this release reads {FORMAT}")
             # Copied, so that wiping them cannot touch the mapped file.
-            return parse(Header, header, path), {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            stored = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise VestigeError(f"cannot read {path}: {error}") from error
+    header = metadata.get("header", "")
+    if metadata.get("checksum") != _checksum(header, stored):
+        wipe(stored.values())
+        raise VestigeError(f"{path}: damaged, since its checksum does not match")
+    return parse(Header, header, path), stored
 
 
-def restore(replayer: Replayer, vocabulary: str | None, header: Header, stored: dict[str, Tensor]) -> None:
-    """Fill an empty `replayer`. Mutates `stored`."""
-    tape, host = replayer.tape, replayer.tape.host
-    lengths = [piece.length for piece in header.pieces]
+def mismatch(header: Header, stored: dict[str, Tensor], host: Host, vocabulary: str | None) -> str | None:
+    """What the file was saved with, if that is not this model and tokenizer."""
     if header.weights != host.fingerprint():
-        raise VestigeError("it was saved with another model, or in another dtype")
+        return "another model, or in another dtype"
     if None not in (vocabulary, header.vocabulary) and vocabulary != header.vocabulary:
-        raise VestigeError("it was saved with another tokenizer")
-    if not {"tokens", "canary"} <= stored.keys() or stored["tokens"].shape != (sum(lengths),):
-        raise VestigeError("its tokens are damaged")
-    tolerance = 1e-2 if host.dtype == torch.float32 else 0.1 * float(stored["canary"].abs().max())
-    if not torch.allclose(stored["canary"], _canary(host), rtol=0, atol=tolerance):
-        raise VestigeError("it was saved with another model: the weights are the same, but not the settings")
-    pieces = [
-        Piece(tokens.numpy().copy(), saved.key, saved.private, saved.role, saved.sampling, saved.stepped)
-        for saved, tokens in zip(
-            header.pieces, stored["tokens"].split(lengths) if lengths else (), strict=True
-        )
-    ]
-    blank = host.layout.blank()
+        return "another tokenizer"
+    canary = stored["canary"]
+    tolerance = 1e-2 if host.dtype == torch.float32 else 0.1 * float(canary.abs().max())
+    # A window is mostly longer than the canary.
+    if header.windows != host.layout.windows or not canary.allclose(_canary(host), rtol=0, atol=tolerance):
+        return "another model: the weights are the same, but not the settings"
+    return None
 
-    def fits(slot: Slot) -> bool:
-        found, sample = stored.get(_name("state", slot)), blank[slot]
-        axes = range(sample.ndim) if slot.is_linear else (0, 1, 3)
-        same_rank = found is not None and (found.dtype, found.ndim) == (sample.dtype, sample.ndim)
-        return same_rank and all(cast(Tensor, found).shape[axis] == sample.shape[axis] for axis in axes)
+
+@ordinary_tensors
+def restore(replayer: Replayer, header: Header, stored: dict[str, Tensor]) -> None:
+    """Fill an empty `replayer` with copies of `stored`."""
+    tape, pieces, start = replayer.tape, [], 0
+    for entry in header.pieces:
+        tokens = stored["tokens"][start : start + entry.length].numpy().copy()
+        pieces.append(Piece(tokens, **{name: value for name, value in entry if name != "length"}))
+        start += entry.length
+    if header.transformers != transformers.__version__:
+        # Another release can lay its state out differently, even in the same shapes: read the tokens again.
+        replayer.journal = (pieces, 0)
+        return
+    homes = {slot: tensor.device for slot, tensor in tensors_of(tape.cache).items()}
 
     def group(name: str, device: torch.device | str | None) -> tuple[dict[Slot, Tensor], Tensor]:
-        slots = [slot for slot in blank if _name(name, slot) in stored]
-        tensors = {
-            slot: stored[_name(name, slot)].to(device or blank[slot].device, copy=True) for slot in slots
-        }
-        return tensors, stored[f"{name}/logits"].to(device or host.device, copy=True)
+        slots = [slot for slot in homes if _name(name, slot) in stored]
+        tensors = {slot: stored[_name(name, slot)].to(device or homes[slot], copy=True) for slot in slots}
+        return tensors, stored[f"{name}/logits"].to(device or tape.host.device, copy=True)
 
-    # Where another transformers release lays its state out differently, the tokens are read again.
-    if usable := all(map(fits, blank)):
-        for position, private in header.checkpoints:
-            tape.checkpoints.append(
-                Checkpoint(position, private, *group(f"checkpoint{position}", tape.device))
-            )
-        tensors, logits = group("state", None)
-        tape.adopt(tensors, sum(lengths), logits)
-    replayer.journal = (pieces, None if usable else 0)
-    wipe(stored.values())
+    for position, private in header.checkpoints:
+        tape.checkpoints.append(Checkpoint(position, private, *group(f"checkpoint{position}", tape.device)))
+    tensors, logits = group("state", None)
+    tape.adopt(tensors, start, logits)
+    replayer.journal = (pieces, None)

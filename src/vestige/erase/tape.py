@@ -10,6 +10,9 @@ from vestige.engine.cache import Cache, Slot, tensors_of
 from vestige.engine.host import Host
 from vestige.engine.storage import whole_storage
 
+# Tensors made in a caller's inference mode have no version counter, and cannot be updated outside it.
+ordinary_tensors = torch.inference_mode(False)
+
 
 def wipe(tensors: Iterable[Tensor], spare: Iterable[Tensor] = ()) -> None:
     """Overwrite the whole storage of `tensors`, unless one of `spare` still uses it."""
@@ -34,17 +37,15 @@ class Checkpoint:
 class Tape:
     """If a method fails part-way, `rewind` to any position up to `position` makes the tape sound again."""
 
+    @ordinary_tensors
     def __init__(self, host: Host, budget: int, device: torch.device | str | None) -> None:
         self.host, self.budget, self.device = host, budget, device
         self.checkpoints: list[Checkpoint] = []
         self.adopt(host.layout.blank(), 0, torch.empty(0))
 
     def adopt(self, tensors: dict[Slot, Tensor], position: int, logits: Tensor) -> None:
-        self.cache, self.position, self.logits = (
-            self.host.layout.assemble(tensors, position),
-            position,
-            logits,
-        )
+        self.cache = self.host.layout.assemble(tensors, position)
+        self.position, self.logits = position, logits
         self._seal()
 
     def _seal(self) -> None:
@@ -52,8 +53,11 @@ class Tape:
 
     def is_as_left(self) -> bool:
         """False if other code has run the model on the cache, or changed its tensors."""
-        now = [(id(tensor), tensor._version) for tensor in tensors_of(self.cache).values()]
-        return now == [(id(tensor), version) for tensor, version in self._sealed]
+        live = tensors_of(self.cache).values()
+        return len(live) == len(self._sealed) and all(
+            tensor is sealed and tensor._version == version
+            for tensor, (sealed, version) in zip(live, self._sealed, strict=True)
+        )
 
     def _is_cuttable(self, slot: Slot) -> bool:
         return not slot.is_linear and self.host.layout.windows[slot.layer] is None
@@ -71,6 +75,7 @@ class Tape:
             logits = [*(logits if every else ()), new]
         return torch.cat(logits)
 
+    @ordinary_tensors
     def read(self, tokens: list[int]) -> None:
         previous = self.logits
         self.logits = self._feed(self.cache, tokens, every=False, spare=[])[-1]
@@ -78,6 +83,7 @@ class Tape:
         wipe([previous])
         self._seal()
 
+    @ordinary_tensors
     def peek(self, tokens: list[int]) -> Tensor:
         """The logits after each of `tokens`. The tape is left as it was."""
         live = tensors_of(self.cache)
@@ -88,6 +94,7 @@ class Tape:
         finally:
             wipe(tensors_of(fork).values(), live.values())
 
+    @ordinary_tensors
     def checkpoint(self, *, private: bool) -> None:
         """Keep the present state if the budget has room, or if another checkpoint is worth less."""
         if self.checkpoints and self.checkpoints[-1].position == self.position:
@@ -97,14 +104,14 @@ class Tape:
             slot: tensor for slot, tensor in tensors_of(self.cache).items() if not self._is_cuttable(slot)
         }
         new = Checkpoint(self.position, private, needed, self.logits)
-        if self.position and self.make_room(new):
+        if self.position and self._make_room(new):
             new.tensors = {
                 slot: tensor.to(self.device or tensor.device, copy=True) for slot, tensor in needed.items()
             }
             new.logits = self.logits.to(self.device or self.logits.device, copy=True)
             self.checkpoints.append(new)
 
-    def make_room(self, new: Checkpoint) -> bool:
+    def _make_room(self, new: Checkpoint) -> bool:
         """Thin out until `new` fits. False if `new` is itself the one to go."""
         if sum(tensor.nbytes for tensor in new.held) > self.budget:
             return False
@@ -118,23 +125,39 @@ class Tape:
             wipe(self.checkpoints.pop(loser).held)
         return True
 
+    def scrub(self, limit: int) -> None:
+        """Overwrite all that is later than the last checkpoint at or before `limit`. `rewind` must follow.
+
+        It needs no memory, so that running out of that leaves nothing of a span behind, and can be repeated.
+        """
+        while self.checkpoints and self.checkpoints[-1].position > limit:
+            wipe(self.checkpoints[-1].held)
+            self.checkpoints.pop()
+        live = tensors_of(self.cache)
+        rows = [tensor for slot, tensor in live.items() if self._is_cuttable(slot) and self.checkpoints]
+        # The sealed tensors are other ones after a failed call, or one that other code made.
+        wipe([*live.values(), *(tensor for tensor, _ in self._sealed), self.logits], rows)
+        for tensor in rows:
+            tensor[:, :, self.checkpoints[-1].position :].zero_()
+
+    @ordinary_tensors
     def rewind(self, limit: int) -> None:
         """Go back to the last checkpoint at or before `limit`, and overwrite all that is later."""
-        while self.checkpoints and self.checkpoints[-1].position > limit:
-            wipe(self.checkpoints.pop().held)
-        old, blank = tensors_of(self.cache), self.host.layout.blank()
-        last = self.checkpoints[-1] if self.checkpoints else Checkpoint(0, False, blank, torch.empty(0))
-        # First what needs no memory, so that running out of it leaves nothing of the span behind.
-        kept = {slot: tensor for slot, tensor in old.items() if self._is_cuttable(slot) and last.position}
-        wipe([*old.values(), self.logits], kept.values())
-        for tensor in kept.values():
-            tensor[:, :, last.position :].zero_()
-        restored = {slot: tensor.to(blank[slot].device, copy=True) for slot, tensor in last.tensors.items()}
-        cut = {slot: tensor[:, :, : last.position] for slot, tensor in kept.items()}
+        self.scrub(limit)
+        if not self.checkpoints:
+            self.adopt(self.host.layout.blank(), 0, torch.empty(0))
+            return
+        last, live = self.checkpoints[-1], tensors_of(self.cache)
+        last.private = False  # Reading on marks it again if a private span still begins there.
+        cut = {
+            slot: tensor[:, :, : last.position] for slot, tensor in live.items() if self._is_cuttable(slot)
+        }
+        restored = {slot: tensor.to(live[slot].device, copy=True) for slot, tensor in last.tensors.items()}
         self.adopt(restored | cut, last.position, last.logits.to(self.host.device, copy=True))
 
+    @ordinary_tensors
     def compact(self) -> None:
-        """Move rows that were cut back to storage of their own size, whose spare room would tell a length."""
+        """Move rows that were cut back to storage of their own size: spare room would tell a length."""
         old = tensors_of(self.cache)
         loose = {
             slot: tensor.clone(memory_format=torch.contiguous_format)
