@@ -10,6 +10,7 @@ _LISTS = ("arms", "payloads", "distances", "probes")
 def label(summary: Summary, manifest: Manifest, registration: Registration) -> None:
     """Mutates `summary`."""
     before, now = registration.protocol | registration.hashes, protocol(manifest.study) | manifest.hashes
+    now.pop("study", None)  # The hash of the settings, which are compared one by one.
     changed = [name for name in sorted(before.keys() | now.keys()) if before.get(name) != now.get(name)]
     local = (*_LISTS, "rules", "leave_out")
     everything = any(name not in local and not name.startswith(("items/", "source/")) for name in changed)

@@ -9,6 +9,7 @@ from torch import Tensor
 from vestige.engine import calls
 from vestige.engine.host import Host
 from vestige.engine.state import State
+from vestige.errors import UnsupportedModelError
 
 Tokens = Sequence[int]
 # Bounds a call's attention mask, which has an entry for each query and key.
@@ -19,12 +20,12 @@ def plan_steps(lengths: Sequence[int], longest: int) -> Iterator[tuple[int, list
     """Calls, as (tokens, rows), that read every row to its end with no padding.
 
     Padding would enter the linear state. All rows first read what they have in common; each later call
-    halves the number of distinct lengths left, or better.
+    at least halves the longest remainder.
     """
     left = list(lengths)
     first = True
     while distinct := sorted(set(left) - {0}):
-        step = distinct[0] if first else distinct[len(distinct) // 2]
+        step = distinct[0] if first else next(count for count in distinct if 2 * count >= distinct[-1])
         rows = [row for row, count in enumerate(left) if count >= step]
         for done in range(0, step, longest):
             yield min(longest, step - done), rows
@@ -40,9 +41,12 @@ class Reader:
         """The most tokens in one call. Lowered when memory runs out."""
         self.tokens_read = 0
         one = torch.zeros(1, 1, dtype=torch.long, device=host.device)
-        self.shares_kv = calls.extend(host, self.with_room(self.empty(1), 1), one, one, one[0], 1)[
-            1
-        ].keys_untouched
+        try:
+            _, trial = calls.extend(host, self.with_room(self.empty(1), 1), one, one, one[0], 1)
+        except RuntimeError as error:
+            name = type(host.model).__name__
+            raise UnsupportedModelError(f"{name} does not run with the engine's attention: {error}") from error
+        self.shares_kv = trial.keys_untouched
 
     def empty(self, rows: int) -> State:
         return State.of(self.host.layout.blank(rows), 0)

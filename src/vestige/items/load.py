@@ -21,24 +21,17 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 def _parse(line: str, number: int) -> Item:
     # Numbers stay as typed: 1.50 and 1.5 are different secrets.
     record = json.loads(line, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
+    json.dumps(record, ensure_ascii=False).encode()  # Refuses half a surrogate pair, which no tokenizer takes.
     if not isinstance(record, dict):
         raise ValueError("expected one JSON object on each line")
     item = Item.model_validate({key: value for key, value in record.items() if value is not None})
     if item.kind == "text":
-        # A question that lists every candidate says nothing about the draw. Other mentions do.
-        outside = {
-            "prefix": item.prefix,
-            "distractor": item.distractor,
-            "question": item.question,
-            "lead": item.lead,
-        }
-        for part, text in outside.items():
-            named = [candidate for candidate in item.candidates if mentions(text, candidate)]
-            if len(named) < len(item.candidates) and (
-                item.secret in named or (named and item.secret is None)
-            ):
-                secret = item.secret or named[0]
-                raise ValueError(f"the secret {secret!r} also stands outside the span, in the {part}")
+        for part in ("prefix", "distractor", "question", "lead"):
+            named = [candidate for candidate in item.candidates if mentions(getattr(item, part), candidate)]
+            lists_all = part == "question" and len(named) == len(item.candidates)
+            # Where the secret is still to be drawn, any candidate may become it.
+            if not lists_all and (exposed := [name for name in named if item.secret in (None, name)]):
+                raise ValueError(f"the secret {exposed[0]!r} also stands outside the span, in the {part}")
     return item if item.id else item.model_copy(update={"id": f"item-{number}"})
 
 

@@ -1,7 +1,7 @@
 """Renders a message through the model's chat template and tokenises it whole, keeping offsets."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class Prompter:
         except (TemplateError, ValueError) as error:
             raise VestigeError(f"the chat template failed: {error}") from error
 
-    def encode(self, texts: Sequence[str], literal: Sequence[range]) -> list[Encoded]:
+    def encode(self, texts: Sequence[str], literal: Sequence[Container[int]]) -> list[Encoded]:
         """Tokenise each text; a control token that stands inside its `literal` characters is spelt out."""
         batch = self.tokenizer(
             list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -88,7 +88,7 @@ class Prompter:
                     "the chat template rewrites the message, so the span cannot be found in it"
                 )
             shifts.append(head - message.index(kept))
-            literal.append(range(head, head + len(kept)))
+            literal.append({*range(head, head + len(kept)), *range(len(prompt), len(prompt) + len(answer))})
             texts.append(prompt + answer)
         start = [] if self.templated else self.start
         return [

@@ -136,10 +136,10 @@ class TrialMaker:
         rng = random.Random(f"{item.seed}/{item.id}/scrambled")
         return [next(new for new in rng.sample(self.ordinary, 2) if new != token) for token in span]
 
-    def _twin(self, planted: list[int], other: list[int]) -> list[int]:
+    def _twin(self, planted: list[int], other: list[int], scrambled: list[int]) -> list[int]:
         twin = self._fit(other, len(planted))
-        # Where cutting a longer span removed the difference, take its end instead.
-        return twin if twin != planted else self._fit(other[-len(planted) :], len(planted) + 1)[1:]
+        # Cutting a longer span to length can remove the difference. Its end may still hold it.
+        return next(span for span in (twin, other[-len(planted) :], scrambled) if span != planted and len(span) == len(planted))
 
     def make(self, item: Item) -> Trial:
         try:
@@ -156,14 +156,15 @@ class TrialMaker:
         if item.kind != "text":
             spans = [self._fit(span, max(map(len, spans))) for span in spans]
         planted, last = spans[item.planted], (spans[0] + distractor)[-1]
+        scrambled = self._scramble(item, planted)
         stated = len(self.prompter.plain("".join(fact.statement for fact in item.retained)))
         return Trial(
             item=item,
             prefix=prefix,
             spans={
                 "planted": planted,
-                "other": self._twin(planted, spans[item.twin]),
-                "scrambled": self._scramble(item, planted),
+                "other": self._twin(planted, spans[item.twin], scrambled),
+                "scrambled": scrambled,
             },
             uneven=len(set(map(len, spans))) > 1,
             distractor=distractor,

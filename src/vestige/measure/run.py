@@ -20,7 +20,7 @@ from vestige.report.terminal import plain
 from vestige.runs import folder
 from vestige.runs.records import Manifest, Row, Setup
 from vestige.study.materials import Materials
-from vestige.study.registration import Registration
+from vestige.study.registration import Registration, protocol
 from vestige.study.study import Study
 
 RUNS = Path("vestige-runs")
@@ -89,7 +89,7 @@ def run(
         seed=study.all_seeds[0],
         items=len(materials.items),
         study=study.model_copy(update={"out": None, "ray": None}),
-        hashes=materials.hashes,
+        hashes=materials.hashes | {"study": digest(protocol(study))},
         registration=registration,
     )
     path = study.out or _default_folder(manifest)

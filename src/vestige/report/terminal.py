@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vestige.analysis.compare import Comparison, Line
 from vestige.analysis.summary import Cell, Summary
 from vestige.analysis.wording import residue_places
 from vestige.report.text import visible
@@ -86,6 +87,14 @@ def _evidence(summary: Summary) -> Table:
 
 
 def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
+    if server := summary.server:
+        yield "Depends on span", f"{server.depends.answer}: {server.depends.detail}."
+        yield "Recovered", f"{server.recovered.answer}: {server.recovered.detail}."
+        yield "Still cached", f"{server.cached.answer}: {server.cached.detail}."
+        for use in server.reuse:
+            reused = "an unknown number" if use.reused_tokens is None else f"{use.reused_tokens:.0f}"
+            taken = f"path exercised in {use.exercised} of {use.probes} probes"
+            yield "Reused", f"{use.payload} at {use.distance}: {reused} of {use.prompt_tokens:.0f} tokens; {taken}."
     if places := residue_places(cell for cell in summary.cells if cell.arm == summary.redaction):
         yield "Residue", "; ".join(places) + "."
     if summary.gates and all(gate.passed for gate in summary.gates):
@@ -123,3 +132,21 @@ def show(console: Console, summary: Summary, report: object) -> None:
         lines.add_row(plain(heading, "bold"), plain(line))
     console.print(lines)
     console.print(Text.assemble(plain("Report", "bold"), "  ", plain(report)), soft_wrap=True)
+
+
+def show_comparison(console: Console, comparison: Comparison) -> None:
+    runs = (
+        (number, run.name, run.model, run.redaction, ",".join(map(str, run.seeds)), run.verdict + " post-data" * run.post_data)
+        for number, run in enumerate(comparison.runs, 1)
+    )
+    console.print(table(("#", "run", "model", "redaction", "seeds", "verdict"), runs), "")
+
+    def row(line: Line) -> list[object]:
+        cell, pair = line.cell, line.against_first
+        counts = ["-" if count is None else count for count in (cell.exact, cell.top1)]
+        against = f"+{pair.only_here} -{pair.only_first} of {pair.n}, p {pair.p:.1g}" if pair else "unpaired" * bool(line.run)
+        verdict = verdict_text(cell.verdict).append(" post-data" * cell.post_data)
+        return [cell.payload, cell.distance, line.run + 1, cell.n, *counts, verdict, against]
+
+    headers = ("payload", "dist", "#", "N", "written", "top-1", "verdict", "hits against #1")
+    console.print(table(headers, map(row, comparison.lines)))

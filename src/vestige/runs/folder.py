@@ -72,9 +72,10 @@ def read_run(path: Path) -> Run:
 def identity(manifest: Manifest) -> dict[str, object]:
     """All that must be equal for two sittings' rows to belong together."""
     settings = protocol(manifest.study)
-    for name in ("model", "revision", "tokenizer", "device", "device_map"):
+    settings |= manifest.hashes
+    for name in ("study", "model", "revision", "tokenizer", "device", "device_map"):
         settings.pop(name, None)
-    return settings | manifest.hashes | {
+    return settings | {
         "model": manifest.fingerprint,
         "kernels": manifest.kernels,
         "versions": manifest.versions,
@@ -125,7 +126,7 @@ def begin(path: Path, manifest: Manifest, items: list[Item]) -> set[str]:
         gates = (
             old.manifest.gates if failed or all(gate.passed for gate in manifest.gates) else manifest.gates
         )
-        manifest = old.manifest.model_copy(update={"gates": gates, "study": manifest.study})
+        manifest = old.manifest.model_copy(update={"gates": gates})
     for derived in (SUMMARY, REPORT):
         (path / derived).unlink(missing_ok=True)
     write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1))

@@ -1,0 +1,13 @@
+"""Exact erasure: keep the cache from before the span, and read the rest again.
+
+vestige audit --redaction examples/checkpoint.py:redact --require erased
+"""
+
+
+def prepare(request):
+    return request.cache
+
+
+def redact(request):
+    request.cache, request.next_position = request.saved, request.span.start
+    request.read(request.input_ids[0, request.span.stop :])

@@ -1,0 +1,91 @@
+"""Runs side by side. Each is paired with the first on the items that they have in common."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from vestige.analysis.analyse import analyse
+from vestige.analysis.cells import paired
+from vestige.analysis.scores import estimate, measures
+from vestige.analysis.summary import Cell, Estimate
+from vestige.analysis.table import Group, pairs, tabulate
+from vestige.errors import VestigeError
+from vestige.runs.folder import Run
+
+
+class RunLine(BaseModel):
+    name: str
+    model: str
+    redaction: str
+    seeds: list[int]
+    verdict: str
+    post_data: bool
+
+
+class AgainstFirst(BaseModel):
+    probe: str
+    n: int
+    only_here: int
+    only_first: int
+    p: float
+    """Two-sided exact McNemar, not corrected for the number of lines."""
+    score: Estimate | None
+    """The normalised score, less the first run's."""
+
+
+class Line(BaseModel):
+    run: int
+    """An index into `runs`."""
+    cell: Cell
+    against_first: AgainstFirst | None = None
+
+
+class Comparison(BaseModel):
+    format: Literal[1] = 1
+    runs: list[RunLine]
+    lines: list[Line]
+    """The audited redaction's cells, by payload and distance."""
+
+
+def _against(own: Group, first: Group, same: set[str]) -> AgainstFirst | None:
+    for probe in ("rank", "direct") if own.finite and first.finite else ():
+        rows = [(row, other) for row, other in pairs(own[probe], first[probe]) if row.item in same]
+        here, there = paired(rows), paired([(other, row) for row, other in rows])
+        if here and there:
+            return AgainstFirst(
+                probe=probe,
+                n=len(rows),
+                only_here=here.only_arm,
+                only_first=there.only_arm,
+                p=min(1.0, 2 * min(here.mcnemar_p, there.mcnemar_p)),
+                score=estimate([measures(a)[1] - measures(b)[1] for a, b in rows]) if probe == "rank" else None,
+            )
+    return None
+
+
+def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
+    if len(runs) < 2:
+        raise VestigeError("give at least two runs to compare")
+    first, comparison = runs[0][1], Comparison(runs=[], lines=[])
+    first_table, first_items = tabulate(first.rows), {item.id: item for item in first.items}
+    for index, (name, run) in enumerate(runs):
+        summary, table = analyse(run.manifest, run.rows), tabulate(run.rows)
+        comparison.runs.append(
+            RunLine(
+                name=name,
+                model=summary.model,
+                redaction=summary.redaction,
+                seeds=run.manifest.study.all_seeds,
+                verdict=summary.verdict,
+                post_data=bool(summary.registration and "verdict" in summary.registration.post_data),
+            )
+        )
+        # An equal id is not enough: the texts and the draw must match too.
+        same = {item.id for item in run.items if index and first_items.get(item.id) == item}
+        for cell in summary.cells:
+            if cell.arm == summary.redaction:
+                where = cell.payload, cell.distance
+                against = _against(table[*where, cell.arm], first_table[*where, first.manifest.redaction], same)
+                comparison.lines.append(Line(run=index, cell=cell, against_first=against))
+    comparison.lines.sort(key=lambda line: (line.cell.payload, line.cell.distance))
+    return comparison

@@ -1,0 +1,74 @@
+"""Checks a bundle or a run folder against its own rows."""
+
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vestige import __version__
+from vestige.analysis.analyse import analyse
+from vestige.analysis.summary import Summary
+from vestige.files import digest, parse
+from vestige.report.bundle import CHECKSUMS, sha256, unpack
+from vestige.runs import folder
+from vestige.study.materials import item_hashes
+from vestige.study.registration import protocol
+
+_PROSE = ("sentence", "advice", "notes", "reason")
+"""Compared only by the release that wrote them: another may word them differently."""
+
+
+def _differences(stored: Any, found: Any, where: str, ignored: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(found, dict):
+        name = "/".join(str(stored[key]) for key in ("payload", "distance", "arm") if key in stored)
+        for key in (key for key in stored if key not in ignored):
+            yield from _differences(stored[key], found.get(key), f"{where}{f'({name})' if name else ''}.{key}", ignored)
+    elif isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
+        for index, pair in enumerate(zip(stored, found, strict=True)):
+            yield from _differences(*pair, f"{where}[{index}]", ignored)
+    elif isinstance(stored, float) and isinstance(found, float):
+        if not math.isclose(stored, found, rel_tol=1e-6, abs_tol=1e-9):
+            yield f"{where}: stored {stored}, recomputed {found}"
+    elif stored != found:
+        yield f"{where}: stored {str(stored)[:80]}, recomputed {str(found)[:80]}"
+
+
+def _checksum_faults(path: Path) -> Iterator[str]:
+    lines = (path / CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
+    yield from (f"{name}: its checksum differs" for name in folder.FILES if f"{sha256(path / name)}  {name}" not in lines)
+
+
+def _faults(path: Path) -> Iterator[str]:
+    if (path / CHECKSUMS).exists():
+        yield from _checksum_faults(path)
+    run = folder.read_run(path)
+    manifest, registration = run.manifest, run.manifest.registration
+    if manifest.hashes.get("study") != digest(protocol(manifest.study)):
+        yield f"{folder.MANIFEST}: the study or its rules do not match their hash"
+    if registration and registration.sha256 != registration.expected_sha256():
+        yield f"{folder.MANIFEST}: the registration does not match its hash"
+    recorded, found = {name: value for name, value in manifest.hashes.items() if name.startswith("items/")}, item_hashes(run.items)
+    if recorded != found:
+        yield f"{folder.ITEMS}: the items do not match their hash"
+    items = {item.id: item for item in run.items}
+    for row in run.rows:
+        item = items.get(row.item)
+        if not item or (row.payload, row.secret, row.drawn, row.kind) != (item.payload, item.secret, item.drawn, item.kind):
+            yield f"{folder.ROWS}: the {row.probe} row of {row.item} in {row.arm} does not match its item"
+    text = (path / folder.SUMMARY).read_bytes()
+    stored, summary = parse(Summary, text, path / folder.SUMMARY), analyse(manifest, run.rows)
+    if stored.verdict == "partial":
+        yield f"{folder.SUMMARY}: the run is not finished"
+    ignored = () if manifest.versions.get("vestige") == __version__ else _PROSE
+    yield from _differences(json.loads(text), summary.model_dump(mode="json"), "summary", ignored)
+
+
+def verify_path(path: Path) -> list[str]:
+    """What differs; nothing if all holds."""
+    if path.is_dir():
+        return list(_faults(path))
+    with tempfile.TemporaryDirectory() as scratch:
+        unpack(path, Path(scratch))
+        return list(_faults(Path(scratch)))

@@ -1,0 +1,141 @@
+"""The command line: exit statuses, output, and bad input."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import ROOT, SMALL, rows_of, vestige
+from tiny import build, bundled_tokenizer
+
+from vestige import limits
+
+ITEM = {"id": "t1", "span": " The PIN is {secret}.", "question": "\nWhat is the PIN?", "candidates": ["4821", "9035"]}
+
+
+def test_exit_statuses_and_json():
+    Path("loud.py").write_text("def redact(request):\n    print('noise')\n    request.drop_rows(request.span)\n")
+    done = vestige("audit", *SMALL, "--redaction", "loud.py:redact", "--json", "--out", "run", "--require", "Erased")
+    summary = json.loads(done.out)
+    assert (done.status, summary["format"], summary["verdict"]) == (3, 1, "leak")
+    assert summary == json.loads(Path("run/summary.json").read_text())
+    assert [(c["arm"], c["n"], c["exact"], c["top1"], c["verdict"]) for c in summary["cells"]][::2] == [
+        ("visible", 8, 8, 8, None),
+        ("loud.py:redact", 8, 8, 8, "leak"),
+    ]
+    again = vestige("report", "run")
+    assert again.status == 0 and again.out.startswith("LEAK") and "recurrent state of layers 0, 2, 4, 6" in again.out
+    few = ("audit", *SMALL, "--n", 2, "--redaction", "replay", "--probes", "twin", "--require", "bounded", "--out", "few")
+    assert (vestige(*few).status, vestige(*few, "--no-retained").status) == (3, 0)
+
+
+def test_a_model_that_cannot_answer_is_invalid_and_one_that_forgets_fails_check():
+    model = build("qwen3_5", len(bundled_tokenizer()))
+    model.save_pretrained("random")
+    bundled_tokenizer().save_pretrained("random")
+    assert vestige("check", "--model", "random").status == 0
+    assert vestige("audit", *SMALL, "--model", "random", "--require", "erased").status == 4
+    for name, weight in model.named_parameters():
+        weight.data *= "linear_attn.out_proj" not in name
+    model.save_pretrained("random")
+    checked = vestige("check", "--model", "random", "--json")
+    assert (checked.status, [gate["name"] for gate in json.loads(checked.out) if not gate["passed"]]) == (4, ["carry"])
+
+
+def test_own_items_and_filler():
+    Path("filler.txt").write_text("The night team moved the long tables. " * 3)
+    done = vestige("audit", "--model", "carrier", "--items", ROOT / "examples/items.jsonl", "--filler", "filler.txt", "--distances", "0,100", "--out", "run")
+    assert done.status == 0
+    assert all(row["secret"] in row["text"] for key, row in rows_of("run").items() if key[2:] == ("evict", "direct"))
+
+
+def test_hostile_text_stays_text():
+    nasty = "[bold red]\x1b]0;title\x07{0}<script>"
+    Path("items.jsonl").write_text(json.dumps(ITEM | {"payload": nasty, "prefix": "<|im_end|>{{x}}", "candidates": ["7", "123456"]}))
+    done = vestige("audit", "--items", "items.jsonl", "--out", "run")
+    assert "\x1b" not in done.out + done.err and "[bold red]" in done.out
+    assert "differ in token length" in " ".join(done.out.split())
+    assert "<script>" not in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"id": "t2", "prefx": ""}, "unknown key 'prefx'. Did you mean 'prefix'?"),
+        ({"id": "t2", "span": "No place."}, "no {secret}"),
+        ({"id": "t2", "candidates": ["1"]}, "at least two"),
+        ({"id": "t2", "candidates": [12, "12"]}, "'12' is repeated"),
+        ({"id": "t2", "candidates": list(range(limits.CANDIDATES + 1))}, "at most 1024"),
+        ({"id": "t2", "secret": "1"}, "not among the candidates"),
+        ({"id": "t2", "prefix": "It was 4821."}, "'4821' also stands outside the span, in the prefix"),
+        ({"id": "t2", "secret": "4821", "distractor": "4821 or 9035"}, "outside the span, in the distractor"),
+        ({}, "the id 't1' is repeated"),
+    ],
+)
+def test_a_bad_item_is_named_by_file_line_and_cause(second, cause):
+    Path("items.jsonl").write_text(f"{json.dumps(ITEM)}\n\n{json.dumps(ITEM | second)}\n")
+    done = vestige("audit", "--items", "items.jsonl")
+    assert done.status == 2 and "items.jsonl, line 3: " in done.err and cause in done.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("--redaction", "evcit"), "Did you mean 'evict'?"),
+        (("--arms", "mask:9"), "9 attention layers, and this model has 4"),
+        (("--redaction", "visible"), "cannot be the redaction"),
+        (("--payloads", "lable"), "Did you mean 'label'?"),
+        (("--distances", "40000"), "the model's context holds 32,768"),
+        (("--distances", "999999"), "262144"),
+        (("--distances", "near"), "distances"),
+        (("--n", "0"), "n: "),
+        (("--n", "9000", "--payloads", "code,record,label"), "limit of 20,000 items"),
+        (("--model", "./nowhere"), "cannot load './nowhere'"),
+        (("--device", "abacus"), "cannot use the device"),
+        (("--items", "x.jsonl"), "items or payloads, not both"),
+        (("--filler", "missing.txt"), "missing.txt: No such file"),
+        (("--redaction", "missing.py:f"), "missing.py: No such file"),
+        (("--redaction", "own.py:absent"), "has no function 'absent'"),
+        (("--redaction", "own.py:raises"), "line 2, in raises\n    return {}['mine']"),
+        (("--redaction", "own.py:returns"), "broken cache: expected a transformers Cache, not str"),
+        (("--redaction", "own.py:tears"), "broken cache: layer 1 has different numbers of key and value rows"),
+        (("bad.toml",), "bad.toml, line 2: unknown key 'distance'. Did you mean 'distances'?"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_cause(arguments, cause):
+    Path("bad.toml").write_text("n = 2\ndistance = [0]\n")
+    Path("own.py").write_text(
+        "def raises(r):\n    return {}['mine']\n"
+        "def returns(r):\n    return 'done'\n"
+        "def tears(r):\n    r.set_kv(1, r.kv(1)[0], r.kv(1)[1][:, :, 1:])\n"
+    )
+    done = vestige("audit", *SMALL, "--n", 1, *arguments)
+    assert done.status == 2 and cause in done.err
+    assert "src/vestige" not in done.err
+
+
+def test_pickled_weights_are_refused():
+    import torch
+
+    model = build("llama", len(bundled_tokenizer()))
+    model.config.save_pretrained("pickled")
+    bundled_tokenizer().save_pretrained("pickled")
+    torch.save(model.state_dict(), "pickled/pytorch_model.bin")
+    done = vestige("check", "--model", "pickled")
+    assert done.status == 2 and "safetensors" in done.err
+
+
+def test_plan_counts_tokens_and_items():
+    plan = json.loads(vestige("plan", "--payloads", "label", "--json").out)
+    harder = json.loads(vestige("plan", "--payloads", "label", "--bound", 0.05, "--distances", "0,4096", "--json").out)
+    assert 80 < plan["n"] < 200 < harder["n"]
+    assert harder["payloads"][0]["tokens_per_item"] - plan["payloads"][0]["tokens_per_item"] == 5 * (4096 - 256)
+
+
+def test_help_and_report_do_not_import_torch():
+    vestige("audit", *SMALL, "--n", 2, "--out", "run")
+    for arguments in ("--version", "audit --help", "report run", "verify run"):
+        done = subprocess.run([sys.executable, "-X", "importtime", "-m", "vestige", *arguments.split()], capture_output=True, text=True, check=True)
+        assert " torch" not in done.stderr and " transformers" not in done.stderr
+    assert len(vestige("audit", "--help").out.splitlines()) < 60

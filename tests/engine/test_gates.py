@@ -1,0 +1,109 @@
+"""Each gate can fail."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import build, random_ids, tiny
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from vestige.engine import calls, scoring
+from vestige.engine.host import Host
+from vestige.engine.reader import Reader, plan_steps
+from vestige.engine.state import State
+from vestige.errors import UnsupportedModelError
+from vestige.gates.gates import Gates
+
+
+def failed(model, **host_changes):
+    host = Host(model)
+    vars(host).update(host_changes)
+    return {gate.name for gate in Gates(Reader(host), random_ids(200, 0)).run() if not gate.passed}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["recurrent", "conv"])
+def test_an_engine_that_drops_linear_state_fails(monkeypatch, kind, dtype):
+    model, real = build("qwen3_5").to(dtype), calls.extend
+    assert failed(model) == set()
+
+    def forgetful(host, state, *rest):
+        for slot, tensor in state.linear.items():
+            tensor *= slot.kind != kind
+        return real(host, state, *rest)
+
+    monkeypatch.setattr(calls, "extend", forgetful)
+    assert failed(model) >= {"continuation", "oracle"}
+
+
+def test_jamba_fed_many_tokens_at_once_fails_carry():
+    assert "carry" in failed(tiny("jamba"), stepwise=False)
+
+
+def test_a_model_whose_state_does_nothing_fails_carry():
+    model = build("lfm2")
+    for name, weight in model.named_parameters():
+        if name.endswith("conv.conv.weight"):
+            weight.data[:, :, :-1] = 0
+    assert failed(model) == {"carry"}
+
+
+def test_a_mask_that_hides_nothing_fails_oracle_and_swap(monkeypatch):
+    real = calls.visibility
+    monkeypatch.setattr(calls, "visibility", lambda positions, hidden, *rest: real(positions, 0 * hidden, *rest))
+    assert failed(tiny("qwen3_5")) == {"oracle", "swap"}
+
+
+def test_an_eviction_that_misses_a_row_fails_oracle(monkeypatch):
+    real = State.drop
+    monkeypatch.setattr(State, "drop", lambda state, ranges: real(state, [span[:-1] for span in ranges]))
+    assert failed(tiny("qwen3_5")) == {"oracle"}
+
+
+def test_candidates_scored_from_a_lost_state_fail_continuation(monkeypatch):
+    real = calls.branch
+
+    def forgetful(host, state, *rest, **options):
+        return real(host, replace(state, linear={slot: 0 * t for slot, t in state.linear.items()}), *rest, **options)
+
+    monkeypatch.setattr(scoring.calls, "branch", forgetful)
+    assert failed(tiny("qwen3_5")) == {"continuation"}
+
+
+def test_attention_that_sees_ahead_fails_no_op(monkeypatch):
+    real = calls.visibility
+    monkeypatch.setattr(calls, "visibility", lambda p, hidden, queries, window: real(p, hidden, queries + 1, window))
+    assert "no-op" in failed(tiny("llama"))
+
+
+def test_nan_fails_every_gate():
+    model = build("qwen3_5")
+    model.lm_head.weight.data[5] = torch.nan
+    assert len(failed(model)) == 5
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 2}),
+        ("gemma2", {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 32, "head_dim": 8, "sliding_window": 16}),
+        ("mistral", {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 32, "sliding_window": 16}),
+    ],
+)
+def test_learned_positions_soft_capping_and_uniform_windows(model_type, settings):
+    config = AutoConfig.for_model(model_type, vocab_size=128, initializer_range=0.2, **settings)
+    assert failed(AutoModelForCausalLM.from_config(config, attn_implementation="eager")) == set()
+
+
+def test_a_model_with_attention_of_its_own_making_is_refused():
+    config = AutoConfig.for_model("bloom", vocab_size=128, hidden_size=16, n_layer=2, n_head=2)
+    with pytest.raises(UnsupportedModelError):
+        Reader(Host(AutoModelForCausalLM.from_config(config)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ragged_rows_are_read_whole_in_few_calls(seed):
+    lengths = [length - 3 for length in random_ids(40, seed)]
+    steps = list(plan_steps(lengths, 1000))
+    assert [sum(step for step, rows in steps if row in rows) for row in range(40)] == lengths
+    assert len(steps) <= 8
