@@ -1,0 +1,99 @@
+"""Draws a chart as inline SVG.
+
+Titles and legends are left to the page. So no user's name reaches matplotlib, to be read as mathtext or to
+lack a glyph, and long names wrap.
+"""
+
+import io
+import math
+import re
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
+
+from vestige.report.charts import Chart, Point
+
+_INK, _POST_DATA = "#566072", "#7a3fc4"
+_MOST_TICKS = 7
+_STYLE: dict[Any, Any] = {
+    # The defaults first, so that a user's matplotlibrc changes nothing.
+    **{key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"},
+    "svg.hashsalt": "vestige",
+    "svg.fonttype": "none",
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#b9c0cc",
+    "axes.labelcolor": _INK,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "grid.color": "#eceef2",
+}
+
+
+def _place_x(axes: Axes, chart: Chart) -> dict[float, float]:
+    """Sets the ticks, and gives each x value's position."""
+    values = sorted({point.x for point in chart.points})
+    if not chart.steps:
+        axes.xaxis.set_major_locator(MaxNLocator(_MOST_TICKS, integer=True))
+        return {x: x for x in values}
+    ticks = range(0, len(values), math.ceil(len(values) / _MOST_TICKS))
+    axes.set_xticks(ticks, [f"{values[at]:,.7g}" for at in ticks])
+    return {x: at for at, x in enumerate(values)}
+
+
+def _scale_y(axes: Axes, chart: Chart) -> None:
+    low, high = min(point.y.low for point in chart.points), max(point.y.high for point in chart.points)
+    if chart.scale == "share":
+        axes.set_ylim(-0.05, 1.05)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif chart.scale == "bits":
+        top = max(1, high, *(y for _, y in chart.guide), 0)
+        axes.set_ylim(-0.05 * top, 1.05 * top)
+    else:
+        # The positive control scores tens of nats, and a leak that matters may score half of one.
+        axes.set_yscale("symlog", linthresh=1)
+        axes.set_ylim(min(-1, 1.5 * low), max(1, 1.5 * high))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_locator(NullLocator())
+
+
+def _draw(axes: Axes, chart: Chart) -> None:
+    position = _place_x(axes, chart)
+
+    def plot(points: list[Point], **style: Any) -> None:
+        if points:
+            axes.plot([position[point.x] for point in points], [point.y.mean for point in points], **style)
+
+    for series in chart.series:
+        points, colour = sorted(series.points, key=lambda point: point.x), series.colour
+        lows, highs = [point.y.low for point in points], [point.y.high for point in points]
+        axes.vlines([position[point.x] for point in points], lows, highs, colour, lw=4, alpha=0.3)
+        plot(points, color=colour, lw=1.5)
+        plot([point for point in points if point.valid], color=colour, ls="", marker="o", ms=4.5)
+        plot([point for point in points if not point.valid], color=colour, ls="", marker="x", ms=7, mew=1.6)
+    late = [point for point in chart.points if point.post_data]
+    plot(late, ls="", marker="s", ms=10, mfc="none", mec=_POST_DATA)
+    axes.plot(
+        [position[x] for x, _ in chart.guide], [y for _, y in chart.guide], "--", color="#1b2230", lw=0.9
+    )
+    _scale_y(axes, chart)
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
+    axes.grid(axis="y")
+
+
+def svg(chart: Chart, prefix: str) -> str:
+    """`prefix` keeps the ids apart from those of other charts in the page."""
+    written = io.StringIO()
+    with matplotlib.rc_context(_STYLE):
+        # Fixed margins: a layout engine would draw each figure twice.
+        figure = Figure(figsize=(4.2, 2.8))
+        _draw(figure.add_axes((0.19, 0.18, 0.76, 0.79)), chart)
+        figure.savefig(written, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    text = written.getvalue()
+    text = re.sub(r"<style.*?</style>| xmlns(:xlink)?=\"[^\"]*\"", "", text[text.index("<svg") :], flags=re.S)
+    return re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{prefix}-", re.sub(r"\s+", " ", text))
