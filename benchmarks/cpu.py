@@ -5,12 +5,14 @@ import resource
 import workload
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from vestige.cli.process import tune_process
 from vestige.reference import locate
 
 DISTANCE, ITEMS = 512, 32
 
 
 def main() -> None:
+    tune_process()  # As the command does. The plain loop gains from it too.
     model, tokenizer = (loader.from_pretrained(locate("reference")) for loader in (AutoModelForCausalLM, AutoTokenizer))
     workload.audit(model, tokenizer, 2)
     audits = []

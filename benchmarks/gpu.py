@@ -68,12 +68,12 @@ def report(part: str, **figures) -> None:
     torch.cuda.empty_cache()
 
 
-def main_audit(model, tokenizer, floor: float, part: str) -> workload.Audit:
+def main_audit(model, tokenizer, floor: float) -> workload.Audit:
     torch.cuda.reset_peak_memory_stats()
     audit = workload.audit(model, tokenizer, ITEMS, arms=workload.ARMS)
     tokens = audit.distinct_tokens()
     report(
-        part,
+        "audit",
         tokens=tokens,
         floor=tokens * floor,
         set_up=audit.set_up,
@@ -91,8 +91,8 @@ def main_audit(model, tokenizer, floor: float, part: str) -> workload.Audit:
 def baselines(model, audit: workload.Audit) -> None:
     prompts, arms, whole = audit.prompts(), len(audit.source.arms), audit.set_up + audit.measure
     stock = min(timed(lambda: workload.batched_stock(model, prompts))[0] for _ in range(2)) * arms
-    plain = min(timed(lambda at=at: workload.plain_loop(model, [prompts[at]]))[0] for at in range(3)) * ITEMS * arms
-    for name, seconds in (("batched stock, one arm scaled", stock), ("plain loop, best of 3 items scaled", plain)):
+    plain = min(timed(lambda at=at: workload.plain_loop(model, [prompts[at]]))[0] for at in range(2)) * ITEMS * arms
+    for name, seconds in (("batched stock, one arm scaled", stock), ("plain loop, best of 2 items scaled", plain)):
         report(name, seconds=seconds, over_measure=seconds / audit.measure, over_whole=seconds / whole)
 
 
@@ -130,8 +130,8 @@ def main() -> None:
     parts = parser.parse_args().parts.split(",")
     model, tokenizer = build_model(), AutoTokenizer.from_pretrained(locate("reference"))
     floor = token_floor(model)
-    main_audit(model, tokenizer, floor, "warm-up audit")
-    audit = main_audit(model, tokenizer, floor, "audit")
+    report("warm-up", seconds=timed(lambda: workload.audit(model, tokenizer, 10, arms=workload.ARMS))[0])
+    audit = main_audit(model, tokenizer, floor)
     if "baselines" in parts:
         baselines(model, audit)
     if "fault" in parts:

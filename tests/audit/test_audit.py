@@ -132,13 +132,13 @@ def test_an_engine_that_drops_the_linear_state_is_invalid(monkeypatch):
 
 
 def test_the_replay_arm_audits_context_itself(monkeypatch):
-    real = Tape.rewind
+    real = Tape.scrub
 
     def careless(tape, limit):
-        tape.forgotten = tape.logits.clone()
+        vars(tape).setdefault("forgotten", tape.logits.clone())
         real(tape, limit)
 
-    monkeypatch.setattr(Tape, "rewind", careless)
+    monkeypatch.setattr(Tape, "scrub", careless)
     assert audit(redaction="replay", n=2, probes="rank,twin").verdict != "erased"
 
 
@@ -157,14 +157,14 @@ def test_the_examples():
 
 def test_the_stronger_probes_find_carrier_and_stay_at_chance_under_replay():
     probes = "rank,search,reader,membership"
-    result = audit(payloads="code,label", n=5, seeds=range(4), probes=probes, arms="replay", max_new_tokens=4)
+    result = audit(payloads="code,label", n=4, seeds=range(8), probes=probes, arms="replay", max_new_tokens=4)
     assert [{name for name, test in cell.tests.items() if test.rejects} for cell in cells(result)] == [
         {"rank", "graded", "search", "membership"},
         {"rank", "graded", "reader", "membership"},
     ]
     assert cells(result)[0].probes["search"].exposure_bits > 70
     assert min(test.adjusted_p for cell in cells(result, "replay") for test in cell.tests.values()) > 0.05
-    assert {(one.seed, one.n) for one in result.summary.seeds} == {(seed, 5) for seed in range(4)}
+    assert {(one.seed, one.n) for one in result.summary.seeds} == {(seed, 4) for seed in range(8)}
 
 
 def test_ladder_calibration_and_layer_arms():

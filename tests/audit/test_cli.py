@@ -134,7 +134,7 @@ def test_plan_counts_tokens_and_items():
 
 
 def test_help_and_report_do_not_import_torch():
-    vestige("audit", *SMALL, "--n", 2, "--out", "run")
+    vestige("audit", *SMALL, "--probes", "rank", "--out", "run")
     for arguments in ("--version", "audit --help", "report run", "verify run"):
         done = subprocess.run([sys.executable, "-X", "importtime", "-m", "vestige", *arguments.split()], capture_output=True, text=True, check=True)
         assert " torch" not in done.stderr and " transformers" not in done.stderr

@@ -1,13 +1,13 @@
 """The `vestige` command. Each command imports what it needs, so that `--help` is quick."""
 
-import os
 import sys
 from typing import Annotated
 
 import typer
 
 from vestige import __version__
-from vestige.cli import measuring, runs, studies
+from vestige.cli import export, measuring, runs, studies
+from vestige.cli.process import tune_process
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
@@ -24,6 +24,7 @@ for command in (
     runs.compare,
     runs.bundle,
     runs.verify,
+    export.export_gguf,
 ):
     app.command()(command)
 
@@ -47,8 +48,7 @@ def _root(
 
 
 def main() -> None:
-    # Torch's idle threads otherwise spin so long that two processes on the same cores run 100 times slower.
-    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    tune_process()
     try:
         app(prog_name="vestige")
     except (VestigeError, OSError) as error:

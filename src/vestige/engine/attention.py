@@ -50,7 +50,7 @@ def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int |
 
 def _side_by_side(branches: Tensor, contexts: int) -> Tensor:
     """[contexts * branches, heads, tokens, size] as [contexts, heads, branches * tokens, size]."""
-    return branches.unflatten(0, (contexts, -1)).transpose(1, 2).flatten(2, 3)
+    return torch.unflatten(branches, 0, (contexts, -1)).transpose(1, 2).flatten(2, 3)
 
 
 def _attend(

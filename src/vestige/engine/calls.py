@@ -130,4 +130,4 @@ def branch(host: Host, state: State, rows: Tensor, ids: Tensor, *, share: bool) 
 
     store = _Rows(state.linear, rows.repeat_interleave(branches), discards=True)
     logits, _ = _run(host, ids.flatten(0, 1), positions.repeat_interleave(branches, 0), store, offer)
-    return logits.unflatten(0, (contexts, branches))
+    return torch.unflatten(logits, 0, (contexts, branches))

@@ -22,7 +22,7 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def verdict_text(verdict: str | None) -> Text:
-    return plain(verdict or "", _STYLES.get(verdict or "", "bold yellow"))
+    return plain(verdict or "", _STYLES.get((verdict or "").lower(), "bold yellow"))
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -114,11 +114,7 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
 
 
 def show(console: Console, summary: Summary, report: object) -> None:
-    console.print(
-        Text.assemble(
-            plain(summary.verdict.upper(), verdict_text(summary.verdict).style), "  ", plain(summary.sentence)
-        )
-    )  # type: ignore[arg-type]
+    console.print(Text.assemble(verdict_text(summary.verdict.upper()), "  ", plain(summary.sentence)))
     console.print("", _evidence(summary), sep="\n")
     console.print(
         plain("In brackets: hits with the span visible / never there. nats: gain over never there.\n", "dim")

@@ -1,0 +1,37 @@
+# Each target sets up what it needs, in .venv and .tools.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check
+OLDEST = .tools/transformers-5.17
+
+.PHONY: audit test lint wheel-check
+
+audit: .venv/product
+	.venv/bin/vestige audit $(ARGS)
+
+test: lint $(OLDEST)
+	PYTHONPATH=$(OLDEST) .venv/bin/pytest -q -n 2 tests/engine tests/erase/test_erase_families.py
+	.venv/bin/pytest -q -n 2 --dist worksteal tests examples
+
+lint: .venv/development
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+wheel-check: .venv/development
+	TORCH=$(TORCH) bash .ci/wheel-check
+
+.venv/product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) $(TORCH)
+	$(PIP) -e .
+	touch $@
+
+# trl is there for its copies of real chat templates, and is never imported.
+.venv/development: .venv/product
+	$(PIP) -e ".[dev,gguf,ray]"
+	$(PIP) --no-deps trl==1.20.0
+	touch $@
+
+$(OLDEST): | .venv/product
+	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface-hub<2"
