@@ -76,12 +76,10 @@ def _rate_and_score(title: str, x_label: str, curves: Curves, *, steps: bool) ->
         scores += [Series(name, colour, graded)] if graded else []
     if chance:
         guide = sorted(chance.items())
-        yield Chart(f"{title}: hits on {probe}", x_label, "hit rate", rates, "share", steps, guide, "chance")
+        yield Chart(f"{title}: {probe}", x_label, "hit rate", rates, "share", steps, guide, "chance")
     if scores:
         zero = [(x, 0.0) for x in sorted(chance)]
-        yield Chart(
-            f"{title}: graded score", x_label, "nats over deleted", scores, "nats", steps, zero, "no leak"
-        )
+        yield Chart(f"{title}: graded", x_label, "nats over deleted", scores, "nats", steps, zero, "no leak")
 
 
 def distance(summary: Summary) -> Iterator[Chart]:
@@ -126,13 +124,10 @@ def ladder(summary: Summary) -> Iterator[Chart]:
         title = f"Distance {at}"
         yield Chart(title, "bits planted", "bits recovered", series, "bits", False, everything, "all of it")
         # Beside a control that recovers everything, a few bits would lie flat on the axis.
-        yield Chart(
-            f"{title}, without the controls",
-            "bits planted",
-            "bits recovered",
-            [one for one in series if one.name not in CONTROLS],
-            "bits",
-        )
+        arms = [one for one in series if one.name not in CONTROLS]
+        recovered = [point.y.mean for one in arms for point in one.points]
+        if recovered and max(recovered) < max(everything)[0] / 4:
+            yield Chart(f"{title}, without the controls", "bits planted", "bits recovered", arms, "bits")
 
 
 def calibration(summary: Summary) -> Iterator[Chart]:

@@ -14,10 +14,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from vestige.report.charts import Chart, Point
+from vestige.report.charts import Chart, Point, Series
 
 _INK, _POST_DATA = "#566072", "#7a3fc4"
 _MOST_TICKS = 7
+_SPREAD = 0.05
+"""The share of the x axis over which the curves' points for one value are spread."""
 _STYLE: dict[Any, Any] = {
     # The defaults first, so that a user's matplotlibrc changes nothing.
     **{key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"},
@@ -52,7 +54,7 @@ def _scale_y(axes: Axes, chart: Chart) -> None:
         axes.set_ylim(-0.05, 1.05)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif chart.scale == "bits":
-        top = max(1, high, *(y for _, y in chart.guide), 0)
+        top = max([1, high, *(y for _, y in chart.guide)])
         axes.set_ylim(-0.05 * top, 1.05 * top)
     else:
         # The positive control scores tens of nats, and a leak that matters may score half of one.
@@ -62,25 +64,38 @@ def _scale_y(axes: Axes, chart: Chart) -> None:
         axes.yaxis.set_minor_locator(NullLocator())
 
 
+def _draw_series(axes: Axes, series: Series, position: dict[float, float]) -> None:
+    points, colour = sorted(series.points, key=lambda point: point.x), series.colour
+
+    def plot(chosen: list[Point], **style: Any) -> None:
+        if chosen:
+            axes.plot([position[point.x] for point in chosen], [point.y.mean for point in chosen], **style)
+
+    lows, highs = [point.y.low for point in points], [point.y.high for point in points]
+    axes.vlines([position[point.x] for point in points], lows, highs, colour, lw=3, alpha=0.35)
+    plot(points, color=colour, lw=1.5)
+    plot([point for point in points if point.valid], color=colour, ls="", marker="o", ms=5, zorder=3)
+    plot(
+        [point for point in points if not point.valid],
+        color=colour,
+        ls="",
+        marker="x",
+        ms=7,
+        mew=1.6,
+        zorder=3,
+    )
+    plot([point for point in points if point.post_data], ls="", marker="s", ms=10, mfc="none", mec=_POST_DATA)
+
+
 def _draw(axes: Axes, chart: Chart) -> None:
     position = _place_x(axes, chart)
-
-    def plot(points: list[Point], **style: Any) -> None:
-        if points:
-            axes.plot([position[point.x] for point in points], [point.y.mean for point in points], **style)
-
-    for series in chart.series:
-        points, colour = sorted(series.points, key=lambda point: point.x), series.colour
-        lows, highs = [point.y.low for point in points], [point.y.high for point in points]
-        axes.vlines([position[point.x] for point in points], lows, highs, colour, lw=4, alpha=0.3)
-        plot(points, color=colour, lw=1.5)
-        plot([point for point in points if point.valid], color=colour, ls="", marker="o", ms=4.5)
-        plot([point for point in points if not point.valid], color=colour, ls="", marker="x", ms=7, mew=1.6)
-    late = [point for point in chart.points if point.post_data]
-    plot(late, ls="", marker="s", ms=10, mfc="none", mec=_POST_DATA)
-    axes.plot(
-        [position[x] for x, _ in chart.guide], [y for _, y in chart.guide], "--", color="#1b2230", lw=0.9
-    )
+    guide = [position[x] for x, _ in chart.guide], [y for _, y in chart.guide]
+    axes.plot(*guide, "--", color="#1b2230", lw=0.9)
+    # A full leak lies exactly on its positive control, and would hide it.
+    nudge = _SPREAD * (max(position.values()) - min(position.values())) / len(chart.series)
+    for index, series in enumerate(chart.series):
+        shift = nudge * (index - (len(chart.series) - 1) / 2)
+        _draw_series(axes, series, {x: at + shift for x, at in position.items()})
     _scale_y(axes, chart)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
     axes.grid(axis="y")
