@@ -9,6 +9,7 @@ from erasing import assert_matches_stock, bits, buffers, context_of, is_wiped
 from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
 
 from vestige import Context, VestigeError
+from vestige.engine.cache import cache_keyword, tensors_of
 
 PREFIX, SECRET, OTHER, SUFFIX = (random_ids(count, seed) for seed, count in enumerate((9, 4, 7, 5)))
 
@@ -107,6 +108,24 @@ def test_a_reply_that_the_span_made_empty_is_regenerated_too():
     assert bits(context) == bits(fresh)
 
 
+def test_an_empty_piece_inside_an_erased_range_goes_with_it(model):
+    context, (first, _, _, _, last) = context_of(model, PREFIX, SECRET, [], OTHER, [])
+    context.erase(range(9, 20))
+    assert context.handles == [first, last]
+
+
+def test_scoring_overwrites_its_copy_of_the_state(model):
+    context, _ = context_of(model, PREFIX, SECRET)
+    forks = []
+
+    def note(module, arguments, keywords, output):
+        forks.extend(tensors_of(keywords[cache_keyword(model)]).values())
+
+    with model.register_forward_hook(note, with_kwargs=True):
+        context.score(SUFFIX)
+    assert forks and all(map(is_wiped, forks))
+
+
 @pytest.mark.parametrize(("replies", "rest"), [("drop", 0), ("regenerate", 0), ("keep", 2)])
 def test_a_range_cut_out_of_a_reply_is_never_written_again(model, replies, rest):
     context, span, reply = with_reply(model)
@@ -116,6 +135,13 @@ def test_a_range_cut_out_of_a_reply_is_never_written_again(model, replies, rest)
     assert_matches_stock(context, model, ids[: start + 2] + ids[len(ids) - rest :])
     context.erase(span, replies="regenerate")
     assert context.ids == PREFIX + SUFFIX
+
+
+def test_the_callers_text_inside_a_reply_outlives_the_reply(model):
+    context, span, reply = with_reply(model)
+    context.replace(reply.span[2:4], [7], replies="keep")
+    context.erase(span)
+    assert_matches_stock(context, model, [*PREFIX, *SUFFIX, 7])
 
 
 def test_sampling_follows_the_seed_the_temperature_and_the_nucleus(model):

@@ -82,13 +82,12 @@ class Session(RuleBasedStateMachine):
     @rule(start=NUMBERS, length=NUMBERS, replies=POLICIES, new=st.none() | TOKENS)
     def edit_a_range(self, start, length, replies, new):
         span = self.some_range(start, length)
-        _, handle, written = self.expected[span.start]
+        handle = self.expected[span.start][1]
         if new is None:
             self.context.erase(span, replies=replies)
         else:
             self.context.replace(span, new, replies=replies)
-        # What is put into a reply shares the reply's fate.
-        self.cut(span, replies, [(token, handle, written) for token in new or ()])
+        self.cut(span, replies, [(token, handle, False) for token in new or ()])
 
     @rule(secrets=st.tuples(TOKENS, TOKENS), private=st.booleans(), suffix=TOKENS)
     def erase_beside_a_twin(self, secrets, private, suffix):

@@ -68,8 +68,8 @@ def cut_out(
             result.append(replace(piece, tokens=as_tokens(), pending=True))
         else:
             dropped.add(piece.key)
-    # A dropped reply takes its turn's framing with it, unless the caller's own range reaches into the turn.
-    whole = dropped - {piece.key for piece in hit}
+    # A dropped reply takes its turn's framing with it, unless the caller's range or text is in the turn.
+    whole = dropped - {piece.key for piece in pieces if piece in hit or piece.author == "caller"}
     result = [piece for piece in result if piece.key not in whole]
 
     reopened = _reopen(pieces, result)
