@@ -1,0 +1,103 @@
+"""HTTP to the one address given: no proxy, no redirect, and a limit on time and size."""
+
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx
+
+from vestige.errors import VestigeError
+from vestige.files import Record, parse
+from vestige.study.server_settings import KEY_VARIABLE
+
+RETRY_DELAYS = (1.0, 4.0, 15.0)
+_MOST_BYTES = 16 * 2**20
+_SHORTEST_REAL_KEY = 8
+
+Result = TypeVar("Result")
+
+
+class TransientError(VestigeError):
+    """The server may answer if it is asked again."""
+
+
+def retried(attempt: Callable[[], Result]) -> Result:
+    for delay in RETRY_DELAYS:
+        try:
+            return attempt()
+        except TransientError:
+            time.sleep(delay)
+    try:
+        return attempt()
+    except TransientError as error:
+        raise VestigeError(f"{error} (tried {len(RETRY_DELAYS) + 1} times)") from None
+
+
+class Client:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self._timeout = url, timeout
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise VestigeError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
+        try:
+            self._http = httpx.Client(
+                base_url=url,
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+                # A transport of our own ignores the environment's proxies, and keeps its SSL_CERT_FILE.
+                transport=httpx.HTTPTransport(),
+                trust_env=False,
+                follow_redirects=False,
+            )
+        except httpx.InvalidURL as error:
+            raise VestigeError(f"server: {error}") from None
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _without_key(self, text: str) -> str:
+        """Servers echo keys. A placeholder such as `x` is left alone: removing it would spoil answers."""
+        return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_REAL_KEY else text
+
+    def _chunks(self, response: httpx.Response) -> Iterator[bytes]:
+        deadline, size = time.monotonic() + self._timeout, 0
+        for chunk in response.iter_bytes():
+            if (size := size + len(chunk)) > _MOST_BYTES:
+                raise VestigeError(f"{self.url} answered with more than {_MOST_BYTES // 2**20} MiB")
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout("the answer did not end")
+            yield chunk
+
+    def _text(self, chunks: Iterator[bytes]) -> str:
+        return self._without_key(b"".join(chunks).decode(errors="replace"))
+
+    def _refusal(self, path: str, response: httpx.Response) -> VestigeError:
+        status, said = response.status_code, " ".join(self._text(self._chunks(response)).split())[:300]
+        start = f"{self.url}{path} answered {status}"
+        if status in (401, 403):
+            return VestigeError(f"{start}. Put a key that it accepts in {KEY_VARIABLE}")
+        if 300 <= status < 400:
+            return VestigeError(f"{start}, a redirect, which is not followed. Give the final address")
+        transient = status in (408, 429) or (status >= 500 and status != 501)
+        return (TransientError if transient else VestigeError)(f"{start}: {said}")
+
+    @contextmanager
+    def stream(self, path: str, body: dict[str, Any] | None = None) -> Generator[Iterator[bytes]]:
+        """POST `body`, or GET without one."""
+        try:
+            with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
+                if response.status_code != 200:
+                    raise self._refusal(path, response)
+                yield self._chunks(response)
+        except httpx.HTTPError as error:
+            cause = self._without_key(f"{type(error).__name__}: {error}")
+            raise TransientError(f"no answer from {self.url}{path} ({cause})") from None
+
+    def send(self, path: str, body: dict[str, Any] | None = None) -> str:
+        with self.stream(path, body) as chunks:
+            return self._text(chunks)
+
+    def ask(self, schema: type[Record], path: str, body: dict[str, Any] | None = None) -> Record:
+        return parse(schema, self.send(path, body), f"{self.url}{path} gave an answer that cannot be used")

@@ -1,0 +1,188 @@
+"""Each scenario catches its planted fault and passes without it, and a failed request is never a miss."""
+
+import json
+from itertools import count
+from pathlib import Path
+
+import pytest
+from toy_server import Toy
+
+import vestige
+from vestige.errors import VestigeError
+from vestige.runs.folder import read_run
+from vestige.servers import client
+
+ITEM = {
+    "prefix": "Notes: the meeting is in room 12.",
+    "span": " The PIN is {secret}. The cleaner moved the chairs, and the porter counted the boxes after lunch.",
+    "distractor": " That is all.",
+    "question": "\nWhat is the PIN?",
+    "candidates": [f"{digit}0417" for digit in range(1, 9)],
+    "retained": [{"question": "\nWhich room is it?", "answer": "12"}],
+}
+ENOUGH_TO_BOUND = 30
+KEY = "sk-test-0123456789"
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    monkeypatch.setattr(client, "RETRY_DELAYS", (0, 0))
+    started = []
+    yield lambda *args, **options: started.append(Toy(*args, **options)) or started[-1]
+    for server in started:
+        server.shutdown()
+        server.server_close()
+
+
+def audit(server, n=8, **settings):
+    Path("items.jsonl").write_text("".join(json.dumps(ITEM | {"id": f"t{at}"}) + "\n" for at in range(n)))
+    settings = {"server": server.url, "tokenizer": "carrier", "items": "items.jsonl", "out": "run"} | settings
+    return vestige.audit(progress=False, **settings)
+
+
+def answers(result):
+    found = result.summary.server
+    return result.verdict, found.depends.answer, found.recovered.answer
+
+
+@pytest.mark.parametrize(
+    ("owner", "scenario", "fault"),
+    [
+        ("vllm", "edit", "edit"),
+        ("sglang", "next-request", "next-request"),
+        ("vllm", "next-request", "one-token"),
+        ("vllm", "neighbour", "neighbour"),
+        ("llamacpp", "shift", "shift"),
+    ],
+)
+def test_a_planted_fault_is_a_leak(toy, owner, scenario, fault):
+    result = audit(toy(owner, fault, block=1), scenario=scenario)
+    assert answers(result) == ("leak", "yes", "yes")
+    assert result.summary.cell("custom", 0, scenario).exact == 8
+    said = result.summary.sentence + "".join(result.summary.advice)
+    assert "Context" not in said and "state" not in said
+
+
+@pytest.mark.parametrize(
+    ("owner", "scenario"),
+    [
+        ("sglang", "edit"),
+        ("vllm", "next-request"),
+        ("vllm", "neighbour"),
+        ("llamacpp", "shift"),
+        ("vllm", "flush"),
+    ],
+)
+def test_a_sound_server_is_bounded_and_never_erased(toy, owner, scenario):
+    result = audit(toy(owner, block=1), ENOUGH_TO_BOUND, scenario=scenario, require="bounded")
+    assert answers(result) == ("bounded", "not seen", "not seen")
+    assert result.passed and not result.summary.meets("erased")
+    if scenario in ("edit", "flush"):
+        assert result.summary.server.cached.answer == {"edit": "yes", "flush": "not seen"}[scenario]
+
+
+def test_a_flush_that_leaves_the_entry_is_not_bounded(toy):
+    result = audit(toy("sglang", "flush"), ENOUGH_TO_BOUND, scenario="flush")
+    assert (result.verdict, result.summary.server.cached.answer) == ("inconclusive", "yes")
+
+
+def test_dependence_is_told_from_recovery_and_from_noise(toy):
+    assert answers(audit(toy(fault="residue"), 10))[1:] == ("yes", "not seen")
+    # With 6 trials the sign test cannot reject, while a comparison with zero would.
+    assert answers(audit(toy(fault="noise"), 6, out="noisy"))[1] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("options", "scenario", "n", "why"),
+    [
+        ({"fault": "edit", "block": 1600}, "edit", ENOUGH_TO_BOUND, "shorter than a cache block"),
+        ({"fault": "silent"}, "edit", 4, "does not report cached tokens"),
+        ({"fault": "serial"}, "neighbour", 4, "one request at a time"),
+    ],
+)
+def test_a_path_that_was_not_taken_bounds_nothing(toy, options, scenario, n, why):
+    result = audit(toy(**options), n, scenario=scenario)
+    assert answers(result) == ("inconclusive", "unknown", "unknown")
+    assert why in " ".join(result.summary.advice)
+
+
+def test_a_chat_endpoint_is_probed_by_generation_alone(toy):
+    server = toy("someone", "edit")
+    result = audit(server, request_fields=['user="app"'])
+    assert answers(result) == ("leak", "unknown", "yes")
+    assert {(path, body["user"]) for path, body, _ in server.requests[1:]} == {
+        ("/v1/chat/completions", "app")
+    }
+
+
+def test_no_prompt_is_sent_twice_even_across_runs_and_retries(toy):
+    server, calls = toy("someone"), count()
+    server.intercept = lambda path, body: (503, "busy") if next(calls) == 4 else None
+    for out in ("first", "second"):
+        audit(server, 2, out=out)
+    prompts = [json.dumps(body["messages"]) for _, body, _ in server.requests if body]
+    assert len(set(prompts)) == len(prompts) > 40
+
+
+def completion(tokens=None, **choice):
+    choices = [{"text": "", "finish_reason": "stop"} | choice]
+    return lambda body: (200, {"choices": choices, "usage": {"prompt_tokens": tokens or len(body["prompt"])}})
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        (lambda body: (429, "slow down"), "429: slow down .tried 3 times"),
+        (lambda body: (500, f"bad key {KEY}"), r"500: bad key \[key\]"),
+        (lambda body: (None, None), "no answer from"),
+        (lambda body: (307, ""), "redirect"),
+        (lambda body: (200, "<html>"), "cannot be used"),
+        (completion(finish_reason="abort"), "finish_reason"),
+        (completion(tokens=3), "read 3 tokens"),
+        (completion(), "did not score"),
+    ],
+)
+def test_a_failure_stops_the_run_and_it_resumes(toy, monkeypatch, failure, cause):
+    monkeypatch.setenv("VESTIGE_API_KEY", KEY)
+    server, rows = toy(fault="edit"), Path("run/rows.jsonl")
+    monkeypatch.setenv("HTTP_PROXY", (proxy := toy()).url)
+    server.intercept = lambda path, body: failure(body) if rows.exists() and rows.stat().st_size else None
+    with pytest.raises(VestigeError, match=cause):
+        audit(server, 2)
+    assert {row.item for row in read_run(Path("run")).rows} == {"t0"}
+    server.intercept = lambda path, body: None
+    assert audit(server, 2).summary.cell("custom", 0, "edit").exact == 2
+    assert {key for _, _, key in server.requests} == {f"Bearer {KEY}"}
+    assert not proxy.requests and "/elsewhere" not in {path for path, _, _ in server.requests}
+    assert not any(KEY in path.read_text() for path in Path("run").iterdir())
+
+
+def test_another_tokenizer_is_refused(toy):
+    server = toy()
+    server.intercept = lambda path, body: (200, {"tokens": [1, 2]}) if path == "/tokenize" else None
+    with pytest.raises(VestigeError, match="another tokenizer"):
+        audit(server)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"server": "http://me:hunter2@127.0.0.1"}, "no user, password or query"),
+        ({"server": "127.0.0.1"}, "such as http"),
+        ({"server": None, "scenario": "flush"}, "needs a server"),
+        ({"tokenizer": None}, "needs --tokenizer"),
+        ({"redaction": "mask"}, "does not apply to a server"),
+        ({"probes": "search"}, "does not apply to a server"),
+        ({"model": "other"}, "unknown served model"),
+        ({"scenario": "shift"}, "needs llama-server"),
+        ({"distances": 5000}, "context holds 4,096"),
+        ({"request_fields": ["user=app"]}, "not JSON"),
+        ({"request_fields": {"api_key": "hunter2"}}, "would be stored"),
+        ({"request_fields": {"echo": True}}, "must control"),
+    ],
+)
+def test_bad_input_is_refused(toy, settings, cause):
+    with pytest.raises(VestigeError, match=cause) as caught:
+        audit(toy(), 1, **settings)
+    assert "hunter2" not in f"{caught.value} {caught.value.__cause__}"
+    assert not Path("run").exists()
