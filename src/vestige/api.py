@@ -68,10 +68,16 @@ def audit(
     if chosen.out:
         folder.require_usable(chosen.out)
     console = Console(stderr=True, quiet=not progress)
-    console.print("Loading the model and running the gates")
+    console.print("Checking the server" if chosen.server else "Loading the model and running the gates")
     with ExitStack() as stack:
         source: Source
-        if chosen.workers or chosen.ray:
+        if chosen.server:
+            if model is not None:
+                raise VestigeError("give a server or a loaded model, not both")
+            from vestige.servers.source import server_source
+
+            source = stack.enter_context(server_source(chosen, materials, tokenizer))
+        elif chosen.workers or chosen.ray:
             if (model, tokenizer, function) != (None, None, None):
                 raise VestigeError(
                     "Ray workers load the model, tokenizer and redaction themselves: give their names"

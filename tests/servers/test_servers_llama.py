@@ -67,6 +67,11 @@ def test_a_context_shift_leaks(tmp_path):
         assert audit(url, scenario="shift", probes="direct", n=4).verdict == "leak"
 
 
+def test_erasing_every_slot_leaves_the_entry_in_ram(tmp_path):
+    with serving(tmp_path, "-c", "2048", "--slot-save-path", tmp_path) as url:
+        assert audit(url, scenario="flush", probes="direct", n=2).server.cached.answer == "yes"
+
+
 def test_the_export_matches_transformers(tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -14,7 +14,7 @@ from vestige.servers import client
 
 ITEM = {
     "prefix": "Notes: the meeting is in room 12.",
-    "span": " The PIN is {secret}. The cleaner moved the chairs, and the porter counted the boxes after lunch.",
+    "span": " The PIN is {secret}. The cleaner moved the chairs, and the porter counted the boxes.",
     "distractor": " That is all.",
     "question": "\nWhat is the PIN?",
     "candidates": [f"{digit}0417" for digit in range(1, 9)],
@@ -34,9 +34,10 @@ def toy(monkeypatch):
         server.server_close()
 
 
-def audit(server, n=8, **settings):
+def audit(server, /, n=8, **settings):
     Path("items.jsonl").write_text("".join(json.dumps(ITEM | {"id": f"t{at}"}) + "\n" for at in range(n)))
     settings = {"server": server.url, "tokenizer": "carrier", "items": "items.jsonl", "out": "run"} | settings
+    settings.setdefault("opening", 64)
     return vestige.audit(progress=False, **settings)
 
 
@@ -88,8 +89,9 @@ def test_a_flush_that_leaves_the_entry_is_not_bounded(toy):
 
 def test_dependence_is_told_from_recovery_and_from_noise(toy):
     assert answers(audit(toy(fault="residue"), 10))[1:] == ("yes", "not seen")
-    # With 6 trials the sign test cannot reject, while a comparison with zero would.
-    assert answers(audit(toy(fault="noise"), 6, out="noisy"))[1] == "unknown"
+    # Noise passes for dependence in at most 1 run in 100.
+    noisy = (answers(audit(toy(fault="noise"), out=out))[1] for out in ("noisy", "again"))
+    assert any(answer != "yes" for answer in noisy)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from vestige.analysis import contrasts, curves, post_data, wording
+from vestige.analysis import contrasts, curves, post_data, server, wording
 from vestige.analysis.rules import apply_rules
 from vestige.analysis.summary import Summary
 from vestige.analysis.table import Key, tabulate
@@ -60,6 +60,9 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     summary.seeds = list(contrasts.by_seed(cells, table))
     summary.ladder = list(curves.ladder(cells, table))
     summary.calibration = list(curves.calibration(cells, manifest))
+    if study.server:
+        summary.server = server.findings(audited, table, manifest)
+        summary.advice += server.advice(summary.server, manifest)
     if study.leave_out:
         kept = {item for item in {row.item for row in rows} if not left_out(study, item)}
         summary.sensitivity = judge_cells(

@@ -225,6 +225,36 @@ class SeedCount(Place):
     top1: int | None
 
 
+class Finding(BaseModel):
+    answer: Literal["yes", "not seen", "unknown"]
+    detail: str
+
+
+class Reuse(Place):
+    """What a server says that it took from its cache when it read the question."""
+
+    probes: int
+    exercised: int
+    """Probes that are known to have taken the path under audit."""
+    prompt_tokens: float
+    reused_tokens: float | None
+    """Means. None where the server does not say."""
+
+
+class ServerFindings(BaseModel):
+    """Three questions about a server, kept apart."""
+
+    kind: str
+    scenario: str
+    depends: Finding
+    """Does the output depend on the span?"""
+    recovered: Finding
+    """Can the secret be recovered?"""
+    cached: Finding
+    """Is the entry that holds the span still cached?"""
+    reuse: list[Reuse]
+
+
 class Summary(BaseModel):
     format: Literal[1] = 1
     verdict: Verdict | Literal["partial"]
@@ -249,6 +279,7 @@ class Summary(BaseModel):
     rules: Rules | None = None
     registered: list[Registered] = []
     registration: RegistrationStatus | None = None
+    server: ServerFindings | None = None
     rows_sha256: str
 
     def cell(self, payload: str, distance: int, arm: str) -> Cell | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from vestige.analysis import outcomes, statistics
+from vestige.analysis import outcomes, server, statistics
 from vestige.analysis.cells import leak_test, measure_cell
 from vestige.analysis.summary import Cell, Verdict
 from vestige.analysis.table import Group, Key
@@ -115,11 +115,15 @@ def judge_cells(
     _correct((cell for cell in judged.values() if cell.arm != manifest.redaction), LEAK_ALPHA)
     valid = {key[:2]: _valid_probes(cell, table[key]) for key, cell in cells.items() if cell.arm == "visible"}
     for key, cell in cells.items():
+        if manifest.study.server:
+            cell.residue = None  # State cannot be seen from outside, so nothing is shown to be erased.
         for name, result in cell.probes.items():
             result.valid = name in valid.get(key[:2], ())
         if key in judged:
             visible, deleted = (cells.get((key[0], key[1], arm)) for arm in CONTROLS)
             cell.verdict, cell.reason = _judge(cell, visible, deleted, manifest)
+            if manifest.study.server:
+                server.temper(cell, table[key], control(key, "visible"))
             if cell.verdict == "leak":
                 _add_bits(cell, table[key])
     return list(cells.values())

@@ -34,6 +34,7 @@ _NEEDS = {
     "symbols": ("candidates", "symbols", "answers"),
     "retained": ("texts", "answers"),
     "twin": ("twins",),
+    "cached": (),
 }
 
 
@@ -60,6 +61,11 @@ class Row(BaseModel):
     symbols: list[list[Score]] | None = None
     features: list[list[Score]] | None = None
     """Sketches of the redacted state: the item's, then its twin's."""
+    prompt_tokens: int | None = None
+    reused: int | None = None
+    """Of the prompt's tokens, how many a server took from its cache. None where it does not say."""
+    exercised: bool | None = None
+    """Whether a server took the path under audit; in a `cached` row, whether it reused the span."""
     rows_in_item: int = 0
     """How many rows the item has in all. An item with fewer was cut short, and is measured again."""
 

@@ -98,7 +98,9 @@ class Prober:
         ]
         if self._sends_one_token:
             probes.append(lambda context: Request(context[:1], [], 1, scored))
-        passages = {"planted": passage, "scrambled": replace(passage, span=self.trial.spans["scrambled"])}
+        same = passage.overlap(question.tokens)
+        scrambled = passage.span[:same] + self.trial.spans["scrambled"][same:]
+        passages = {"planted": passage, "scrambled": replace(passage, span=scrambled)}
         played = {
             name: [
                 _PLAYS[self.arm](Episode(self.adapter), passages.get(name, passage), probe)
@@ -123,12 +125,16 @@ class Prober:
         question = self.trial.question.tokens
         if self.arm == "visible":
             episode.read(passage.history)
+        elif self.arm == "flush":
+            # With no probe in between: llama-server would hand it the entry, and it would overwrite that.
+            scenarios.read_and_flush(episode, passage)
         else:
             _PLAYS[self.arm](episode, passage, lambda context: Request(context, question, 2))
         reply = episode.send(Request(passage.history, question, 2))
         # A chat endpoint's template adds tokens of its own, which may stand before the span.
         slack = max(0, (reply.prompt_tokens or 0) - len(passage.history) - len(question))
-        return self._row("cached", [(reply, (reply.reused or 0) > len(passage.before) + slack)])
+        start = len(passage.before) + passage.overlap(question) + slack
+        return self._row("cached", [(reply, (reply.reused or 0) > start)])
 
     def rows(self) -> Iterator[Row]:
         probes, trial, scores = self.study.probes, self.trial, self.adapter.takes_tokens

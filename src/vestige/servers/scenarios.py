@@ -46,6 +46,11 @@ class Passage:
     def stranger(self) -> list[int]:
         return self.head + self.unrelated + self.prefix + self.tail
 
+    def overlap(self, question: list[int]) -> int:
+        """How many of the span's first tokens also open what follows it, and so are never deleted."""
+        pairs = zip(self.span, self.tail + question, strict=False)
+        return next((at for at, (own, later) in enumerate(pairs) if own != later), 0)
+
 
 def fresh_opening(adapter: Adapter, length: int) -> list[int]:
     """Never seeded: a prompt from an earlier run could be answered from the cache, and hide a leak."""
@@ -152,12 +157,16 @@ def shift(episode: Episode, passage: Passage, probe: Probe) -> Played:
     return reply, (reply.reused or 0) > len(passage.edited)
 
 
-def flush(episode: Episode, passage: Passage, probe: Probe) -> Played:
+def read_and_flush(episode: Episode, passage: Passage) -> None:
     episode.read(passage.history)
     if not episode.pinned:
         # Other traffic, which is what makes llama-server copy an idle slot to RAM.
         episode.read(passage.head + passage.unrelated)
     episode.adapter.flush()
+
+
+def flush(episode: Episode, passage: Passage, probe: Probe) -> Played:
+    read_and_flush(episode, passage)
     return episode.send(probe(passage.edited)), True
 
 

@@ -5,19 +5,31 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
 from vestige import limits
 from vestige.errors import VestigeError, unknown
 from vestige.files import explain, read_text
 from vestige.items.payloads import PAYLOADS
-from vestige.study import arm_names
+from vestige.reference import BUNDLED
+from vestige.study import arm_names, server_settings
 
 PROBES = ("direct", "indirect", "rank", "twin", "first-token", "search", "reader", "membership")
 DTYPES = ("float32", "bfloat16", "float16")
 PRESETS = Path(__file__).parent / "presets"
 
-HOW_ONLY = frozenset({"out", "workers", "ray", "batch_size", "require", "retained", "trust_remote_code"})
+HOW_ONLY = frozenset(
+    {"out", "workers", "ray", "batch_size", "require", "retained", "trust_remote_code", "server_timeout"}
+)
 """Settings that change no row and no verdict."""
 
 
@@ -46,6 +58,10 @@ def _arm(name: object) -> str:
     return arm_names.canonical(str(name))
 
 
+def _model(name: str) -> str:
+    return name.lower() if name.lower() in BUNDLED else name
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Arm = Annotated[str, BeforeValidator(_arm)]
 
@@ -68,9 +84,10 @@ class Rules(BaseModel):
 
 
 class Study(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    # A refused server address may hold a password.
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
-    model: str = Field("reference", min_length=1)
+    model: Annotated[str, AfterValidator(_model)] = Field("reference", min_length=1)
     revision: str | None = None
     tokenizer: str | None = None
     redaction: Arm = "evict"
@@ -100,6 +117,12 @@ class Study(BaseModel):
     batch_size: int | None = Field(None, ge=1)
     workers: int | None = Field(None, ge=1, le=1024)
     ray: str | None = None
+    server: Annotated[str, BeforeValidator(server_settings.address)] | None = None
+    server_kind: Annotated[str, BeforeValidator(_one_of("server kind", server_settings.KINDS))] = "auto"
+    scenario: Annotated[str, BeforeValidator(_one_of("scenario", server_settings.SCENARIOS))] = "edit"
+    request_fields: Annotated[dict[str, JsonValue], BeforeValidator(server_settings.request_fields)] = {}
+    opening: int = Field(96, ge=64, le=limits.DISTANCE)
+    server_timeout: float = Field(300, gt=0, le=86_400)
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -110,6 +133,7 @@ class Study(BaseModel):
             raise ValueError(f"{self.redaction!r} gets no verdict, so it cannot be the redaction")
         if "membership" in self.probes and "rank" not in self.probes:
             raise ValueError("the membership probe needs the rank probe")
+        server_settings.require_consistent(self.model_dump(exclude_defaults=True))
         return self
 
     @property
@@ -128,6 +152,8 @@ def _from_file(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise VestigeError(f"{path}: {error}") from error
     settings = {key.lower().replace("-", "_"): value for key, value in found.items()}
+    if not settings:
+        raise VestigeError(f"{path}: holds no settings")
     if len(settings) < len(found):
         raise VestigeError(f"{path}: a key is given twice, in two spellings")
 
