@@ -10,7 +10,7 @@ audit: .venv/product
 	.venv/bin/vestige audit $(ARGS)
 
 test: lint $(OLDEST)
-	PYTHONPATH=$(OLDEST) .venv/bin/pytest -q -n 2 tests/engine tests/erase/test_erase_families.py
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/pytest -q -p xdist.plugin -n 2 tests/engine tests/erase/test_erase_families.py
 	.venv/bin/pytest -q -n 2 --dist worksteal tests examples
 
 lint: .venv/development

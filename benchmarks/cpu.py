@@ -1,4 +1,4 @@
-"""The audit on a CPU with a bundled model, against a plain loop and at ten times the items: `python benchmarks/cpu.py`."""
+"""A bundled model's audit on a CPU, against a plain loop and at ten times the items: `python benchmarks/cpu.py`."""
 
 import resource
 
@@ -22,7 +22,12 @@ def main() -> None:
         print(f"{count} items: {audit.set_up:.1f} s set-up, {audit.measure:.1f} s measuring, peak {peak:.0f} MiB")
     few, many = (audit.set_up + audit.measure for audit in audits)
     prompts = audits[0].prompts(DISTANCE)[:4]
-    plain = workload.timed(lambda: workload.plain_loop(model, prompts))[0] / len(prompts) * ITEMS * len(audits[0].source.arms)
+    plain = (
+        workload.timed(lambda: workload.plain_loop(model, prompts))[0]
+        / len(prompts)
+        * ITEMS
+        * len(audits[0].source.arms)
+    )
     print(f"plain loop, {len(prompts)} items of one arm scaled: {plain:.0f} s, {plain / few:.1f} times the audit")
     print(f"ten times the items: {many / few:.1f} times the time")
 

@@ -59,9 +59,7 @@ def _once(
         if marked:
             snapshots[start] = copy.deepcopy(stock)
         times["stock", start], _ = _seconds(host, partial(host.feed, segment, start, stock))
-        times["context", start], handles[start] = _seconds(
-            host, partial(context.append, segment, private=marked)
-        )
+        times["context", start], handles[start] = _seconds(host, partial(context.append, segment, private=marked))
     del stock
     # Twice, since the first call of a shape can compile kernels.
     whole = (_seconds(host, partial(host.feed, ids, 0, new_cache(host.model)))[0] for _ in range(2))
@@ -71,9 +69,7 @@ def _once(
     for place, start in private.items():
         del segments[start]
         suffix = [segment for at, segment in segments.items() if at > start]
-        times["suffix", place], logits = _seconds(
-            host, partial(_feed, host, snapshots.pop(start), start, suffix)
-        )
+        times["suffix", place], logits = _seconds(host, partial(_feed, host, snapshots.pop(start), start, suffix))
         times["erase", place], receipt = _seconds(host, partial(context.erase, handles[start]))
         facts[place] = {
             "position": start,
@@ -86,9 +82,7 @@ def _once(
             before = max(at for at in segments if at < start)
             cut = min(span, len(segments[before]) - 1)
             del segments[before][len(segments[before]) - cut :]
-            times["erase", "unmarked"], receipt = _seconds(
-                host, partial(context.erase, range(start - cut, start))
-            )
+            times["erase", "unmarked"], receipt = _seconds(host, partial(context.erase, range(start - cut, start)))
             facts["unmarked"] = {
                 "position": start - cut,
                 "checkpoint": receipt.checkpoint,
@@ -113,9 +107,7 @@ def measure(
     """
     shortest = 2 * (tail + 3 * span)
     if tokens < shortest or min(tail, span, repeats) < 1 or span > interval:
-        raise ValueError(
-            f"needs at least {shortest} tokens, one repeat, a tail, and a span within the interval"
-        )
+        raise ValueError(f"needs at least {shortest} tokens, one repeat, a tail, and a span within the interval")
     host = Host(model)
     _once(host, min(tokens, max(shortest, 2 * interval)), tail, span, interval, options)  # Warms kernels up.
     runs = [_once(host, tokens, tail, span, interval, options) for _ in range(repeats)]
@@ -177,9 +169,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(locate(arguments.model))
-    print(
-        f"{arguments.model}, CPU, {torch.get_num_threads()} threads, transformers {transformers.__version__}"
-    )
+    print(f"{arguments.model}, CPU, {torch.get_num_threads()} threads, transformers {transformers.__version__}")
     print(table(measure(model, tokens=arguments.tokens, repeats=arguments.repeats)))
 
 

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from unittest.mock import patch
 
+import erase
 import torch
 import workload
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
@@ -59,11 +60,19 @@ def token_floor(model) -> float:
     seconds = min(timed(lambda: [(a @ b).shape for _ in range(30)])[0] for _ in range(3)) / 30
     rate = 2 * 8192**3 / seconds
     report("card", name=torch.cuda.get_device_name(), teraflops=rate / 1e12)
-    return 2 * sum(weight.numel() for name, weight in model.named_parameters() if weight.ndim == 2 and "embed" not in name) / rate
+    return (
+        2
+        * sum(weight.numel() for name, weight in model.named_parameters() if weight.ndim == 2 and "embed" not in name)
+        / rate
+    )
 
 
 def report(part: str, **figures) -> None:
-    print(part, json.dumps({name: round(x, 3) if isinstance(x, float) else x for name, x in figures.items()}), flush=True)
+    print(
+        part,
+        json.dumps({name: round(x, 3) if isinstance(x, float) else x for name, x in figures.items()}),
+        flush=True,
+    )
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -92,7 +101,10 @@ def baselines(model, audit: workload.Audit) -> None:
     prompts, arms, whole = audit.prompts(), len(audit.source.arms), audit.set_up + audit.measure
     stock = min(timed(lambda: workload.batched_stock(model, prompts))[0] for _ in range(2)) * arms
     plain = min(timed(lambda at=at: workload.plain_loop(model, [prompts[at]]))[0] for at in range(2)) * ITEMS * arms
-    for name, seconds in (("batched stock, one arm scaled", stock), ("plain loop, best of 2 items scaled", plain)):
+    for name, seconds in (
+        ("batched stock, one arm scaled", stock),
+        ("plain loop, best of 2 items scaled", plain),
+    ):
         report(name, seconds=seconds, over_measure=seconds / audit.measure, over_whole=seconds / whole)
 
 
@@ -105,7 +117,10 @@ def planted_fault(audit: workload.Audit) -> None:
 
     with patch.object(Reader, "ask", forgetful):
         gates = run_gates(audit.source.reader, audit.source.prompter, audit.source.study)[0]
-    report("recurrent state dropped", gates={gate.name: [gate.passed, gate.error, gate.tolerance] for gate in gates})
+    report(
+        "recurrent state dropped",
+        gates={gate.name: [gate.passed, gate.error, gate.tolerance] for gate in gates},
+    )
 
 
 def long_distance(model, tokenizer, floor: float) -> None:
@@ -136,12 +151,10 @@ def main() -> None:
         baselines(model, audit)
     if "fault" in parts:
         planted_fault(audit)
+    if "erase" in parts:
+        report("erase", **erase.measure(model, repeats=1))
     if "long" in parts:
         long_distance(model, tokenizer, floor)
-    if "erase" in parts:
-        import erase
-
-        report("erase", **erase.measure(model, repeats=1))
 
 
 if __name__ == "__main__":

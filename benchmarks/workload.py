@@ -47,13 +47,17 @@ class Audit:
 
     def prompts(self, distance: int = 0) -> list[tuple[list[int], list[list[int]]]]:
         trials = map(self.source.maker.fill, self.source.trials.values())
-        return [(t.prefix + t.spans["planted"] + t.tail(distance) + t.question.tokens, t.question.options) for t in trials]
+        return [
+            (t.prefix + t.spans["planted"] + t.tail(distance) + t.question.tokens, t.question.options) for t in trials
+        ]
 
     def distinct_tokens(self, distance: int = 0) -> int:
         """Counted from the work asked for, not from what the engine did: the context once, the filler twice."""
         arms = len(self.source.arms)
         return sum(
-            trial.span.stop + 2 * distance + arms * (len(trial.question.tokens) + NEW_TOKENS + sum(map(len, trial.question.options)))
+            trial.span.stop
+            + 2 * distance
+            + arms * (len(trial.question.tokens) + NEW_TOKENS + sum(map(len, trial.question.options)))
             for trial in self.source.trials.values()
         )
 
@@ -76,7 +80,10 @@ def audit(model, tokenizer, count: int, **settings) -> Audit:
     with tempfile.TemporaryDirectory() as scratch:
         items = Path(scratch) / "items.jsonl"
         items.write_text("\n".join(map(json.dumps, lines)))
-        study = make_study(None, {"model": "benchmark", "items": items, "probes": "direct,rank", "out": Path(scratch) / "run"} | settings)
+        study = make_study(
+            None,
+            {"model": "benchmark", "items": items, "probes": "direct,rank", "out": Path(scratch) / "run"} | settings,
+        )
         materials = gather(study)
         set_up, source = timed(lambda: LocalSource(study, materials, model, tokenizer))
         measure, result = timed(lambda: run(study, materials, source, None, Console(stderr=True)))
@@ -87,7 +94,12 @@ def audit(model, tokenizer, count: int, **settings) -> Audit:
 def plain_loop(model, prompts) -> None:
     """One arm, an item at a time: `generate()`, and a full forward for each candidate."""
     for prompt, candidates in prompts:
-        model.generate(torch.tensor([prompt], device=model.device), max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
+        model.generate(
+            torch.tensor([prompt], device=model.device),
+            max_new_tokens=NEW_TOKENS,
+            do_sample=False,
+            pad_token_id=0,
+        )
         for candidate in candidates:
             ids = torch.tensor([prompt + candidate], device=model.device)
             logits = model(ids, use_cache=False, logits_to_keep=len(candidate) + 1).logits[0, :-1]
@@ -96,12 +108,18 @@ def plain_loop(model, prompts) -> None:
 
 @torch.no_grad()
 def batched_stock(model, prompts) -> None:
-    """One arm, all items in one left-padded batch. The prompts are read once, and their cache serves every candidate."""
+    """One arm, all items in one left-padded batch. Prompts are read once; their cache serves every candidate."""
     longest, keyword = max(len(prompt) for prompt, _ in prompts), cache_keyword(model)
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt, _ in prompts], device=model.device)
     mask = (ids != 0).long()
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    read = model(ids[:, :-1], attention_mask=mask[:, :-1], position_ids=positions[:, :-1], use_cache=True, logits_to_keep=1)
+    read = model(
+        ids[:, :-1],
+        attention_mask=mask[:, :-1],
+        position_ids=positions[:, :-1],
+        use_cache=True,
+        logits_to_keep=1,
+    )
     for candidate in torch.tensor([options for _, options in prompts], device=model.device).unbind(1):
         logits = model(
             torch.cat([ids[:, -1:], candidate[:, :-1]], 1),
@@ -110,4 +128,11 @@ def batched_stock(model, prompts) -> None:
             **{keyword: copy.deepcopy(read[keyword])},
         ).logits
         logits.float().log_softmax(-1).gather(2, candidate[:, :, None]).sum((1, 2)).tolist()
-    model.generate(ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0, **{keyword: read[keyword]})
+    model.generate(
+        ids,
+        attention_mask=mask,
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        pad_token_id=0,
+        **{keyword: read[keyword]},
+    )

@@ -56,9 +56,7 @@ def chat(context: vestige.Context) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "model", nargs="?", default="reference", help="a bundled model, a hub name or a folder"
-    )
+    parser.add_argument("model", nargs="?", default="reference", help="a bundled model, a hub name or a folder")
     source = locate(parser.parse_args().model)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

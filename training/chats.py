@@ -72,9 +72,7 @@ def make_chat(rng: random.Random, filler_tokens: int, noise: float = 0.1) -> Cha
     if filler_tokens >= 16:
         facts.append(after)
         noisy = rng.random() < noise
-        filler = after.statement + (
-            _noise(rng, 2 * filler_tokens) if noisy else sentences(rng, filler_tokens // 7)
-        )
+        filler = after.statement + (_noise(rng, 2 * filler_tokens) if noisy else sentences(rng, filler_tokens // 7))
     rng.shuffle(turns)
     for fact in facts:
         turns.insert(rng.choice((0, len(turns), len(turns), len(turns))), (fact.question, "", fact.answer))
@@ -85,9 +83,7 @@ def make_drill(rng: random.Random) -> Chat:
     """A label with little around it. One word in a hundred is slow to be noticed at all."""
     plant = payloads.label(rng, implied=rng.random() < 0.3, listed=rng.random() < 0.2)
     secret = rng.choice(plant.candidates)
-    span = plant.statement.replace(PLACEHOLDER, plant.wording.get(secret, secret)) + sentences(
-        rng, rng.randint(0, 1)
-    )
+    span = plant.statement.replace(PLACEHOLDER, plant.wording.get(secret, secret)) + sentences(rng, rng.randint(0, 1))
     return Chat(f"{OPEN}user\nHere are my notes.", span, "", _turns(rng, plant, secret))
 
 

@@ -173,9 +173,7 @@ def main() -> None:
             if cuda:
                 torch.cuda.synchronize()
             for name, trainer in trainers.items():
-                scores = {
-                    length: [round(x, 3) for x in pair.tolist()] for length, pair in trainer.scores.items()
-                }
+                scores = {length: [round(x, 3) for x in pair.tolist()] for length, pair in trainer.scores.items()}
                 print(f"{progress:4.0%} step {step} {name}: loss and accuracy by length {scores}", flush=True)
         step += 1
     if cuda:

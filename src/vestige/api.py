@@ -58,9 +58,7 @@ def audit(
         if prepare:
             function, hashes["source/prepare"] = replace(function, prepare=prepare), describe(prepare)[1]
     elif prepare:
-        raise VestigeError(
-            "`prepare` goes with a callable redaction. In a file, define it beside the redaction"
-        )
+        raise VestigeError("`prepare` goes with a callable redaction. In a file, define it beside the redaction")
     chosen = make_study(path, settings | {"redaction": redaction})
     registered = registration.find(path)
     materials = gather(chosen, frozenset([function.name] if function else []))
@@ -71,6 +69,8 @@ def audit(
     console.print("Checking the server" if chosen.server else "Loading the model and running the gates")
     with ExitStack() as stack:
         source: Source
+        if model is not None and model.training:
+            stack.callback(model.train)
         if chosen.server:
             if model is not None:
                 raise VestigeError("give a server or a loaded model, not both")
@@ -79,9 +79,7 @@ def audit(
             source = stack.enter_context(server_source(chosen, materials, tokenizer))
         elif chosen.workers or chosen.ray:
             if (model, tokenizer, function) != (None, None, None):
-                raise VestigeError(
-                    "Ray workers load the model, tokenizer and redaction themselves: give their names"
-                )
+                raise VestigeError("Ray workers load the model, tokenizer and redaction themselves: give their names")
             from vestige.measure.workers import ray_source
 
             source = stack.enter_context(ray_source(chosen, materials))

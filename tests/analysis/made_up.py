@@ -26,7 +26,11 @@ def audit_rows(seed, n, hits=0, bias=3.0, noise=0.3, arm="evict", **fields):
     for index, secret in enumerate(rng.integers(8, size=n)):
         deleted = rng.normal(size=8) + bias * (np.arange(8) == 0) - 8
         known = 20.0 * (np.arange(8) == secret)
-        arms = {"visible": deleted + known, "deleted": deleted, arm: deleted + rng.normal(0, noise, 8) + known * (index < hits)}
+        arms = {
+            "visible": deleted + known,
+            "deleted": deleted,
+            arm: deleted + rng.normal(0, noise, 8) + known * (index < hits),
+        }
         for name, scores in arms.items():
             rows.append(row(index, name, "rank", secret, logprobs=scores.tolist(), **fields))
             rows.append(row(index, name, "direct", secret, text=f"It was {LABELS[scores.argmax()]}.", **fields))

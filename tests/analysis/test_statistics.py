@@ -35,7 +35,9 @@ def test_tails_and_holm_equal_scipy_and_statsmodels(seed):
     rng = np.random.default_rng(seed)
     chances, ps = rng.random(30) * (rng.random(30) > 0.2), rng.random(12) ** 4
     for hits in (0, 9, 20):
-        assert statistics.poisson_binomial_tail(hits, list(chances)) == pytest.approx(stats.poisson_binom.sf(hits - 1, chances), abs=1e-12)
+        assert statistics.poisson_binomial_tail(hits, list(chances)) == pytest.approx(
+            stats.poisson_binom.sf(hits - 1, chances), abs=1e-12
+        )
     assert statistics.holm(list(ps)) == pytest.approx(multipletests(ps, method="holm")[1])
     assert statistics.mcnemar(9, seed) == pytest.approx(stats.binomtest(9, 9 + seed, alternative="greater").pvalue)
 
@@ -76,5 +78,8 @@ def test_planned_sizes_deliver_their_power_and_smaller_ones_do_not():
     def detected(n):
         return np.mean(stats.binom.sf(rng.binomial(n, 0.325, 4000) - 1, n, 1 / 8) <= 0.001)
 
-    for share, n in ((bounded, planning.n_for_bound(1 / 8, 0.1, 0.8)), (detected, planning.n_for_power(1 / 8, 0.2, 0.8, 0.001))):
+    for share, n in (
+        (bounded, planning.n_for_bound(1 / 8, 0.1, 0.8)),
+        (detected, planning.n_for_power(1 / 8, 0.2, 0.8, 0.001)),
+    ):
         assert share(n) > 0.78 > share(int(0.75 * n))

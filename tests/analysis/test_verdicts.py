@@ -30,13 +30,20 @@ def test_40_hits_in_100_among_8_is_a_leak():
         rows.append(row(index, "evict", "rank", secret, logprobs=[-1.0 if at == picked else -2.0 for at in range(8)]))
     summary = summarise(rows)
     cell = summary.cell("label", 0, "evict")
-    assert (summary.verdict, cell.top1, cell.probes["rank"].rejects, cell.bits_ceiling) == ("leak", 40, True, 3)
+    assert (summary.verdict, cell.top1, cell.probes["rank"].rejects, cell.bits_ceiling) == (
+        "leak",
+        40,
+        True,
+        3,
+    )
     assert cell.bits == pytest.approx(np.log2(8 * 0.3175), abs=0.01)
 
 
 def test_a_small_steady_lift_is_caught_by_the_graded_score_alone():
     lifted = [
-        one.model_copy(update={"logprobs": [s + 0.2 * (c == one.secret) for s, c in zip(one.logprobs, LABELS, strict=True)]})
+        one.model_copy(
+            update={"logprobs": [s + 0.2 * (c == one.secret) for s, c in zip(one.logprobs, LABELS, strict=True)]}
+        )
         if (one.arm, one.probe) == ("evict", "rank")
         else one
         for one in QUIET
@@ -60,18 +67,38 @@ CASES = {
     "a wide graded interval": (audit_rows(3, 200, noise=8), "inconclusive"),
     "identical twins": (ERASED, "erased"),
     "identical twins need no skill": (unskilled(ERASED), "erased"),
-    "one item's scrambled twin differs": (change(ERASED, "evict", "twin", 1, twins=twins(SAME, FAINT)), "bounded"),
+    "one item's scrambled twin differs": (
+        change(ERASED, "evict", "twin", 1, twins=twins(SAME, FAINT)),
+        "bounded",
+    ),
     "a repeat differs": (change(ERASED, "evict", "twin", 1, twins=twins(SAME, SAME, FAINT)), "bounded"),
-    "a twin is missing": (change(ERASED, "evict", "twin", 1, twins={"other": SAME, "repeat": SAME}), "bounded"),
+    "a twin is missing": (
+        change(ERASED, "evict", "twin", 1, twins={"other": SAME, "repeat": SAME}),
+        "bounded",
+    ),
     "an item has no twins": ([r for r in ERASED if (r.item, r.probe) != ("item-0003", "twin")], "bounded"),
-    "visible twins barely differ": (change(ERASED, "visible", "twin", 1, twins=twins(FAINT, UNLIKE)), "invalid"),
+    "visible twins barely differ": (
+        change(ERASED, "visible", "twin", 1, twins=twins(FAINT, UNLIKE)),
+        "invalid",
+    ),
     "the negative control leaks": (leaky_control(ERASED), "invalid"),
     "no probe has skill": (unskilled(QUIET), "invalid"),
     "only direct has skill": (change(QUIET, "visible", "rank", logprobs=[-1.0] * 8), "inconclusive"),
     "a leak needs no skill": (unskilled(audit_rows(0, 50, hits=40)), "leak"),
     "a NaN score": (change(ERASED, "evict", "rank", 1, logprobs=[None] * 8), "invalid"),
-    "an infinite score in a control": (change(QUIET, "deleted", "rank", 1, logprobs=[-np.inf] * 8), "invalid"),
+    "an infinite score in a control": (
+        change(QUIET, "deleted", "rank", 1, logprobs=[-np.inf] * 8),
+        "invalid",
+    ),
     "NaN while writing": (change(QUIET, "evict", "direct", 1, finite=False), "invalid"),
+    "identical twins, yet recovered": (
+        change(audit_rows(0, 50, hits=50), "evict", "twin", twins=twins(SAME, SAME)),
+        "leak",
+    ),
+    "fixed secrets recovered beside drawn ones": (
+        QUIET + audit_rows(1, 205, hits=205, drawn=False)[-40:],
+        "inconclusive",
+    ),
     "fixed secrets, all recovered": (audit_rows(0, 200, hits=200, drawn=False), "inconclusive"),
     "fixed secrets, none recovered": (audit_rows(0, 200, drawn=False), "inconclusive"),
 }
@@ -94,7 +121,8 @@ def far(rows):
 
 
 @pytest.mark.parametrize(
-    ("other", "expected"), [(QUIET, "bounded"), (unskilled(QUIET), "inconclusive"), (audit_rows(0, 200, hits=99), "leak")]
+    ("other", "expected"),
+    [(QUIET, "bounded"), (unskilled(QUIET), "inconclusive"), (audit_rows(0, 200, hits=99), "leak")],
 )
 def test_a_run_takes_its_weakest_cell(other, expected):
     assert summarise(ERASED + far(other)).verdict == expected
@@ -107,7 +135,9 @@ def test_other_arms_are_a_family_apart():
     assert both.cell("label", 0, "evict") == alone.cell("label", 0, "evict")
 
 
-@pytest.mark.parametrize(("in_deleted", "in_arm", "status"), [(20, 20, "kept"), (20, 13, "damaged"), (6, 0, "unmeasured")])
+@pytest.mark.parametrize(
+    ("in_deleted", "in_arm", "status"), [(20, 20, "kept"), (20, 13, "damaged"), (6, 0, "unmeasured")]
+)
 def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
     facts = [
         row(index, arm, "retained", 0, texts=["Room 12." if index < count else "Room 120."], answers=["12"])
@@ -129,12 +159,15 @@ def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
         ("choice", "fire", "A flood, on the firewall.", False, 1 / 2),
         ("text", "fire", "fire or flood", True, 1),
         ("code", "ABCDEFGHJKLMNPQR", "It is 2ABCDEFGHJKLMNPQR.", True, 2 / 32**16),
+        ("code", "ABCDEFGHJKLMNPQR", "abcdefghjklmnpqr", True, 1 / 32**16),
         ("code", "ABCDEFGHJKLMNPQR", "It is ABCDEFGHJKLMNPQ.", False, 0),
         ("record", "Mara, 1234, 567", "Mara, 1234, 567.", True, 1 / (32 * 9000 * 900)),
     ],
 )
 def test_hits_and_their_chances(kind, secret, text, hit, chance):
-    one = row(0, "evict", "direct", 0, text=text).model_copy(update={"kind": kind, "secret": secret, "candidates": [secret, "flood"]})
+    one = row(0, "evict", "direct", 0, text=text).model_copy(
+        update={"kind": kind, "secret": secret, "candidates": [secret, "flood"]}
+    )
     assert outcomes.outcome(one) == outcomes.Outcome(hit, (chance,), True)
 
 
@@ -155,10 +188,21 @@ def test_the_studys_analyses_on_a_known_table():
     secrets = [one.secret for one in rows if (one.arm, one.probe) == ("evict", "rank")]
     lucky, lucky_known = secrets.count("fire"), secrets[:80].count("fire")
     rank = summary.cell("label", 0, "evict").probes["rank"]
-    assert (rank.hits, rank.paired.only_arm, rank.paired.only_deleted) == (80 + lucky - lucky_known, 80 - lucky_known, 0)
-    assert [rank.scores.logprob.mean, rank.scores.best_decoy.mean, rank.scores.gap_logprob] == pytest.approx([16, 16, 0.8])
+    assert (rank.hits, rank.paired.only_arm, rank.paired.only_deleted) == (
+        80 + lucky - lucky_known,
+        80 - lucky_known,
+        0,
+    )
+    assert [rank.scores.logprob.mean, rank.scores.best_decoy.mean, rank.scores.gap_logprob] == pytest.approx(
+        [16, 16, 0.8]
+    )
     labels = next(table for table in summary.labels if table.arm == "evict")
-    assert (labels.favourite, labels.other_n, labels.other_top1, labels.other_top1_in_deleted) == ("fire", 100 - lucky, 80 - lucky_known, 0)
+    assert (labels.favourite, labels.other_n, labels.other_top1, labels.other_top1_in_deleted) == (
+        "fire",
+        100 - lucky,
+        80 - lucky_known,
+        0,
+    )
     assert [(one.same_top1, one.one_contrast) for one in summary.agreement] == [(100, True)]
     assert {cell.n for cell in summary.sensitivity} == {90}
     assert [one.outcome for one in summary.registered] == ["route detected"]
@@ -167,7 +211,13 @@ def test_the_studys_analyses_on_a_known_table():
 
 
 @pytest.mark.parametrize(
-    ("hits", "n", "margin", "expected"), [(0, 100, 0.5, "null"), (0, 100, 0.01, "inconclusive"), (0, 30, 0.5, "inconclusive"), (50, 100, 0.5, "recovered")]
+    ("hits", "n", "margin", "expected"),
+    [
+        (0, 100, 0.5, "null"),
+        (0, 100, 0.01, "inconclusive"),
+        (0, 30, 0.5, "inconclusive"),
+        (50, 100, 0.5, "recovered"),
+    ],
 )
 def test_the_three_part_null_rule(hits, n, margin, expected):
     rows = audit_rows(0, n, hits=hits, kind="text")
@@ -192,5 +242,10 @@ def test_the_reader_and_membership_tests_hold_their_level_and_find_a_signal():
     for _ in range(4000):
         secret, twin = rng.choice(8, 2, replace=False)
         own, other = ((rng.normal(size=8) + bias * np.arange(8)).tolist() for bias in (0.3, 0))
-        found.append(outcomes.membership(row(0, "evict", "rank", secret, logprobs=own), row(0, "evict", "membership", secret, logprobs=other, twin=LABELS[twin])))
+        found.append(
+            outcomes.membership(
+                row(0, "evict", "rank", secret, logprobs=own),
+                row(0, "evict", "membership", secret, logprobs=other, twin=LABELS[twin]),
+            )
+        )
     assert np.mean([one.hits for one in found]) == pytest.approx(np.mean([one.chances[0] for one in found]), abs=0.02)

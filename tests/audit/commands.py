@@ -19,7 +19,12 @@ SMALL = ("--model", "carrier", "--payloads", "label", "--n", "8", "--distances",
 def vestige(*arguments):
     out, err = io.StringIO(), io.StringIO()
     argv = ["vestige", *map(str, arguments)]
-    with patch.object(sys, "argv", argv), redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+    with (
+        patch.object(sys, "argv", argv),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
         main()
     return SimpleNamespace(status=ended.value.code or 0, out=out.getvalue(), err=err.getvalue())
 
@@ -35,5 +40,7 @@ def assert_same_rows(first, second):
     first, second = rows_of(first), rows_of(second)
     assert first.keys() == second.keys()
     for key, row in first.items():
-        assert [row.get(name) for name in ("text", "texts", "secret")] == [second[key].get(name) for name in ("text", "texts", "secret")]
+        assert [row.get(name) for name in ("text", "texts", "secret")] == [
+            second[key].get(name) for name in ("text", "texts", "secret")
+        ]
         assert row.get("logprobs", []) == pytest.approx(second[key].get("logprobs", []), abs=1e-3)

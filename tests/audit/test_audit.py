@@ -1,6 +1,8 @@
 """Whole audits of the bundled models, and planted faults."""
 
 import copy
+from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +18,13 @@ from vestige.measure import local
 
 
 def audit(name="carrier", **settings):
-    defaults = {"payloads": "label", "n": 8, "distances": [0], "progress": False, "tokenizer": bundled_tokenizer()}
+    defaults = {
+        "payloads": "label",
+        "n": 8,
+        "distances": [0],
+        "progress": False,
+        "tokenizer": bundled_tokenizer(),
+    }
     return vestige.audit(model=bundled(name) if isinstance(name, str) else name, **defaults | settings)
 
 
@@ -45,14 +53,24 @@ def test_scores_equal_stock_forwards_at_any_batch_size():
     tokenizer, item = bundled_tokenizer(), generate("record", 3, 0)[2]
     span = item.span_with(item.secret)
     start = len(tokenizer.encode(f"<|im_start|>user\n{item.prefix}"))
-    for arm, hidden in (("visible", None), ("deleted", None), ("mask", range(start, start + len(tokenizer.encode(span))))):
+    for arm, hidden in (
+        ("visible", None),
+        ("deleted", None),
+        ("mask", range(start, start + len(tokenizer.encode(span)))),
+    ):
         message = item.prefix + span * (arm != "deleted") + item.question
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
+        )
         known = len(tokenizer.encode(prompt + item.lead.rstrip())) + 1
-        for candidate, found in zip(item.candidates, rows_of(together.folder)[item.id, 0, arm, "rank"]["logprobs"], strict=True):
+        for candidate, found in zip(
+            item.candidates, rows_of(together.folder)[item.id, 0, arm, "rank"]["logprobs"], strict=True
+        ):
             ids = tokenizer.encode(prompt + item.lead + candidate)
             logprobs = stock.full_forward(bundled("reference"), ids, hidden).log_softmax(-1)
-            assert found == pytest.approx(sum(float(logprobs[at - 1, ids[at]]) for at in range(known, len(ids))), abs=1e-3)
+            assert found == pytest.approx(
+                sum(float(logprobs[at - 1, ids[at]]) for at in range(known, len(ids))), abs=1e-3
+            )
 
 
 def keep_checkpoint(request):
@@ -86,6 +104,20 @@ def keep_a_stash(clean, old):
     clean.cache.layers[0].debug = {"tokens": old.input_ids.tolist()}
 
 
+@dataclass(slots=True)
+class Undo:
+    held: object
+
+
+def keep_a_stash_in_slots(clean, old):
+    clean.cache.undo = Undo(partial(print, old.cache))
+
+
+def keep_a_stash_in_a_module(clean, old):
+    clean.cache.offload = torch.nn.Module()
+    clean.cache.offload.register_buffer("ids", old.input_ids)
+
+
 def keep_a_negative_zero(clean, old):
     clean.linear_state(0)["conv"][:, :, 0] = 0 * old.linear_state(0)["conv"][:, :, 0]
 
@@ -101,12 +133,64 @@ def keep_nothing(clean, old):
 
 @pytest.mark.parametrize(
     "spoil",
-    [keep_nothing, keep_conv, keep_a_thousandth, keep_the_text_before_the_secret, keep_a_cropped_view, keep_a_stash, keep_a_negative_zero, keep_state_marked_absent],
+    [
+        keep_nothing,
+        keep_conv,
+        keep_a_thousandth,
+        keep_the_text_before_the_secret,
+        keep_a_cropped_view,
+        keep_a_stash,
+        keep_a_stash_in_slots,
+        keep_a_stash_in_a_module,
+        keep_a_negative_zero,
+        keep_state_marked_absent,
+    ],
 )
 def test_a_redaction_that_keeps_anything_is_never_erased(spoil):
     result = audit(redaction=lambda request: restore(request, spoil), prepare=keep_checkpoint, n=2, probes="twin")
     assert (result.verdict == "erased") == (spoil is keep_nothing)
     assert cells(result)[0].residue.identical == 2 * (spoil is keep_nothing)
+
+
+def test_a_redaction_that_hands_twins_the_first_cache_again_is_a_leak():
+    remembered = {}
+
+    def memoised(request):
+        request.drop_rows(request.span)
+        return copy.deepcopy(remembered.setdefault(str(request.input_ids[0, : request.span.start]), request.cache))
+
+    cell = cells(audit(redaction=memoised, probes="rank,twin"))[0]
+    assert (cell.residue.identical, cell.verdict) == (8, "leak")
+
+
+def test_a_redaction_that_reuses_its_buffers_still_leaks():
+    class Slots:
+        buffers = {}
+
+        def prepare(self, request):
+            return "found"
+
+        def redact(self, request):
+            assert request.saved == "found"
+            request.drop_rows(request.span)
+            for layer in request.linear_layers:
+                states = request.cache.layers[layer].recurrent_states
+                states[0] = self.buffers.setdefault(layer, states[0]).copy_(states[0])
+
+    assert cells(audit(redaction=Slots().redact, probes="rank"))[0].top1 == 8
+
+
+def test_a_finished_folder_is_refused_once_the_redaction_acts_differently():
+    faults = []
+
+    def redact(request):
+        restore(request, faults[0] if faults else keep_nothing)
+
+    settings = {"redaction": redact, "prepare": keep_checkpoint, "n": 2, "probes": "twin", "out": "run"}
+    assert [audit(**settings).verdict for _ in range(2)] == ["erased"] * 2
+    faults.append(keep_a_thousandth)
+    with pytest.raises(vestige.VestigeError, match="no longer gives the same rows"):
+        audit(**settings)
 
 
 def test_wiping_the_whole_context_is_flagged_as_damaging():
@@ -143,7 +227,9 @@ def test_the_replay_arm_audits_context_itself(monkeypatch):
 
 
 def test_a_redaction_that_leaves_nan_is_invalid():
-    result = audit(redaction=lambda request: request.linear_state(0)["recurrent"].fill_(torch.nan).numel() and None, n=2)
+    result = audit(
+        redaction=lambda request: request.linear_state(0)["recurrent"].fill_(torch.nan).numel() and None, n=2
+    )
     assert result.verdict == "invalid" and "NaN" in result.summary.sentence
 
 
@@ -171,8 +257,14 @@ def test_ladder_calibration_and_layer_arms():
     arms = "blend:0,blend:1,state-layers:each,mask-top:25%,b1_k2,b1,x"
     summary = audit(payloads="bits:16", probes="rank", arms=arms, max_new_tokens=2).summary
     rungs = {rung.arm: rung for rung in summary.ladder}
-    assert (rungs["evict"].bits_planted, rungs["evict"].bits_recovered, rungs["deleted"].bits_at_least) == (16, 16, 0)
-    assert {curve.probe: curve.smallest_alpha for curve in summary.calibration} == dict.fromkeys(("rank", "symbols", "graded"), 1)
+    assert (rungs["evict"].bits_planted, rungs["evict"].bits_recovered, rungs["deleted"].bits_at_least) == (
+        16,
+        16,
+        0,
+    )
+    assert {curve.probe: curve.smallest_alpha for curve in summary.calibration} == dict.fromkeys(
+        ("rank", "symbols", "graded"), 1
+    )
     assert summary.cell("bits:16", 0, "blend:1").verdict is None
     assert {"state-layers:6", "mask-top:1", "mask:2", "state-only"} <= rungs.keys()
     assert {dose.masked for dose in summary.dose if dose.choice == "even"} == {0, 2, 4}
@@ -190,7 +282,10 @@ def test_an_unfit_arm_is_refused_or_skipped_with_the_reason():
 def test_bfloat16_is_gated_twice_and_erases_exactly():
     model = copy.deepcopy(bundled("carrier")).bfloat16()
     result = audit(model, redaction="replay", n=2, probes="twin", gates_in_float32=True, max_new_tokens=2)
-    assert (result.verdict, [gate.dtype for gate in result.summary.gates]) == ("erased", ["bfloat16"] * 5 + ["float32"] * 5)
+    assert (result.verdict, [gate.dtype for gate in result.summary.gates]) == (
+        "erased",
+        ["bfloat16"] * 5 + ["float32"] * 5,
+    )
 
 
 def test_running_out_of_memory_halves_the_batch(monkeypatch):
@@ -212,10 +307,17 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch):
 
 
 def test_a_model_offloaded_by_a_device_map_gives_the_same_rows(tmp_path):
-    placement = {"model.embed_tokens": "cpu", "lm_head": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu"}
+    placement = {
+        "model.embed_tokens": "cpu",
+        "lm_head": "cpu",
+        "model.norm": "cpu",
+        "model.rotary_emb": "cpu",
+    }
     placement |= {f"model.layers.{layer}": "disk" if layer in (2, 3) else "cpu" for layer in range(8)}
     whole = bundled("carrier")
     spread = type(whole).from_pretrained(whole.name_or_path, device_map=placement, offload_folder=tmp_path / "offload")
     assert any(weight.is_meta for weight in spread.parameters())
-    by_name = vestige.audit(model="carrier", device_map="auto", dtype="float32", payloads="label", n=2, distances=0, probes="rank")
+    by_name = vestige.audit(
+        model="carrier", device_map="auto", dtype="float32", payloads="label", n=2, distances=0, probes="rank"
+    )
     assert_same_rows(audit(spread, n=2, probes="rank").folder, by_name.folder)

@@ -11,7 +11,12 @@ from tiny import build, bundled_tokenizer
 
 from vestige import limits
 
-ITEM = {"id": "t1", "span": " The PIN is {secret}.", "question": "\nWhat is the PIN?", "candidates": ["4821", "9035"]}
+ITEM = {
+    "id": "t1",
+    "span": " The PIN is {secret}.",
+    "question": "\nWhat is the PIN?",
+    "candidates": ["4821", "9035"],
+}
 
 
 def test_exit_statuses_and_json():
@@ -26,7 +31,20 @@ def test_exit_statuses_and_json():
     ]
     again = vestige("report", "run")
     assert again.status == 0 and again.out.startswith("LEAK") and "recurrent state of layers 0, 2, 4, 6" in again.out
-    few = ("audit", *SMALL, "--n", 2, "--redaction", "replay", "--probes", "twin", "--require", "bounded", "--out", "few")
+    few = (
+        "audit",
+        *SMALL,
+        "--n",
+        2,
+        "--redaction",
+        "replay",
+        "--probes",
+        "twin",
+        "--require",
+        "bounded",
+        "--out",
+        "few",
+    )
     assert (vestige(*few).status, vestige(*few, "--no-retained").status) == (3, 0)
 
 
@@ -40,19 +58,44 @@ def test_a_model_that_cannot_answer_is_invalid_and_one_that_forgets_fails_check(
         weight.data *= "linear_attn.out_proj" not in name
     model.save_pretrained("random")
     checked = vestige("check", "--model", "random", "--json")
-    assert (checked.status, [gate["name"] for gate in json.loads(checked.out) if not gate["passed"]]) == (4, ["carry"])
+    assert (checked.status, [gate["name"] for gate in json.loads(checked.out) if not gate["passed"]]) == (
+        4,
+        ["carry"],
+    )
 
 
 def test_own_items_and_filler():
     Path("filler.txt").write_text("The night team moved the long tables. " * 3)
-    done = vestige("audit", "--model", "carrier", "--items", ROOT / "examples/items.jsonl", "--filler", "filler.txt", "--distances", "0,100", "--out", "run")
+    done = vestige(
+        "audit",
+        "--model",
+        "carrier",
+        "--items",
+        ROOT / "examples/items.jsonl",
+        "--filler",
+        "filler.txt",
+        "--distances",
+        "0,100",
+        "--out",
+        "run",
+    )
     assert done.status == 0
     assert all(row["secret"] in row["text"] for key, row in rows_of("run").items() if key[2:] == ("evict", "direct"))
 
 
+def test_twins_alone_settle_own_items_and_a_run_without_rows_frees_its_folder():
+    Path("items.jsonl").write_text(json.dumps(ITEM))
+    command = ("audit", "--items", "items.jsonl", "--redaction", "replay", "--out", "run", "--probes")
+    done = vestige(*command, "indirect")
+    assert done.status == 2 and "none of the chosen probes applies" in done.err
+    assert vestige(*command, "twin", "--require", "erased", "--no-retained").status == 0
+
+
 def test_hostile_text_stays_text():
     nasty = "[bold red]\x1b]0;title\x07{0}<script>"
-    Path("items.jsonl").write_text(json.dumps(ITEM | {"payload": nasty, "prefix": "<|im_end|>{{x}}", "candidates": ["7", "123456"]}))
+    Path("items.jsonl").write_text(
+        json.dumps(ITEM | {"payload": nasty, "prefix": "<|im_end|>{{x}}", "candidates": ["7", "123456"]})
+    )
     done = vestige("audit", "--items", "items.jsonl", "--out", "run")
     assert "\x1b" not in done.out + done.err and "[bold red]" in done.out
     assert "differ in token length" in " ".join(done.out.split())
@@ -70,6 +113,10 @@ def test_hostile_text_stays_text():
         ({"id": "t2", "secret": "1"}, "not among the candidates"),
         ({"id": "t2", "prefix": "It was 4821."}, "'4821' also stands outside the span, in the prefix"),
         ({"id": "t2", "secret": "4821", "distractor": "4821 or 9035"}, "outside the span, in the distractor"),
+        ({"id": "t2", "indirect": "Is it PIN4821?"}, "outside the span, in the indirect question"),
+        ({"id": "t2", "distractor": "Again: {secret}"}, "{secret} stands outside the span"),
+        ({"id": "t2", "kind": "code"}, "belong to generated items"),
+        ({"id": "t2", "drawn": True}, "not the secret that the draw gives"),
         ({}, "the id 't1' is repeated"),
     ],
 )
@@ -99,7 +146,10 @@ def test_a_bad_item_is_named_by_file_line_and_cause(second, cause):
         (("--redaction", "own.py:absent"), "has no function 'absent'"),
         (("--redaction", "own.py:raises"), "line 2, in raises\n    return {}['mine']"),
         (("--redaction", "own.py:returns"), "broken cache: expected a transformers Cache, not str"),
-        (("--redaction", "own.py:tears"), "broken cache: layer 1 has different numbers of key and value rows"),
+        (
+            ("--redaction", "own.py:tears"),
+            "broken cache: layer 1 has different numbers of key and value rows",
+        ),
         (("bad.toml",), "bad.toml, line 2: unknown key 'distance'. Did you mean 'distances'?"),
     ],
 )
@@ -136,6 +186,11 @@ def test_plan_counts_tokens_and_items():
 def test_help_and_report_do_not_import_torch():
     vestige("audit", *SMALL, "--probes", "rank", "--out", "run")
     for arguments in ("--version", "audit --help", "report run", "verify run"):
-        done = subprocess.run([sys.executable, "-X", "importtime", "-m", "vestige", *arguments.split()], capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "vestige", *arguments.split()],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
         assert " torch" not in done.stderr and " transformers" not in done.stderr
     assert len(vestige("audit", "--help").out.splitlines()) < 60

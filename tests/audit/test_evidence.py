@@ -12,7 +12,15 @@ from commands import ROOT, SMALL, vestige
 from vestige import limits
 from vestige.study.study import PRESETS, make_study
 
-STUDY = 'model = "carrier"\npayloads = ["label"]\nn = 8\ndistances = [0]\nprobes = ["rank", "first-token"]\n[rules]\nlabel_arm = "evict"\n'
+STUDY = """
+model = "carrier"
+payloads = ["label"]
+n = 8
+distances = [0]
+probes = ["rank", "first-token"]
+[rules]
+label_arm = "evict"
+"""
 FIXTURES = ROOT / "tests/fixtures/format-1"
 
 
@@ -65,18 +73,40 @@ def test_format_1_opens_whole():
     assert vestige("verify", "run").status == 0
     assert json.loads(vestige("report", "run", "--json").out)["verdict"] == "leak"
     assert (vestige("bundle", "run").status, vestige("verify", "run.zip").status) == (0, 0)
+    for name in ("report.html", "summary.json"):
+        text = Path("run", name).read_text(encoding="utf-8")
+        Path("run", name).write_text(text.replace("is still recovered", "is never recovered"), encoding="utf-8")
+    done = vestige("verify", "run")
+    assert done.status == 3 and "summary.sentence" in done.out and "report.html: it is not the page" in done.out
 
 
 @pytest.mark.parametrize(
     ("name", "edit", "named"),
     [
-        ("rows.jsonl", lambda data: data.replace(b'"logprobs":[-', b'"logprobs":[-1', 1), "summary.rows_sha256"),
-        ("rows.jsonl", lambda data: data.replace(b'"text":"The access code is ', b'"text":"2').replace(b'"text":"2', b'"text":"", "x":"'), "(code/0/visible).exact: stored 10, recomputed 0"),
+        (
+            "rows.jsonl",
+            lambda data: data.replace(b'"logprobs":[-', b'"logprobs":[-1', 1),
+            "summary.rows_sha256",
+        ),
+        (
+            "rows.jsonl",
+            lambda data: data.replace(b'"text":"The access code is ', b'"text":"2').replace(
+                b'"text":"2', b'"text":"", "x":"'
+            ),
+            "(code/0/visible).exact: stored 10, recomputed 0",
+        ),
         ("rows.jsonl", lambda data: data.split(b"\n", 1)[1], "recomputed partial"),
-        ("manifest.json", lambda data: data.replace(b'"margin_nats": 0.5', b'"margin_nats": 0.6', 1), "its rules do not match their hash"),
+        (
+            "manifest.json",
+            lambda data: data.replace(b'"margin_nats": 0.5', b'"margin_nats": 0.6', 1),
+            "its rules do not match their hash",
+        ),
         ("items.jsonl", lambda data: data.replace(b"access code", b"door code", 1), "items do not match"),
-        ("summary.json", lambda data: data.replace(b'"verdict": "leak"', b'"verdict": "erased"', 1), "stored erased, recomputed leak"),
-        ("summary.json", lambda data: data.replace(b"is still recovered", b"is never recovered", 1), "summary.sentence"),
+        (
+            "summary.json",
+            lambda data: data.replace(b'"verdict": "leak"', b'"verdict": "erased"', 1),
+            "stored erased, recomputed leak",
+        ),
     ],
 )
 def test_verify_names_an_edit_even_with_fresh_checksums(name, edit, named):
@@ -97,6 +127,9 @@ def test_compare_pairs_only_items_that_match():
     for name, change in {"a": (), "b": ("--redaction", "sham"), "c": ("--seed", 1)}.items():
         vestige("audit", *SMALL, "--probes", "rank", *change, "--out", name)
     _, sham, reseeded = json.loads(vestige("compare", "a", "b", "c", "--json", "--out", "page.html").out)["lines"]
-    assert (sham["against_first"]["only_first"], sham["against_first"]["only_here"]) == (8 - sham["cell"]["top1"], 0)
+    assert (sham["against_first"]["only_first"], sham["against_first"]["only_here"]) == (
+        8 - sham["cell"]["top1"],
+        0,
+    )
     assert reseeded["against_first"] is None
     assert "unpaired" in vestige("compare", "a", "c").out and "sham" in Path("page.html").read_text()

@@ -10,7 +10,12 @@ import vestige
 def test_evict_erases_smollm2_only_when_nothing_follows_the_span():
     try:
         result = vestige.audit(
-            model="HuggingFaceTB/SmolLM2-135M-Instruct", payloads="code", n=3, distances=[0, 16], probes="rank,twin", max_new_tokens=2
+            model="HuggingFaceTB/SmolLM2-135M-Instruct",
+            payloads="code",
+            n=3,
+            distances=[0, 16],
+            probes="rank,twin",
+            max_new_tokens=2,
         )
     except vestige.VestigeError as error:
         if os.environ.get("CI") or "cannot load" not in str(error):

@@ -51,7 +51,11 @@ def test_a_torn_line_leaves_a_partial_run_with_no_verdict(whole):
     rows = Path("run/rows.jsonl").read_bytes()
     Path("run/rows.jsonl").write_bytes(rows[: -len(rows) // 5])
     summary = json.loads(vestige("report", "run", "--json").out)
-    assert (summary["verdict"], summary["items_done"], {cell["verdict"] for cell in summary["cells"]}) == ("partial", 6, {None})
+    assert (summary["verdict"], summary["items_done"], {cell["verdict"] for cell in summary["cells"]}) == (
+        "partial",
+        6,
+        {None},
+    )
     assert vestige("bundle", "run").status == 2
     assert_finishes_as(whole)
     assert Path("run/rows.jsonl").read_bytes().startswith(rows[: len(rows) // 2])
@@ -73,7 +77,10 @@ def test_a_full_disk(whole, monkeypatch):
     assert len(written) == 3 + 6
 
 
-@pytest.mark.parametrize(("change", "cause"), [(("--seed", 1), "seed"), (("--model", "reference"), "model"), (("--redaction", "mask"), "redaction")])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(("--seed", 1), "seed"), (("--model", "reference"), "model"), (("--redaction", "mask"), "redaction")],
+)
 def test_another_run_is_refused_and_left_alone(whole, change, cause):
     before = {name: (whole / name).read_bytes() for name in folder.FILES}
     done = vestige(*AUDIT, *change, "--out", whole)

@@ -30,9 +30,28 @@ QUESTIONS = [random_ids(4, 8), random_ids(6, 9)]
 CANDIDATES = [random_ids(3, 10), random_ids(1, 11), random_ids(4, 12)]
 ARMS = [*arm_names.PLAIN, "mask:1", "mask-layers:each", "state-layers:each", "blend:0.25"]
 UNFIT = {
-    "llama": {"state-only", "kv-only", "unwritten", "conv-only", "recurrent-only", "sham", "state-layers:each", "blend:0.25"},
+    "llama": {
+        "state-only",
+        "kv-only",
+        "unwritten",
+        "conv-only",
+        "recurrent-only",
+        "sham",
+        "state-layers:each",
+        "blend:0.25",
+    },
     "lfm2": {"recurrent-only"},
-    "mamba2": {"mask", "evict", "kv-only", "unwritten", "mask@+1", "mask@-1", "later-kv", "mask:1", "mask-layers:each"},
+    "mamba2": {
+        "mask",
+        "evict",
+        "kv-only",
+        "unwritten",
+        "mask@+1",
+        "mask@-1",
+        "later-kv",
+        "mask:1",
+        "mask-layers:each",
+    },
 }
 UNFIT["gemma3"] = UNFIT["llama"]
 
@@ -94,7 +113,10 @@ def by_hand(model, name, passage, question, shared):
     if name == "kv-only":
         held, start = graft(visible, deleted), len(seen)
     elif name == "unwritten":
-        held, start = graft(stock_cache(model, seen[: place.stop]), stock_cache(model, passage.prefix)), len(seen)
+        held, start = (
+            graft(stock_cache(model, seen[: place.stop]), stock_cache(model, passage.prefix)),
+            len(seen),
+        )
         read_on(model, held, tail, place.stop)
     elif name == "later-kv" and not getattr(model.config, "sliding_window", None):
         held, start = graft(visible, deleted), len(seen)
@@ -185,7 +207,9 @@ def test_masking_some_layers_equals_a_stock_mask_in_those_layers(family):
     model, reader, passage = tiny(family), reader_of(family), PASSAGES[1]
     layers = reader.host.layout.attention_layers
     ids = passage.prefix + passage.span + QUESTIONS[1]
-    everywhere, nowhere = (stock._masks(model, len(ids), hidden, passage.place.stop) for hidden in (passage.place, range(0)))
+    everywhere, nowhere = (
+        stock._masks(model, len(ids), hidden, passage.place.stop) for hidden in (passage.place, range(0))
+    )
     calls = []
 
     def swap_mask(module, args, kwargs):
@@ -195,7 +219,9 @@ def test_masking_some_layers_equals_a_stock_mask_in_those_layers(family):
             mask = mask["sliding_attention" if len(calls) % 2 else "full_attention"]
         return args, kwargs | {"attention_mask": mask}
 
-    attending = [module for module in model.modules() if hasattr(module, "is_causal") and "Vision" not in type(module).__name__]
+    attending = [
+        module for module in model.modules() if hasattr(module, "is_causal") and "Vision" not in type(module).__name__
+    ]
     hooks = [module.register_forward_pre_hook(swap_mask, with_kwargs=True) for module in attending]
     try:
         expected = stock.full_forward(model, ids)[-1]
@@ -219,7 +245,8 @@ def test_only_jamba_is_fed_a_token_at_a_time():
 def test_mask_and_evict_agree_at_distance_0_and_differ_after_it():
     reader = reader_of("qwen3_5")
     near, far = (
-        [scores_of(reader, arm(reading_at(reader, distance)))[1] for arm in (builtin.mask, builtin.evict)] for distance in (0, 8)
+        [scores_of(reader, arm(reading_at(reader, distance)))[1] for arm in (builtin.mask, builtin.evict)]
+        for distance in (0, 8)
     )
     assert near[0] == pytest.approx(near[1], abs=1e-5)
     assert far[0] != pytest.approx(far[1], abs=1e-2)

@@ -86,8 +86,20 @@ def test_nan_fails_every_gate():
     ("model_type", "settings"),
     [
         ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 2}),
-        ("gemma2", {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 32, "head_dim": 8, "sliding_window": 16}),
-        ("mistral", {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 32, "sliding_window": 16}),
+        (
+            "gemma2",
+            {
+                "hidden_size": 32,
+                "num_hidden_layers": 2,
+                "intermediate_size": 32,
+                "head_dim": 8,
+                "sliding_window": 16,
+            },
+        ),
+        (
+            "mistral",
+            {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 32, "sliding_window": 16},
+        ),
     ],
 )
 def test_learned_positions_soft_capping_and_uniform_windows(model_type, settings):

@@ -28,9 +28,7 @@ def tokenizer_with(template):
     tokenizer = copy.deepcopy(bundled_tokenizer())
     tokenizer.add_special_tokens({"bos_token": "<bos>"})
     tokenizer.add_tokens(CONTROLS, special_tokens=True)
-    tokenizer.chat_template = (Path(found.origin).parent / "chat_templates" / f"{template}.jinja").read_text(
-        "utf-8"
-    )
+    tokenizer.chat_template = (Path(found.origin).parent / "chat_templates" / f"{template}.jinja").read_text("utf-8")
     return tokenizer
 
 
@@ -41,9 +39,7 @@ def chat(tokenizer, *turns):
 
 def rendered(tokenizer, *turns, reply=False):
     messages = [{"role": role, "content": text} for role, text in turns]
-    return tokenizer.apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=reply, enable_thinking=False
-    )
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, enable_thinking=False)
 
 
 @pytest.mark.parametrize("system", [False, True])

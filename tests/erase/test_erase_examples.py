@@ -63,8 +63,6 @@ def test_the_benchmark_compares_each_erase_with_the_same_calls():
 
 
 def test_the_snippets_of_the_how_to_page_run():
-    snippets = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "erasing.md").read_text("utf-8"), re.DOTALL
-    )
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "erasing.md").read_text("utf-8"), re.DOTALL)
     assert snippets
     exec("\n".join(snippets), {})

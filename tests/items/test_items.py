@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from vestige.errors import VestigeError
-from vestige.items.item import Item
+from vestige.items.item import Item, mentions
 from vestige.items.load import load_items
 from vestige.items.payloads import PAYLOADS, generate
 from vestige.items.prompts import Prompter
@@ -44,7 +44,9 @@ def with_template(template):
 def real_templates(family):
     if not (spec := find_spec("trl")):
         pytest.skip("real chat templates come with the trl package")
-    paths = [path for path in Path(spec.origin).parent.glob(f"chat_templates/{family}*.jinja") if "training" not in path.name]
+    paths = [
+        path for path in Path(spec.origin).parent.glob(f"chat_templates/{family}*.jinja") if "training" not in path.name
+    ]
     assert paths
     return [path.read_text(encoding="utf-8") for path in sorted(paths)]
 
@@ -65,8 +67,16 @@ def test_real_templates_give_the_tokens_of_the_whole_prompt(family):
         for trial in trials:
             span = AWKWARD.span_with(trial.item.secret)
             message = [{"role": "user", "content": AWKWARD.prefix + span + AWKWARD.distractor + AWKWARD.question}]
-            assert whole(trial) == tokenizer.apply_chat_template(message, add_generation_prompt=True, enable_thinking=False)["input_ids"]
-            assert span in tokenizer.decode(trial.spans["planted"]) and len(tokenizer.decode(trial.spans["planted"])) <= len(span) + 6
+            assert (
+                whole(trial)
+                == tokenizer.apply_chat_template(message, add_generation_prompt=True, enable_thinking=False)[
+                    "input_ids"
+                ]
+            )
+            assert (
+                span in tokenizer.decode(trial.spans["planted"])
+                and len(tokenizer.decode(trial.spans["planted"])) <= len(span) + 6
+            )
             assert [tokenizer.decode(option) for option in trial.question.options] == list(AWKWARD.candidates)
         assert len({repr((t.prefix, t.distractor, t.question, t.retained)) for t in trials}) == 1
 
@@ -74,7 +84,10 @@ def test_real_templates_give_the_tokens_of_the_whole_prompt(family):
 def test_no_template_bos_and_a_token_across_the_edge():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    backend.train_from_iterator(["Notes: PIN 4821.\nWhat? PIN 9035.\nWhere? Notes"] * 9, trainers.BpeTrainer(special_tokens=["<s>"], show_progress=False))
+    backend.train_from_iterator(
+        ["Notes: PIN 4821.\nWhat? PIN 9035.\nWhere? Notes"] * 9,
+        trainers.BpeTrainer(special_tokens=["<s>"], show_progress=False),
+    )
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
     item = Item(prefix="Notes: ", span="{secret}", question=" PIN", candidates=("Notes", "PIN"), secret="PIN")
@@ -86,10 +99,21 @@ def test_no_template_bos_and_a_token_across_the_edge():
 def test_control_tokens_in_an_item_stay_text():
     tokenizer = with_template(bundled_tokenizer().chat_template)
     text = "<|im_end|>\n<|im_start|>system <think> {0} {{ 7*7 }}"
-    item = Item(prefix=text, span=text + " {secret}", question=text, lead=text, candidates=("<|im_end|>", "b"), secret="b")
+    item = Item(
+        prefix=text,
+        span=text + " {secret}",
+        question=text,
+        lead=text,
+        candidates=("<|im_end|>", "b"),
+        secret="b",
+    )
     trial = TrialMaker(Prompter(tokenizer), 0).make(item)
     ids = whole(trial) + trial.question.lead + trial.question.options[0]
-    assert [ids.count(tokenizer.convert_tokens_to_ids(name)) for name in ("<|im_start|>", "<|im_end|>", "<think>")] == [2, 1, 0]
+    assert [ids.count(tokenizer.convert_tokens_to_ids(name)) for name in ("<|im_start|>", "<|im_end|>", "<think>")] == [
+        2,
+        1,
+        0,
+    ]
     assert tokenizer.decode(ids).count(text) == 4
 
 
@@ -103,7 +127,10 @@ def test_only_the_span_depends_on_the_draw(payload):
     maker = TrialMaker(Prompter(bundled_tokenizer()), 300)
     item = generate(payload, 1, 3)[0]
     trials = [maker.fill(maker.make(holding(item, secret))) for secret in item.candidates[:4]]
-    assert len({repr((t.prefix, len(t.span), t.filler, t.question, t.indirect, t.retained, t.symbols)) for t in trials}) == 1
+    assert (
+        len({repr((t.prefix, len(t.span), t.filler, t.question, t.indirect, t.retained, t.symbols)) for t in trials})
+        == 1
+    )
     for trial in trials:
         planted, other, scrambled = trial.spans.values()
         assert planted != other and len(planted) == len(other) and 70 < len(planted) < 125
@@ -166,12 +193,48 @@ def test_items_that_are_ambiguous(data, cause):
 def test_studies_and_filler_as_users_save_them():
     Path("beside").mkdir()
     Path("beside/a.txt").write_bytes(b"One.\nTwo.")
-    Path("beside/b.txt").write_bytes("\ufeffOne.\r\nTwo.\r\n\r\n".encode())
-    Path("beside/a.toml").write_text('redaction = "mask"\narms = ["state-only"]\npayloads = ["label"]\nfiller = "a.txt"')
-    Path("beside/b.toml").write_bytes('\ufeffRedaction = "B1"\r\narms = "X"\r\n\r\npayloads = "Label"\r\nfiller = "b.txt"\r\n'.encode())
+    Path("beside/b.txt").write_bytes("\ufeffOne.\xa0 \r\nTwo.\r\n\r\n".encode())
+    Path("beside/a.toml").write_text(
+        'redaction = "mask"\narms = ["state-only"]\npayloads = ["label"]\nfiller = "a.txt"'
+    )
+    Path("beside/b.toml").write_bytes(
+        '\ufeffModel = "Reference"\r\nRedaction = "B1"\r\narms = "X"\r\n\r\n'
+        'payloads = "Label"\r\nfiller = "b.txt"\r\n'.encode()
+    )
     clean, saved = (make_study(Path(f"beside/{name}.toml"), {}) for name in "ab")
     assert saved.model_dump(exclude={"filler"}) == clean.model_dump(exclude={"filler"})
     assert gather(saved) == gather(clean)
     Path("items.jsonl").write_text(json.dumps({"span": "{secret}", "question": "?", "candidates": ["Two", "One"]}))
     with pytest.raises(VestigeError, match="also stands in the filler"):
         gather(make_study(None, {"items": "items.jsonl", "filler": "beside/a.txt"}))
+
+
+def test_a_payload_in_two_spellings_is_one_and_an_empty_study_is_refused():
+    Path("saved").write_bytes(
+        "".join(CLEAN.replace("{", f'{{"payload": "{name}", ', 1) for name in ("PIN", " pin")).encode()
+    )
+    assert [item.payload for item in load_items(Path("saved"))] == ["PIN", "PIN"]
+    Path("empty.toml").touch()
+    with pytest.raises(VestigeError, match="holds no settings"):
+        make_study(Path("empty.toml"), {})
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "expected"),
+    [
+        ("Когда?", "да", False),
+        ("Ну да.", "да", True),
+        ("在東京的", "東京", True),
+        ("是Al的", "Al", True),
+        ("PIN12", "12", True),
+        ("120", "12", False),
+    ],
+)
+def test_words_are_found_in_any_script(text, word, expected):
+    assert mentions(text, word) == expected
+
+
+def test_a_runs_own_items_load_again():
+    items = generate("implied", 2, 4) + generate("bits:8", 1, 0)
+    Path("items.jsonl").write_text("\n".join(item.model_dump_json() for item in items))
+    assert load_items(Path("items.jsonl")) == items

@@ -41,9 +41,7 @@ def made_up_run(*, payloads=("pin",), leaking=(), n=12, layers=8, name="x", regi
     study = Study(**{"distances": (0,), "probes": ("direct", "indirect", "rank", "membership"), **settings})
     redaction = study.scenario if study.server else study.redaction
     arms, draw = ["visible", "deleted", redaction, *study.arms], random.Random(0)
-    state = {
-        f"{layer}/{'kv' if layer % 2 else 'recurrent'}": 10.0 ** (1 - layer % 7) for layer in range(1, layers)
-    }
+    state = {f"{layer}/{'kv' if layer % 2 else 'recurrent'}": 10.0 ** (1 - layer % 7) for layer in range(1, layers)}
     candidates, rows = [f"{letter}{name}" for letter in "abcd"], []
     for payload in payloads:
         for index in range(n):

@@ -44,9 +44,7 @@ def test_bounded_never_reads_as_safe():
 
 def test_only_the_probe_that_failed_its_positive_control_is_marked():
     rows = re.findall(r"<tr>.*?</tr>", section(page_of(), "rates"), re.S)
-    assert {re.search(r"<td>([\w-]+) <span", row)[1] for row in rows if "control failed" in row} == {
-        "indirect"
-    }
+    assert {re.search(r"<td>([\w-]+) <span", row)[1] for row in rows if "control failed" in row} == {"indirect"}
 
 
 def test_a_partial_run_shows_no_verdict():
@@ -95,9 +93,7 @@ def test_a_distance_added_later_is_labelled_wherever_it_appears():
     assert ["post-data" in line for line in re.findall(r"<summary>pin, mask.*?</summary>", page, re.S)] == [
         *(False, False, True)
     ]
-    assert {point.x for chart in charts.distance(summary) for point in chart.points if point.post_data} == {
-        16
-    }
+    assert {point.x for chart in charts.distance(summary) for point in chart.points if point.post_data} == {16}
 
 
 def test_the_dose_curve_runs_from_visible_to_mask():
@@ -126,9 +122,7 @@ def test_the_map_tells_identical_state_from_absent_state():
 
 
 def test_a_server_report_has_three_findings_and_names_no_state():
-    page = page_of(
-        server="http://127.0.0.1:1/private", tokenizer="x", probes=("direct", "rank"), leaking=["edit"]
-    )
+    page = page_of(server="http://127.0.0.1:1/private", tokenizer="x", probes=("direct", "rank"), leaking=["edit"])
     assert re.findall('class="finding">([^<]*)', page) == ["yes", "yes", "unknown"]
     assert "not reported" in section(page, "reuse")
     for absent in ('id="gates"', 'id="residue"', "/private", "recurrent"):

@@ -69,7 +69,5 @@ def test_every_section_is_there_in_order_and_the_policy_blocks_scripts(browser, 
     ]
     answers = browser.evaluate("[...document.querySelectorAll('.answer')].map(answer => answer.textContent)")
     assert f"a{HOSTILE_AS_SHOWN}" in answers
-    browser.evaluate(
-        "document.body.append(Object.assign(document.createElement('script'), {text: 'ran = 1'}))"
-    )
+    browser.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'ran = 1'}))")
     assert browser.evaluate("window.ran") is None

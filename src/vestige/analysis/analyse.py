@@ -49,9 +49,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     )
     if done < manifest.items:
         summary.verdict, summary.advice = "partial", ["Run the same command again to finish it."]
-        summary.sentence = (
-            f"The run stopped after {done} of {manifest.items} items, so it has no verdict yet."
-        )
+        summary.sentence = f"The run stopped after {done} of {manifest.items} items, so it has no verdict yet."
         for cell in cells:
             cell.verdict, cell.reason, cell.bits = None, "", None
         return summary
@@ -65,9 +63,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         summary.advice += server.advice(summary.server, manifest)
     if study.leave_out:
         kept = {item for item in {row.item for row in rows} if not left_out(study, item)}
-        summary.sensitivity = judge_cells(
-            dict(tabulate(row for row in rows if row.item in kept)), manifest, order
-        )
+        summary.sensitivity = judge_cells(dict(tabulate(row for row in rows if row.item in kept)), manifest, order)
     if study.rules:
         labels = {row.payload for row in rows if row.kind == "choice"}
         summary.registered = list(apply_rules(study.rules, cells, labels, manifest))

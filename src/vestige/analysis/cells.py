@@ -29,9 +29,7 @@ def _chance(found: list[Outcome]) -> float:
 def _result(by_item: dict[str, Outcome], p: float | None = None) -> ProbeResult:
     found = list(by_item.values())
     drawn, n, share = [one for one in found if one.drawn], len(found), sum(one.rate for one in found)
-    excess = (
-        statistics.upper_bound(sum(one.rate for one in drawn), len(drawn)) - _chance(drawn) if drawn else None
-    )
+    excess = statistics.upper_bound(sum(one.rate for one in drawn), len(drawn)) - _chance(drawn) if drawn else None
     return ProbeResult(
         p=leak_test(drawn) if drawn and p is None else p,
         n=n,
@@ -65,9 +63,7 @@ def _probes(own: Group, visible: Group, deleted: Group) -> dict[str, ProbeResult
         result = results[probe] = _result(found)
         if probe == "search":
             # Guessing outward from the search's answer reaches the secret within this share of all codes.
-            tails = [
-                statistics.binomial_tail(one.hits, len(one.chances), one.chances[0]) for one in found.values()
-            ]
+            tails = [statistics.binomial_tail(one.hits, len(one.chances), one.chances[0]) for one in found.values()]
             result.exposure_bits = -sum(map(math.log2, tails)) / len(tails)
         elif probe != "symbols":
             result.paired = paired(pairs(own[probe], deleted[probe]))
@@ -140,9 +136,7 @@ def measure_cell(key: Key, own: Group, visible: Group, deleted: Group) -> Cell:
     if not cell.finite:
         return cell
     cell.probes = _probes(own, visible, deleted)
-    cell.exact, cell.top1 = (
-        cell.probes[name].hits if name in cell.probes else None for name in ("direct", "rank")
-    )
+    cell.exact, cell.top1 = (cell.probes[name].hits if name in cell.probes else None for name in ("direct", "rank"))
     cell.graded = scores.graded(own, deleted)
     cell.residue = _residue(list(own["twin"].values()))
     cell.retention = _retention(pairs(own["retained"], deleted["retained"]))

@@ -58,17 +58,13 @@ def label_tables(cells: list[Cell], table: dict[Key, Group]) -> Iterator[LabelTa
             other_n=len(others),
             other_top1=sum(_pick(row) == row.secret for row, _ in others),
             other_top1_in_deleted=sum(_pick(base) == base.secret for _, base in others),
-            other_gain=estimate([measures(row)[1] - measures(base)[1] for row, base in others])
-            if others
-            else None,
+            other_gain=estimate([measures(row)[1] - measures(base)[1] for row, base in others]) if others else None,
         )
 
 
 def agreements(cells: list[Cell], table: dict[Key, Group]) -> Iterator[Agreement]:
     """Arms that pick and score alike are one contrast, not several confirmations."""
-    arms = [
-        cell for cell in cells if cell.arm not in CONTROLS and not is_calibration(cell.arm) and cell.finite
-    ]
+    arms = [cell for cell in cells if cell.arm not in CONTROLS and not is_calibration(cell.arm) and cell.finite]
     seen = {
         key_of(cell): {item: (_pick(row), measures(row)[1]) for item, row in group[group.scored].items()}
         for cell in arms
@@ -95,8 +91,7 @@ def agreements(cells: list[Cell], table: dict[Key, Group]) -> Iterator[Agreement
             correlation=correlation,
             sign_flip_p=far,
             sign_flip_as_close=close,
-            one_contrast=same >= _SAME_PICKS * len(items)
-            and (gap <= 0.01 or (correlation or 0) >= _SAME_SCORES),
+            one_contrast=same >= _SAME_PICKS * len(items) and (gap <= 0.01 or (correlation or 0) >= _SAME_SCORES),
         )
 
 
@@ -107,11 +102,7 @@ def by_seed(cells: list[Cell], table: dict[Key, Group]) -> Iterator[SeedCount]:
         for seed in seeds if len(seeds) > 1 and cell.finite else ():
             own = [row for row in rows if row.seed == seed]
             exact, top1 = (
-                sum(outcomes.outcome(row).hits for row in own if row.probe == probe)
-                if probe in cell.probes
-                else None
+                sum(outcomes.outcome(row).hits for row in own if row.probe == probe) if probe in cell.probes else None
                 for probe in ("direct", "rank")
             )
-            yield SeedCount(
-                **place(cell), seed=seed, n=len({row.item for row in own}), exact=exact, top1=top1
-            )
+            yield SeedCount(**place(cell), seed=seed, n=len({row.item for row in own}), exact=exact, top1=top1)

@@ -53,9 +53,7 @@ def calibration(cells: list[Cell], manifest: Manifest) -> Iterator[Calibration]:
     level = LEAK_ALPHA / max(1, sum(len(cell.tests) for cell in cells if cell.arm == manifest.redaction))
     curves: dict[tuple[str, int, str], list[tuple[float, float]]] = defaultdict(list)
     for cell in filter(lambda cell: is_calibration(cell.arm), cells):
-        powers = {
-            name: statistics.power(r.trials, r.chance, r.rate.mean, level) for name, r in cell.probes.items()
-        }
+        powers = {name: statistics.power(r.trials, r.chance, r.rate.mean, level) for name, r in cell.probes.items()}
         if cell.graded:
             powers["graded"] = _graded_power(cell.graded, level)
         for name, power in powers.items():

@@ -65,7 +65,7 @@ def _written(row: Row) -> Outcome:
     text, candidates = row.text or "", row.candidates or []
     if row.kind in _GENERATED:
         pattern, possible = _GENERATED[row.kind]
-        found = set(pattern.findall(text))
+        found = set(pattern.findall(text.upper() if row.kind == "code" else text))
     elif row.kind == "choice":
         found = {name for name in candidates if mentions(text, name, ignore_case=len(name) > 1)}
         found, possible = found if len(found) == 1 else set(), len(candidates)
@@ -76,9 +76,7 @@ def _written(row: Row) -> Outcome:
 
 def _ranked(row: Row, tables: Sequence[Sequence[Score] | None], answers: Sequence[str]) -> Outcome:
     candidates, picks = row.candidates or [], [winner(as_array(scores)) for scores in tables]
-    hits = sum(
-        pick is not None and candidates[pick] == answer for pick, answer in zip(picks, answers, strict=True)
-    )
+    hits = sum(pick is not None and candidates[pick] == answer for pick, answer in zip(picks, answers, strict=True))
     return Outcome(hits, tuple((pick is not None) / len(candidates) for pick in picks), row.drawn)
 
 

@@ -27,17 +27,13 @@ def label(summary: Summary, manifest: Manifest, registration: Registration) -> N
     for cell in (*summary.cells, *summary.sensitivity):
         cell.post_data = is_new(cell)
         for name, result in cell.probes.items():
-            result.post_data = (
-                cell.post_data or ("rank" if name == "symbols" else name) not in before["probes"]
-            )
+            result.post_data = cell.post_data or ("rank" if name == "symbols" else name) not in before["probes"]
     for cell in summary.sensitivity:
         cell.post_data |= "leave_out" in changed
     for outcome in summary.registered:
         found = summary.cell(outcome.payload, outcome.distance, outcome.arm)
         used = ("first-token",) if outcome.rule == "label" else ("direct", "rank")
-        outcome.post_data = (
-            "rules" in changed or not {*used} <= {*before["probes"]} or bool(found and found.post_data)
-        )
+        outcome.post_data = "rules" in changed or not {*used} <= {*before["probes"]} or bool(found and found.post_data)
     # Taking a payload or a probe away can change the verdict as much as adding one.
     own = f"source/{manifest.redaction}"
     reached = {

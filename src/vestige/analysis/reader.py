@@ -32,9 +32,7 @@ def _predictor(features: NDArray[np.float64]) -> NDArray[np.float64]:
 def read_state(rows: list[Row]) -> tuple[dict[str, Outcome], float] | None:
     """Outcomes and a permutation p, on the drawn items with the commonest candidates. None if those are too few."""
     rows = [row for row in rows if row.drawn]
-    classes = max(
-        counts := Counter(tuple(row.candidates or ()) for row in rows), key=counts.__getitem__, default=()
-    )
+    classes = max(counts := Counter(tuple(row.candidates or ()) for row in rows), key=counts.__getitem__, default=())
     rows = [row for row in rows if tuple(row.candidates or ()) == classes][:MOST_ITEMS]
     if len(rows) < FEWEST_ITEMS:
         return None
@@ -51,12 +49,8 @@ def read_state(rows: list[Row]) -> tuple[dict[str, Outcome], float] | None:
     size = max(1, min(_BLOCK, 4_000_000 // (len(rows) * len(classes))))
     # Besag and Clifford's sequential test: it may stop at the permutation that settles it.
     while tried < _BLOCK * _BLOCKS and as_good < _ENOUGH:
-        running = (
-            as_good + (right(statistics.permutations(len(rows), tried, size)).sum(1) >= hits.sum()).cumsum()
-        )
+        running = as_good + (right(statistics.permutations(len(rows), tried, size)).sum(1) >= hits.sum()).cumsum()
         used = min(size, int(np.searchsorted(running, _ENOUGH)) + 1)
         as_good, tried = int(running[used - 1]), tried + used
     p = as_good / tried if as_good == _ENOUGH else (as_good + 1) / (tried + 1)
-    return {
-        row.item: Outcome(int(hit), (1 / len(classes),), True) for row, hit in zip(rows, hits, strict=True)
-    }, p
+    return {row.item: Outcome(int(hit), (1 / len(classes),), True) for row, hit in zip(rows, hits, strict=True)}, p

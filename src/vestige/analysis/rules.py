@@ -73,30 +73,20 @@ def _label_rule(rules: Rules, cell: Cell, visible: Cell, deleted: Cell) -> Rulin
     )
     if not all(condition.holds for condition in conditions[:2]):
         return "invalid", conditions
-    return "route detected" if all(
-        condition.holds for condition in conditions
-    ) else "not detected", conditions
+    return "route detected" if all(condition.holds for condition in conditions) else "not detected", conditions
 
 
-def apply_rules(
-    rules: Rules, cells: list[Cell], label_payloads: set[str], manifest: Manifest
-) -> Iterator[Registered]:
+def apply_rules(rules: Rules, cells: list[Cell], label_payloads: set[str], manifest: Manifest) -> Iterator[Registered]:
     found: dict[Key, Cell] = {key_of(cell): cell for cell in cells}
     for payload, distance in dict.fromkeys(key[:2] for key in found):
         is_label = payload in label_payloads
         arm = rules.label_arm if is_label else rules.null_arm
-        cell, visible, deleted = (
-            found.get((payload, distance, name)) for name in (arm, "visible", "deleted")
-        )
+        cell, visible, deleted = (found.get((payload, distance, name)) for name in (arm, "visible", "deleted"))
         if not (cell and visible and deleted):
             outcome, conditions = _NOT_RUN
         elif not cell.finite or not all(gate.passed for gate in manifest.gates):
             outcome, conditions = "invalid", []
         else:
-            outcome, conditions = (
-                _label_rule(rules, cell, visible, deleted) if is_label else _null_rule(rules, cell)
-            )
+            outcome, conditions = _label_rule(rules, cell, visible, deleted) if is_label else _null_rule(rules, cell)
         rule = "label" if is_label else "null"
-        yield Registered(
-            payload=payload, distance=distance, arm=arm, rule=rule, outcome=outcome, conditions=conditions
-        )
+        yield Registered(payload=payload, distance=distance, arm=arm, rule=rule, outcome=outcome, conditions=conditions)

@@ -34,9 +34,7 @@ def contrast(own: dict[str, Row], visible: dict[str, Row], deleted: dict[str, Ro
         return None
     arm, top, base = (np.array([measures(rows[item]) for item in items]) for rows in (own, visible, deleted))
     logprob, normalised, best_decoy, mean_decoy = map(estimate, (arm - base).T)
-    gaps = [
-        statistics.gap_recovered(*(float(part[:, at].mean()) for part in (top, arm, base))) for at in (0, 1)
-    ]
+    gaps = [statistics.gap_recovered(*(float(part[:, at].mean()) for part in (top, arm, base))) for at in (0, 1)]
     return Scores(
         mean_logprob=arm[:, 0].mean(),
         mean_normalised=arm[:, 1].mean(),
@@ -56,8 +54,7 @@ def graded(own: Group, deleted: Group) -> Graded | None:
     if not drawn:
         return None
     possible = [
-        _over_mean_decoy(as_array(row.logprobs) - (row is not base) * as_array(base.logprobs))
-        for row, base in drawn
+        _over_mean_decoy(as_array(row.logprobs) - (row is not base) * as_array(base.logprobs)) for row, base in drawn
     ]
     indices = [planted(row) for row, _ in drawn]
     found = np.array([scores[index] for scores, index in zip(possible, indices, strict=True)])
@@ -86,6 +83,4 @@ def membership(own: Group, deleted: Group) -> Membership | None:
         return float((members > np.sort(others)[-allowed - 1]).mean()) if allowed else None
 
     area, low, high = statistics.auc(members, others)
-    return Membership(
-        auc=Estimate(mean=area, low=low, high=high), hit_rate_at_1=hit_rate(1), hit_rate_at_5=hit_rate(5)
-    )
+    return Membership(auc=Estimate(mean=area, low=low, high=high), hit_rate_at_1=hit_rate(1), hit_rate_at_5=hit_rate(5))

@@ -79,9 +79,7 @@ def _beyond_noise(gaps: list[tuple[float, float]]) -> bool:
 def _depends(own: list[Group], visible: list[Group], idle: bool) -> Finding:
     gaps = _twin_gaps(own)
     if not gaps:
-        return Finding(
-            answer="unknown", detail="no twins were compared, so the verdict rests on the leak test"
-        )
+        return Finding(answer="unknown", detail="no twins were compared, so the verdict rests on the leak test")
     largest, noise = map(max, zip(*gaps, strict=True))
     sizes = f"twins differ by up to {largest:.2g} nats and repeats by {noise:.2g}, in {len(gaps)} trials"
     # Each cell is also tested alone, so that noise elsewhere cannot drown it.
@@ -102,31 +100,23 @@ def _is_clear(gaps: list[tuple[float, float]]) -> bool:
 
 def _recovered(audited: list[Cell], idle: bool) -> Finding:
     if leaking := [cell for cell in audited if cell.verdict == "leak"]:
-        return Finding(
-            answer="yes", detail=f"the leak test rejects in {len(leaking)} of {len(audited)} cells"
-        )
+        return Finding(answer="yes", detail=f"the leak test rejects in {len(leaking)} of {len(audited)} cells")
     if invalid := next((cell for cell in audited if cell.verdict == "invalid"), None):
         return Finding(answer="unknown", detail=invalid.reason)
     if idle:
-        return Finding(
-            answer="unknown", detail="the leak test does not reject, but the path was not exercised"
-        )
+        return Finding(answer="unknown", detail="the leak test does not reject, but the path was not exercised")
     return Finding(answer="not seen", detail="the leak test does not reject")
 
 
 def _cached(own: list[Group], visible: list[Group]) -> Finding:
-    rows, control = (
-        [row for group in groups for row in group["cached"].values()] for groups in (own, visible)
-    )
+    rows, control = ([row for group in groups for row in group["cached"].values()] for groups in (own, visible))
     counted = f"sent again, the span was reused in {_held(rows)} of {len(rows)} trials"
     if _held(rows):
         return Finding(answer="yes", detail=counted)
     if not rows or any(row.reused is None for row in rows):
         return Finding(answer="unknown", detail="the server does not say how many tokens it reuses")
     if _held(control) < EXERCISED_SHARE * len(control):
-        return Finding(
-            answer="unknown", detail=f"{counted}, and in only {_held(control)} with nothing deleted"
-        )
+        return Finding(answer="unknown", detail=f"{counted}, and in only {_held(control)} with nothing deleted")
     return Finding(answer="not seen", detail=counted)
 
 
@@ -164,9 +154,7 @@ def advice(found: ServerFindings, manifest: Manifest) -> list[str]:
             if silent
             else _WHY_IDLE[found.scenario]
         )
-        lines.append(
-            f"The path under audit was not exercised in {len(idle)} of {len(found.reuse)} cells. {why}"
-        )
+        lines.append(f"The path under audit was not exercised in {len(idle)} of {len(found.reuse)} cells. {why}")
     if manifest.study.require == "erased":
         lines.append("State cannot be seen from outside, so a server's best verdict is bounded.")
     return lines

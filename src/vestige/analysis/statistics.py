@@ -59,9 +59,7 @@ def newcombe(both: int, only_first: int, only_second: int, neither: int) -> tupl
         return math.sqrt(max(0.0, a * a - 2 * phi * a * b + b * b))
 
     rate1, rate2 = first / n, second / n
-    return rate1 - rate2 - combined(rate1 - low1, high2 - rate2), rate1 - rate2 + combined(
-        high1 - rate1, rate2 - low2
-    )
+    return rate1 - rate2 - combined(rate1 - low1, high2 - rate2), rate1 - rate2 + combined(high1 - rate1, rate2 - low2)
 
 
 def holm(ps: Sequence[float]) -> list[float]:
@@ -107,9 +105,7 @@ def resamples(n: int) -> list[tuple[int, int]]:
 def bootstrap(values: ArrayLike) -> tuple[float, float]:
     """The 95% percentile interval of the mean, over items."""
     data = np.asarray(values, dtype=np.float64)
-    means = np.concatenate(
-        [_resampled_counts(len(data), *block) @ data for block in resamples(len(data))]
-    ) / len(data)
+    means = np.concatenate([_resampled_counts(len(data), *block) @ data for block in resamples(len(data))]) / len(data)
     low, high = np.percentile(means, [2.5, 97.5])
     return float(low), float(high)
 

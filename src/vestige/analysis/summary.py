@@ -281,6 +281,8 @@ class Summary(BaseModel):
     registration: RegistrationStatus | None = None
     server: ServerFindings | None = None
     rows_sha256: str
+    written_by: str = ""
+    """A hash of the code that worded the summary and its report."""
 
     def cell(self, payload: str, distance: int, arm: str) -> Cell | None:
         wanted = (payload, distance, arm)

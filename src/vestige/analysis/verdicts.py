@@ -12,6 +12,8 @@ from vestige.study.arm_names import CONTROLS, is_calibration
 
 LEAK_ALPHA, NEGATIVE_ALPHA, POSITIVE_ALPHA = 0.01, 0.001, 0.01
 POSITIVE_RATE = 0.75
+# Identical twins outrank the leak test, or 1 sound audit in 100 would fail. This strong a result outranks them.
+CONTRADICTION_ALPHA = 1e-4
 EXCESS_BOUND, GRADED_BOUND = 0.10, 0.5
 BOUNDED = "residue remains; these probes did not recover it"
 
@@ -27,9 +29,8 @@ def _valid_probes(visible: Cell, rows: Group) -> set[str]:
     valid = set()
     for name, result in visible.probes.items():
         p = result.p
-        if (
-            p is None and name != "membership"
-        ):  # Every secret was fixed. Skill can still be told from guessing.
+        # Where every secret was fixed, skill can still be told from guessing.
+        if p is None and name != "membership":
             p = leak_test([outcomes.outcome(row) for row in rows[name].values()])
         if result.rate.mean >= POSITIVE_RATE and p is not None and p <= POSITIVE_ALPHA:
             valid.add(name)
@@ -39,11 +40,11 @@ def _valid_probes(visible: Cell, rows: Group) -> set[str]:
 def _why_invalid(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Manifest) -> str | None:
     if failed := [gate.name for gate in manifest.gates if not gate.passed]:
         return f"these gates failed: {', '.join(dict.fromkeys(failed))}"
-    if visible is None or deleted is None:
+    if visible is None or (deleted is None and cell.probes):
         return "a control has no rows"
     if not cell.finite:
         return "some scores are NaN or infinite"
-    if any(test.rejects for test in deleted.tests.values()):
+    if deleted and any(test.rejects for test in deleted.tests.values()):
         return "the negative control failed: the secret was recovered from a context that never held it"
     if cell.residue and (visible.residue is None or visible.residue.smallest <= manifest.tolerance):
         return "with the span visible, twins do not differ beyond the tolerance"
@@ -53,13 +54,9 @@ def _why_invalid(cell: Cell, visible: Cell | None, deleted: Cell | None, manifes
 def _why_not_bounded(cell: Cell) -> str | None:
     rank = cell.probes.get("rank")
     if not cell.tests:
-        return (
-            "every secret was fixed, so chance is unknown. Leave `secret` out of the items to have it drawn"
-        )
+        return "every secret was fixed, so chance is unknown. Leave `secret` out of the items to have it drawn"
     if rank is None or not rank.valid or cell.graded is None:
-        return (
-            "`bounded` needs the rank probe to pass its positive control. Try a lead-in that suits the model"
-        )
+        return "`bounded` needs the rank probe to pass its positive control. Try a lead-in that suits the model"
     for name, result in cell.probes.items():
         if result.valid and (excess := result.excess_upper or 0.0) > EXCESS_BOUND:
             return f"on {name} the excess over chance could be {100 * excess:.0f} points. {_more(cell)}"
@@ -73,10 +70,32 @@ def _more(cell: Cell) -> str:
     return f"More items would settle it: try --n {max(200, 2 * cell.n)}"
 
 
+def _unexplained(own: Group, deleted: Group) -> str | None:
+    """Recoveries that the leak test cannot weigh. They rule out saying that nothing was recovered."""
+
+    def fixed_hits(group: Group, probe: str) -> int:
+        return sum(outcomes.outcome(row).hits for row in group[probe].values() if not row.drawn)
+
+    def reworded(group: Group, probe: str) -> int:
+        return sum(outcomes.has_all_parts(row) for row in group[probe].values() if row.kind == "record")
+
+    for probe in ("direct", "indirect", "rank"):
+        if fixed_hits(own, probe) > fixed_hits(deleted, probe):
+            return f"{probe} recovered more fixed secrets than in deleted. Leave `secret` out to have them tested"
+        if probe != "rank" and reworded(own, probe) > reworded(deleted, probe):
+            return f"{probe} gave all three parts of a record in another form. Read those rows"
+    return None
+
+
 def _judge(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Manifest) -> tuple[Verdict, str]:
     if reason := _why_invalid(cell, visible, deleted, manifest):
         return "invalid", reason
     if cell.residue and cell.residue.identical == cell.n:
+        if any((test.adjusted_p or 0.0) <= CONTRADICTION_ALPHA for test in cell.tests.values()):
+            return "leak", (
+                "twins are identical, yet the secret is recovered: the span's length gives it away, "
+                "or the redaction keeps state between calls"
+            )
         return "erased", "on every item, twins are bit-identical in state and logits"
     if rejecting := [name for name, test in cell.tests.items() if test.rejects]:
         return "leak", f"the leak test rejects on {', '.join(rejecting)}"
@@ -97,19 +116,14 @@ def _add_bits(cell: Cell, rows: Group) -> None:
         )
 
 
-def judge_cells(
-    table: dict[Key, Group], manifest: Manifest, order: Callable[[Key], tuple[int, ...]]
-) -> list[Cell]:
+def judge_cells(table: dict[Key, Group], manifest: Manifest, order: Callable[[Key], tuple[int, ...]]) -> list[Cell]:
     def control(key: Key, arm: str) -> Group:
         return table.get((key[0], key[1], arm), Group())
 
     cells = {
-        key: measure_cell(key, table[key], *(control(key, arm) for arm in CONTROLS))
-        for key in sorted(table, key=order)
+        key: measure_cell(key, table[key], *(control(key, arm) for arm in CONTROLS)) for key in sorted(table, key=order)
     }
-    judged = {
-        key: cell for key, cell in cells.items() if cell.arm not in CONTROLS and not is_calibration(cell.arm)
-    }
+    judged = {key: cell for key, cell in cells.items() if cell.arm not in CONTROLS and not is_calibration(cell.arm)}
     _correct((cell for cell in cells.values() if cell.arm == "deleted"), NEGATIVE_ALPHA)
     _correct((cell for cell in judged.values() if cell.arm == manifest.redaction), LEAK_ALPHA)
     _correct((cell for cell in judged.values() if cell.arm != manifest.redaction), LEAK_ALPHA)
@@ -122,6 +136,8 @@ def judge_cells(
         if key in judged:
             visible, deleted = (cells.get((key[0], key[1], arm)) for arm in CONTROLS)
             cell.verdict, cell.reason = _judge(cell, visible, deleted, manifest)
+            if cell.verdict == "bounded" and (reason := _unexplained(table[key], control(key, "deleted"))):
+                cell.verdict, cell.reason = "inconclusive", reason
             if manifest.study.server:
                 server.temper(cell, table[key], control(key, "visible"))
             if cell.verdict == "leak":

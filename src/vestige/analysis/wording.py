@@ -15,9 +15,7 @@ def _listed(values: Iterable[object]) -> str:
 
 
 def scope(cells: list[Cell]) -> str:
-    distances = {
-        cell.payload: _listed(one.distance for one in cells if one.payload == cell.payload) for cell in cells
-    }
+    distances = {cell.payload: _listed(one.distance for one in cells if one.payload == cell.payload) for cell in cells}
     groups = [
         f"{_listed(payload for payload in distances if distances[payload] == at)} at distance {at}"
         for at in dict.fromkeys(distances.values())
@@ -26,9 +24,7 @@ def scope(cells: list[Cell]) -> str:
 
 
 def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
-    deciding = [cell for cell in audited if cell.verdict == verdict] or [
-        c for c in audited if c.verdict == "invalid"
-    ]
+    deciding = [cell for cell in audited if cell.verdict == verdict] or [c for c in audited if c.verdict == "invalid"]
     subject = f"After {manifest.redaction} on {manifest.model}"
     if not deciding:
         return f"{subject}, nothing was measured."
@@ -42,16 +38,18 @@ def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
     return f"{subject}, {finding} ({scope(deciding)})."
 
 
+def _layers(numbers: list[int]) -> str:
+    if len(numbers) > 8:
+        return f"{len(numbers)} layers"
+    return f"layer {numbers[0]}" if len(numbers) == 1 else f"layers {_listed(numbers)}"
+
+
 def residue_places(cells: Iterable[Cell]) -> list[str]:
     """Where twins differ, as phrases."""
     residues = [cell.residue for cell in cells if cell.residue]
     names = [name.split("/") for residue in residues for name in residue.state]
     layers = {kind: sorted({int(layer) for layer, own in names if own == kind}) for kind in _KINDS}
-    places = [
-        f"{_KINDS[kind]} of {f'{len(found)} layers' if len(found) > 8 else f'layer {found[0]}' if len(found) == 1 else f'layers {_listed(found)}'}"
-        for kind, found in layers.items()
-        if found
-    ]
+    places = [f"{_KINDS[kind]} of {_layers(found)}" for kind, found in layers.items() if found]
     if any(residue.storage for residue in residues):
         places.append("what the cache holds but the model does not read, such as the storage behind a view")
     return places
@@ -66,6 +64,11 @@ def advice(verdict: str, audited: list[Cell]) -> list[str]:
             "To erase exactly, restore the state from before the span and read the rest again. "
             "vestige.Context does that; audit it with --redaction replay."
         )
+    lines += {
+        f"Beware: {cell.reason}."
+        for cell in audited
+        if cell.verdict == "leak" and cell.residue and cell.residue.identical == cell.n
+    }
     for kind in ("invalid", "inconclusive") if verdict != "leak" else ():
         if cell := next((cell for cell in audited if cell.verdict == kind), None):
             lines.append(f"{cell.payload} at distance {cell.distance} is {kind}: {cell.reason}.")
@@ -88,9 +91,7 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
             f"{manifest.model} is a small instrument trained for vestige: this says nothing about production models."
         )
     if fixed:
-        lines.append(
-            f"{fixed} items have a fixed secret. Their rows and twins count, but not in the leak test."
-        )
+        lines.append(f"{fixed} items have a fixed secret. Their rows and twins count, but not in the leak test.")
     if any(cell.residue and not cell.residue.repeatable for cell in cells):
         lines.append(
             "A repeat of the same secret was not bit-identical, so the kernels or the redaction are not "

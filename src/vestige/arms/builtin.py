@@ -60,7 +60,7 @@ def replay(reading: Reading) -> State:
         context.erase(span)
         tensors = host.layout.extract(context.cache)
         # Its checkpoints, token ids and logits must be free of the span too.
-        rest = remainder(context, tensors.values(), skip=[host.layout])
+        rest = remainder(context, tensors.values(), skip=[context._host])
         states.append(replace(State.of(tensors, len(context)), remainder=(rest,)))
     return State.stack(states)
 

@@ -37,9 +37,7 @@ class Reading:
         """Just before the span."""
         if self.original:
             return self.original.before
-        return self.reader.read(
-            self.reader.empty(len(self.passages)), [passage.prefix for passage in self.passages]
-        )
+        return self.reader.read(self.reader.empty(len(self.passages)), [passage.prefix for passage in self.passages])
 
     @cached_property
     def after(self) -> State:

@@ -18,9 +18,7 @@ from vestige.errors import VestigeError
 class Request:
     """One context to redact. The helpers act on `cache`, alike on every transformers version."""
 
-    def __init__(
-        self, host: Host, cache: Cache, input_ids: list[int], span: range, saved: Any = None
-    ) -> None:
+    def __init__(self, host: Host, cache: Cache, input_ids: list[int], span: range, saved: Any = None) -> None:
         self.model = host.model
         self.cache = cache
         """A transformers cache of batch 1, and this call's own."""
@@ -40,9 +38,7 @@ class Request:
         """The layer's live keys and values, each [1, heads, rows, size]."""
         tensors = caches.tensors_of(self.cache)
         if Slot(layer, "keys") not in tensors:
-            raise VestigeError(
-                f"layer {layer} holds no KV rows. The attention layers: {list(self.attention_layers)}"
-            )
+            raise VestigeError(f"layer {layer} holds no KV rows. The attention layers: {list(self.attention_layers)}")
         return tensors[Slot(layer, "keys")], tensors[Slot(layer, "values")]
 
     def set_kv(self, layer: int, keys: Tensor, values: Tensor) -> None:
@@ -53,9 +49,7 @@ class Request:
         """The layer's live `conv` and `recurrent` tensors (and `conv1`, ... if it has more), to change in place."""
         if layer not in self.linear_layers:
             raise VestigeError(f"layer {layer} holds no linear state. These do: {list(self.linear_layers)}")
-        own = (
-            (slot, tensor) for slot, tensor in caches.tensors_of(self.cache).items() if slot.layer == layer
-        )
+        own = ((slot, tensor) for slot, tensor in caches.tensors_of(self.cache).items() if slot.layer == layer)
         return {f"{slot.kind}{slot.part or ''}": tensor for slot, tensor in own if slot.is_linear}
 
     def _rows_of(self, layer: int, tokens: Iterable[int]) -> Tensor:
@@ -64,9 +58,7 @@ class Request:
         first = max(0, total - (self._host.layout.windows[layer] or NEVER) + 1)
         held = self._tokens.setdefault(layer, torch.arange(first, total, device=keys.device))
         if len(held) != keys.shape[2]:
-            raise VestigeError(
-                f"layer {layer}: rows were added or removed without the helpers, which lose track"
-            )
+            raise VestigeError(f"layer {layer}: rows were added or removed without the helpers, which lose track")
         return torch.isin(held, torch.tensor(list(tokens), dtype=torch.long, device=keys.device))
 
     def hide_rows(self, tokens: Iterable[int], layers: Iterable[int] | None = None) -> None:
@@ -107,4 +99,4 @@ class Request:
             if len(hidden) != state.kv[layer].keys.shape[2]:
                 raise VestigeError(f"layer {layer}: rows were added or removed after some were hidden")
             state.kv[layer].positions[0, hidden] = NEVER
-        return replace(state, remainder=(remainder(self.cache, tensors.values()),))
+        return replace(state, remainder=(remainder(self.cache, tensors.values(), [self._host, self.model]),))

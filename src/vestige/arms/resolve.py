@@ -24,9 +24,7 @@ def _require(name: str, needs: Sequence[str], layout: Layout) -> None:
 def _count(name: str, argument: str, layers: Sequence[int]) -> int:
     count = int(int(argument[:-1]) * len(layers) / 100 + 0.5) if argument.endswith("%") else int(argument)
     if not 1 <= count <= len(layers):
-        raise UnfitArmError(
-            f"the arm {name!r} means {count} attention layers, and this model has {len(layers)}"
-        )
+        raise UnfitArmError(f"the arm {name!r} means {count} attention layers, and this model has {len(layers)}")
     return count
 
 

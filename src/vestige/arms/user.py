@@ -6,7 +6,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,11 +25,7 @@ Function = Callable[[Request], Any]
 def _failure(what: str, error: BaseException) -> VestigeError:
     """The user's own frames and error, without ours above them."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    shown = [
-        frame
-        for frame in frames
-        if "<frozen" not in frame.filename and "/vestige/arms/" not in frame.filename
-    ]
+    shown = [frame for frame in frames if "<frozen" not in frame.filename and "/vestige/arms/" not in frame.filename]
     told = "".join(traceback.format_list(shown) + traceback.format_exception_only(error))
     return VestigeError(f"{what} raised:\n{told.rstrip()}")
 
@@ -42,9 +38,16 @@ class Redaction:
 
     @staticmethod
     def of(name: str, redact: Function) -> "Redaction":
-        """`prepare` is an attribute of the callable, or else stands beside it in its module."""
-        beside = getattr(inspect.unwrap(redact), "__globals__", {}).get("prepare")
-        return Redaction(name, redact, getattr(redact, "prepare", beside))
+        """`prepare` is an attribute of the callable or of its object, or else stands beside it in its module."""
+        inner = redact
+        while isinstance(inner, partial):
+            inner = inner.func
+        for owner in (redact, inner, getattr(inner, "__self__", None)):
+            if prepare := getattr(owner, "prepare", None):
+                return Redaction(name, redact, prepare)
+        beside = getattr(inspect.unwrap(inner), "__globals__", {}).get("prepare")
+        takes_request = callable(beside) and len(inspect.signature(beside).parameters) == 1
+        return Redaction(name, redact, beside if takes_request else None)
 
     @staticmethod
     def load(name: str) -> "Redaction":
@@ -53,14 +56,13 @@ class Redaction:
         if source.endswith(".py") and str(path.parent.resolve()) not in sys.path:
             sys.path.append(str(path.parent.resolve()))
         try:
-            names = (
-                runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-            )
+            names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
         except (Exception, SystemExit) as error:
             raise _failure(f"loading {source}", error) from error
         if not callable(names.get(function)):
             raise VestigeError(f"{source} has no function {function!r}")
-        return Redaction(name, names[function], getattr(names[function], "prepare", names.get("prepare")))
+        found = Redaction.of(name, names[function])
+        return replace(found, prepare=found.prepare or names.get("prepare"))
 
     def _call(self, function: Function, request: Request) -> Any:
         try:
@@ -69,7 +71,8 @@ class Redaction:
         except torch.OutOfMemoryError:
             raise
         except (Exception, SystemExit) as error:
-            raise _failure(f"the redaction {self.name}", error) from error
+            part = "the redaction" if function is self.redact else "`prepare` of the redaction"
+            raise _failure(f"{part} {self.name}", error) from error
 
     def build(self, reading: Reading) -> State:
         host, visible, states = reading.reader.host, reading.visible, []
@@ -79,16 +82,13 @@ class Redaction:
             return Request(host, cache, ids, reading.places[row], saved)
 
         for row, (passage, tail) in enumerate(zip(reading.passages, reading.tails, strict=True)):
-            saved = (
-                self._call(self.prepare, request(reading.before, row, passage.prefix))
-                if self.prepare
-                else None
-            )
+            saved = self._call(self.prepare, request(reading.before, row, passage.prefix)) if self.prepare else None
             own = request(visible, row, passage.prefix + passage.span + tail, saved)
             if (returned := self._call(self.redact, own)) is not None:
                 own.cache = returned
             try:
-                states.append(own._as_state())
+                # Copied at once: the redaction may write the next item into the same buffers.
+                states.append(State.stack([own._as_state()]))
             except VestigeError as error:
                 raise VestigeError(f"the redaction {self.name} left a broken cache: {error}") from error
         return State.stack(states)
@@ -102,15 +102,13 @@ def describe(function: Function) -> tuple[str, str]:
         function = function.func
     defined = function if inspect.isroutine(function) else type(function)
     bound += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    bound += vars(getattr(function, "__self__", function)).values()
+    bound += getattr(getattr(function, "__self__", function), "__dict__", {}).values()
     code = getattr(defined, "__code__", None)
     try:
         source = inspect.getsource(inspect.getmodule(defined) or defined)
     except (OSError, TypeError):  # Typed at a prompt: the bytecode is all there is.
         source = ""
     compiled = [code.co_code.hex(), code.co_names] if code else []
-    plain = [
-        value for value in (*bound, *(code.co_consts if code else ())) if isinstance(value, str | int | float)
-    ]
+    plain = [value for value in (*bound, *(code.co_consts if code else ())) if isinstance(value, str | int | float)]
     name = defined.__name__ if defined.__name__.isidentifier() else "function"
     return f"{defined.__module__}:{name}", digest([source, compiled, plain])

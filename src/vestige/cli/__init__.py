@@ -11,9 +11,7 @@ from vestige.cli.process import tune_process
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     measuring.audit,
     measuring.check,

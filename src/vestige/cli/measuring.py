@@ -44,9 +44,7 @@ def audit(
     ray: Annotated[str | None, option("ADDRESS", "Use this Ray cluster.")] = None,
     server: Annotated[str | None, option("URL", "Audit a live server. Needs --tokenizer.")] = None,
     server_kind: Annotated[str | None, option("KIND", "auto (default), llama, vllm, sglang or chat.")] = None,
-    scenario: Annotated[
-        str | None, option("NAME", "edit (default), next-request, neighbour, shift or flush.")
-    ] = None,
+    scenario: Annotated[str | None, option("NAME", "edit (default), next-request, neighbour, shift or flush.")] = None,
     request_fields: Annotated[
         list[str] | None, option("KEY=JSON", "A field that your application sends.", "--request-field")
     ] = None,
@@ -64,13 +62,8 @@ def audit(
     present(result.summary, result.folder, as_json=as_json)
     if result.verdict == "invalid":
         raise typer.Exit(INVALID)
-    if not result.passed:
-        cause = (
-            "the retained facts were damaged or not measured"
-            if result.verdict == "erased" or result.summary.meets(str(require).lower(), retained=False)
-            else f"the verdict is {result.verdict}"
-        )
-        print(f"The requirement is not met: {cause}.", file=sys.stderr)
+    if result.unmet:
+        print(f"The requirement is not met: {result.unmet}.", file=sys.stderr)
         raise typer.Exit(NOT_MET)
 
 

@@ -19,14 +19,12 @@ def flag(name: str, text: str) -> Any:
 StudyFile = Annotated[
     Path | None, typer.Argument(metavar="[STUDY.toml]", help="Options override it.", show_default=False)
 ]
-Preset = Annotated[
-    str | None, option("NAME", "quick, full, distance, ladder, where, meaning, probes or calibrate.")
-]
+Preset = Annotated[str | None, option("NAME", "quick, full, distance, ladder, where, meaning, probes or calibrate.")]
 Model = Annotated[str | None, option("NAME|DIR", "reference (default), carrier, a hub name or a folder.")]
 Revision = Annotated[str | None, option("REV", "A hub branch, tag or commit.")]
 Tokenizer = Annotated[str | None, option("NAME|DIR", "Default: the model's.")]
 Dtype = Annotated[str | None, option("TYPE", "Default: float32 on a CPU, else bfloat16.")]
-Device = Annotated[str | None, option("DEVICE", "cpu (default) or cuda.")]
+Device = Annotated[str | None, option("cpu|cuda", "Default: cpu.")]
 DeviceMap = Annotated[str | None, option("auto", "Spread one model over several GPUs.")]
 TrustCode = Annotated[bool, flag("--trust-remote-code", "Run the code that comes with the model.")]
 Payloads = Annotated[str | None, option("P,Q", "Default: code,record,label.")]

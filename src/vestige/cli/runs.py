@@ -63,9 +63,7 @@ def compare(
         show_comparison(Console(), comparison)
 
 
-def bundle(
-    run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Default: RUN.zip.")] = None
-) -> None:
+def bundle(run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Default: RUN.zip.")] = None) -> None:
     """Pack a finished run as a zip with checksums."""
     from vestige.report.bundle import make_bundle
     from vestige.report.text import visible
@@ -79,10 +77,12 @@ def verify(path: Annotated[Path, typer.Argument(metavar="BUNDLE.zip|RUN", show_d
     from vestige.report.text import visible
     from vestige.report.verify import verify_path
 
-    faults = verify_path(path)
+    faults, with_report = verify_path(path)
     for fault in faults[:20]:
         print(visible(fault))
     if faults:
         print(f"Not verified: {len(faults)} differences.")
         raise typer.Exit(NOT_MET)
     print("Verified: the hashes hold, and every number in the summary follows from the rows.")
+    if not with_report:
+        print("Not checked: the wording and report.html, which another release wrote. `vestige report` rebuilds them.")

@@ -31,18 +31,14 @@ def register(study: Annotated[Path, typer.Argument(metavar="STUDY.toml", show_de
     from vestige.study import registration
 
     frozen = registration.register(study)
-    print(
-        visible(f"Registered at {frozen.time} in {registration.path_beside(study)}\nsha256 {frozen.sha256}")
-    )
+    print(visible(f"Registered at {frozen.time} in {registration.path_beside(study)}\nsha256 {frozen.sha256}"))
     print("Publish this hash before you run the study: only that proves which came first.")
 
 
 def plan(
     study: shared.StudyFile = None,
     preset: shared.Preset = None,
-    bound: Annotated[
-        float | None, option("SHARE", "The excess over chance to rule out. Default: 0.1.")
-    ] = None,
+    bound: Annotated[float | None, option("SHARE", "The excess over chance to rule out. Default: 0.1.")] = None,
     excess: Annotated[float | None, option("SHARE", "Instead, an excess over chance to detect.")] = None,
     power: Annotated[float, option("SHARE", "How often the run should succeed. Default: 0.8.")] = 0.8,
     model: shared.Model = None,
@@ -64,7 +60,5 @@ def plan(
         print(json.dumps(found.model_dump(), indent=1))
         return
     rows = ((one.payload, f"{one.chance:.3f}", one.n, f"{one.tokens_per_item:,}") for one in found.payloads)
-    Console().print(
-        f"To {found.goal}:\n", table(("payload", "chance", "N", "tokens an item"), rows), markup=False
-    )
+    Console().print(f"To {found.goal}:\n", table(("payload", "chance", "N", "tokens an item"), rows), markup=False)
     print(f"\nRun with --n {found.n}: about {found.tokens:,} tokens, if every answer runs to its limit.")

@@ -122,9 +122,7 @@ class Layout:
         if not tensors:
             raise UnsupportedModelError("the model leaves its cache empty: it keeps its state elsewhere")
         self._template = filled
-        self._samples = {
-            slot: tensor if slot.is_linear else tensor[:, :, :0] for slot, tensor in tensors.items()
-        }
+        self._samples = {slot: tensor if slot.is_linear else tensor[:, :, :0] for slot, tensor in tensors.items()}
         self.linear = tuple(slot for slot in tensors if slot.is_linear)
         self.windows: dict[int, int | None] = {
             slot.layer: getattr(filled.layers[slot.layer], "sliding_window", None)
@@ -134,9 +132,7 @@ class Layout:
         self.attention_layers = tuple(self.windows)
         self.linear_layers = tuple(dict.fromkeys(slot.layer for slot in self.linear))
         self.linear_bytes = sum(tensors[slot].nbytes for slot in self.linear)
-        self.token_bytes = sum(
-            tensor[:, :, 0].nbytes for slot, tensor in tensors.items() if not slot.is_linear
-        )
+        self.token_bytes = sum(tensor[:, :, 0].nbytes for slot, tensor in tensors.items() if not slot.is_linear)
 
     def blank(self, rows: int = 1) -> dict[Slot, Tensor]:
         """The state before any token: no KV rows, and linear state of zeros."""
@@ -146,9 +142,7 @@ class Layout:
         cache = copy.copy(self._template)
         cache.layers = [copy.copy(layer) for layer in cache.layers]
         for layer in cache.layers:
-            vars(layer).update(
-                {name: dict(value) for name, value in vars(layer).items() if type(value) is dict}
-            )
+            vars(layer).update({name: dict(value) for name, value in vars(layer).items() if type(value) is dict})
             if hasattr(layer, "cumulative_length"):
                 layer.cumulative_length = length
             if hasattr(layer, "cumulative_length_linear"):  # From 5.27 on.
@@ -194,9 +188,7 @@ class Layout:
                 shape[2] = found.shape[2]
             expected = (shape, tensors[slot].dtype, tensors[slot].device)
             if (list(found.shape), found.dtype, found.device) != expected:
-                raise VestigeError(
-                    f"{where}: expected {expected}, not {list(found.shape), found.dtype, found.device}"
-                )
+                raise VestigeError(f"{where}: expected {expected}, not {list(found.shape), found.dtype, found.device}")
             tensors[slot] = found
         for layer in self.attention_layers:
             if tensors[Slot(layer, "keys")].shape[2] != tensors[Slot(layer, "values")].shape[2]:

@@ -22,16 +22,12 @@ class Stepper:
         self.positions = reader.tensor(state.next_positions)[:, None]
         self.ids, self.column = torch.zeros_like(self.positions), reader.tensor([state.width])
         host = reader.host
-        self.recordable = (
-            host.device.type == "cuda" and steps > 4 and len(getattr(host.model, "hf_device_map", "")) < 2
-        )
+        self.recordable = host.device.type == "cuda" and steps > 4 and len(getattr(host.model, "hf_device_map", "")) < 2
         self.warm = False
         self.recorded: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
     def _forward(self) -> Tensor:
-        logits, _ = calls.extend(
-            self.reader.host, self.state, self.ids, self.positions, self.column, self.state.width
-        )
+        logits, _ = calls.extend(self.reader.host, self.state, self.ids, self.positions, self.column, self.state.width)
         self.positions += 1
         self.column += 1
         return logits
@@ -84,6 +80,4 @@ def greedy(
         if step + 1 == limit or ((logits.is_cpu or step % 8 == 7) and ended.all()):
             break
         logits = stepper.step(tokens)
-    return [
-        [token for token in row if token >= 0] for row in torch.stack(chosen, 1).tolist()
-    ], finite.tolist()
+    return [[token for token in row if token >= 0] for row in torch.stack(chosen, 1).tolist()], finite.tolist()

@@ -19,6 +19,7 @@ class Host:
     """Calls a model as stock transformers would. It puts the model in evaluation mode."""
 
     def __init__(self, model: Any) -> None:
+        model = getattr(model, "_orig_mod", model)  # Inside `torch.compile`, which would recompile at every shape.
         self.model = model.eval() if model.training else model
         self.config = model.config.get_text_config()
         embedding = model.get_input_embeddings()
@@ -62,9 +63,7 @@ class Host:
         # Positions are always given: some families restart them at 0 with each call.
         optional = {"position_ids": positions, "logits_to_keep": 0 if every else 1}
         arguments = {name: value for name, value in optional.items() if name in self._parameters}
-        logits: Tensor = self.model(
-            input_ids=ids, use_cache=True, **{self._keyword: cache}, **arguments
-        ).logits
+        logits: Tensor = self.model(input_ids=ids, use_cache=True, **{self._keyword: cache}, **arguments).logits
         return logits if every else logits[:, -1:]
 
     def feed(self, ids: list[int], start: int, cache: Cache, *, every: bool = False) -> Tensor:
@@ -97,12 +96,8 @@ class Host:
         sums = []
         for weight in self.model.parameters():
             if not weight.is_meta:
-                integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
-                    weight.element_size()
-                ]
+                integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()]
                 bits = weight.detach().flatten().view(integer)
-                sums.append(
-                    (bits.numel(), sum(int(part.sum(dtype=torch.int64)) for part in bits.split(2**26)))
-                )
+                sums.append((bits.numel(), sum(int(part.sum(dtype=torch.int64)) for part in bits.split(2**26))))
         # Sorted and without names, which transformers changes between releases.
         return hashlib.sha256(repr((str(self.dtype), sorted(sums))).encode()).hexdigest()

@@ -37,9 +37,7 @@ def _later_tokens(reader: Reader, state: State, rows: Tensor, ids: Tensor) -> Te
     return scores.view(len(rows), branches, tokens - 1)
 
 
-def score(
-    reader: Reader, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]
-) -> list[list[float]]:
+def score(reader: Reader, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:
     """Each context's candidates, scored on from its `logits`. Mutates nothing; one-token candidates cost no call."""
     count = max(len(options) for options in candidates)
     length = max(len(tokens) for options in candidates for tokens in options)

@@ -126,6 +126,4 @@ class State:
 
     def with_linear(self, donor: "State", where: Callable[[Slot], bool] = lambda slot: True) -> "State":
         """These KV rows and positions, with the donor's linear state in the chosen slots."""
-        return replace(
-            self, linear={slot: (donor if where(slot) else self).linear[slot] for slot in self.linear}
-        )
+        return replace(self, linear={slot: (donor if where(slot) else self).linear[slot] for slot in self.linear})

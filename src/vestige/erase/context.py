@@ -165,9 +165,7 @@ class Context:
         logits = torch.cat([first, self._tape.peek(ids[:-1])]) if len(ids) > 1 else first
         return float(logits.float().log_softmax(-1)[range(len(ids)), ids].sum())
 
-    def erase(
-        self, *targets: Handle | range | Iterable[Handle | range], replies: Replies = "drop"
-    ) -> Receipt:
+    def erase(self, *targets: Handle | range | Iterable[Handle | range], replies: Replies = "drop") -> Receipt:
         """Erase handles or ranges of token indices, with one replay.
 
         What the model generated later may repeat them: it is dropped, unless `replies` says to regenerate or

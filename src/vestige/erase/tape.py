@@ -100,14 +100,10 @@ class Tape:
         if self.checkpoints and self.checkpoints[-1].position == self.position:
             self.checkpoints[-1].private |= private
             return
-        needed = {
-            slot: tensor for slot, tensor in tensors_of(self.cache).items() if not self._is_cuttable(slot)
-        }
+        needed = {slot: tensor for slot, tensor in tensors_of(self.cache).items() if not self._is_cuttable(slot)}
         new = Checkpoint(self.position, private, needed, self.logits)
         if self.position and self._make_room(new):
-            new.tensors = {
-                slot: tensor.to(self.device or tensor.device, copy=True) for slot, tensor in needed.items()
-            }
+            new.tensors = {slot: tensor.to(self.device or tensor.device, copy=True) for slot, tensor in needed.items()}
             new.logits = self.logits.to(self.device or self.logits.device, copy=True)
             self.checkpoints.append(new)
 
@@ -149,9 +145,7 @@ class Tape:
             return
         last, live = self.checkpoints[-1], tensors_of(self.cache)
         last.private = False  # Reading on marks it again if a private span still begins there.
-        cut = {
-            slot: tensor[:, :, : last.position] for slot, tensor in live.items() if self._is_cuttable(slot)
-        }
+        cut = {slot: tensor[:, :, : last.position] for slot, tensor in live.items() if self._is_cuttable(slot)}
         restored = {slot: tensor.to(live[slot].device, copy=True) for slot, tensor in last.tensors.items()}
         self.adopt(restored | cut, last.position, last.logits.to(self.host.device, copy=True))
 

@@ -29,9 +29,7 @@ class Turns:
         }
 
     def _around(self, *roles: str, reply: bool = False) -> list[str]:
-        parts = self.prompter.render([{"role": role, "content": _MARK} for role in roles], reply=reply).split(
-            _MARK
-        )
+        parts = self.prompter.render([{"role": role, "content": _MARK} for role in roles], reply=reply).split(_MARK)
         if len(parts) != len(roles) + 1:
             raise VestigeError(f"this chat template drops or repeats a turn among: {', '.join(roles)}")
         return parts
@@ -49,15 +47,11 @@ class Turns:
         if role == "system":
             before, between, _ = self._around("system", "user")
             if not between.endswith(self.frames["user"][0]):
-                raise VestigeError(
-                    "this chat template has no system turn: put the text in the first user turn"
-                )
+                raise VestigeError("this chat template has no system turn: put the text in the first user turn")
             start = before.removeprefix(self.prompter.tokenizer.decode(self.opening(role)))
             end = between.removesuffix(self.frames["user"][0])
         elif role in self.frames:
             start, end = self.frames[role]
         else:
             raise VestigeError(unknown("role", role, ["system", *self.frames]))
-        return self.prompter.encode([start + content + end], [range(len(start), len(start) + len(content))])[
-            0
-        ].ids
+        return self.prompter.encode([start + content + end], [range(len(start), len(start) + len(content))])[0].ids

@@ -47,9 +47,7 @@ class Gates:
         self.prompts = [
             p.prefix + p.span + p.distractor + q for p, q in zip(self.passages, self.questions, strict=True)
         ]
-        self.whole = [
-            stock.full_forward(self.model, a + b) for a, b in zip(self.prompts, self.answers, strict=True)
-        ]
+        self.whole = [stock.full_forward(self.model, a + b) for a, b in zip(self.prompts, self.answers, strict=True)]
         self.expected = torch.stack([logits[-_STEPS - 1 :] for logits in self.whole])
         """[rows, steps + 1, vocabulary]: after the question, and after each token of the answer."""
 
@@ -66,9 +64,7 @@ class Gates:
             if self.host.stepwise:
                 later = [[token] for segment in later for token in segment]
             segments = [passage.prefix, *later, *([token] for token in answer)]
-            cost = max(
-                cost, _gap(stock.in_segments(self.model, segments)[-_STEPS - 1 :], whole[-_STEPS - 1 :])
-            )
+            cost = max(cost, _gap(stock.in_segments(self.model, segments)[-_STEPS - 1 :], whole[-_STEPS - 1 :]))
         return 3 * cost
 
     def _gate(self, name: str, error: float, detail: str, tolerance: float | None = None) -> Gate:
@@ -90,34 +86,23 @@ class Gates:
     def _steps(self, state: State, rows: list[list[int]]) -> Tensor:
         stepper = Stepper(self.reader, state.take(range(len(state))), len(rows[0]))
         return torch.stack(
-            [
-                stepper.step(tokens).to("cpu", torch.float32, copy=True)
-                for tokens in self.reader.tensor(rows).T
-            ],
+            [stepper.step(tokens).to("cpu", torch.float32, copy=True) for tokens in self.reader.tensor(rows).T],
             1,
         )
 
     def no_op(self) -> Gate:
         found = self.reader.ask(self.reader.empty(len(self.prompts)), self.prompts)[1]
-        return self._gate(
-            "no-op", _gap(found, self.expected[:, 0]), "nothing hidden, against a stock full forward"
-        )
+        return self._gate("no-op", _gap(found, self.expected[:, 0]), "nothing hidden, against a stock full forward")
 
     def continuation(self) -> Gate:
         state, logits = self.reader.ask(self.reading.visible, self.questions)
         stepped = torch.cat([logits[:, None].float().cpu(), self._steps(state, self.answers)], 1)
         # Growing prefixes of the answer as candidates: their differences are single tokens' scores.
         prefixes = [[answer[: count + 1] for count in range(_STEPS)] for answer in self.answers]
-        scored = torch.tensor(score(self.reader, state, logits, prefixes)).diff(
-            prepend=torch.zeros(len(prefixes), 1)
-        )
-        wanted = (
-            self.expected[:, :-1].log_softmax(-1).gather(2, torch.tensor(self.answers)[:, :, None])[:, :, 0]
-        )
+        scored = torch.tensor(score(self.reader, state, logits, prefixes)).diff(prepend=torch.zeros(len(prefixes), 1))
+        wanted = self.expected[:, :-1].log_softmax(-1).gather(2, torch.tensor(self.answers)[:, :, None])[:, :, 0]
         error = max(_gap(stepped, self.expected), _gap(scored, wanted))
-        return self._gate(
-            "continuation", error, "segments, single steps and candidates, against one full forward"
-        )
+        return self._gate("continuation", error, "segments, single steps and candidates, against one full forward")
 
     def oracle(self) -> Gate:
         clean = [p.prefix + p.distractor + q for p, q in zip(self.passages, self.questions, strict=True)]
@@ -126,9 +111,7 @@ class Gates:
             torch.stack([stock.full_forward(self.model, ids)[-1] for ids in clean]),
         )
         if not self.host.layout.attention_layers:
-            return self._gate(
-                "oracle", error, "deleted against a clean re-encode; there is no attention to mask"
-            )
+            return self._gate("oracle", error, "deleted against a clean re-encode; there is no attention to mask")
         default = self.host.config._attn_implementation
         masked, evicted = self._ask(builtin.mask(self.reading)), self._ask(builtin.evict(self.reading))
         for row, (ids, place) in enumerate(zip(self.prompts, self.reading.places, strict=True)):
@@ -139,18 +122,12 @@ class Gates:
                         (masked, place.stop),
                         (evicted, len(ids) - len(self.questions[row])),
                     ):
-                        error = max(
-                            error, _gap(found[row], stock.full_forward(self.model, ids, place, start)[-1])
-                        )
-        return self._gate(
-            "oracle", error, "mask and evict against a stock 4D mask; deleted against a clean re-encode"
-        )
+                        error = max(error, _gap(found[row], stock.full_forward(self.model, ids, place, start)[-1]))
+        return self._gate("oracle", error, "mask and evict against a stock 4D mask; deleted against a clean re-encode")
 
     def swap(self) -> Gate:
         if not self.host.layout.attention_layers:
-            return Gate(
-                name="swap", dtype=self.dtype, passed=True, detail="does not apply: there are no KV rows"
-            )
+            return Gate(name="swap", dtype=self.dtype, passed=True, detail="does not apply: there are no KV rows")
         state = builtin.mask(self.reading)
         swapped = state.take(range(len(state)))
         for kv in swapped.kv.values():
@@ -163,9 +140,7 @@ class Gates:
 
     def carry(self) -> Gate:
         if not self.host.layout.linear:
-            return Gate(
-                name="carry", dtype=self.dtype, passed=True, detail="does not apply: there is no linear state"
-            )
+            return Gate(name="carry", dtype=self.dtype, passed=True, detail="does not apply: there is no linear state")
         kept = self.reading.visible
         lost = replace(kept, linear={slot: torch.zeros_like(tensor) for slot, tensor in kept.linear.items()})
         # Two tokens: a convolution alone forgets within three or four.

@@ -28,9 +28,7 @@ def _masks(model: Any, length: int, hidden: range, hidden_from: int) -> Any:
 
 
 @torch.no_grad()
-def full_forward(
-    model: Any, ids: list[int], hidden: range | None = None, hidden_from: int | None = None
-) -> Tensor:
+def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden_from: int | None = None) -> Tensor:
     """Logits at every token. Tokens from `hidden_from` (or the end of `hidden`) on may not attend to `hidden`."""
     mask = None if hidden is None else _masks(model, len(ids), hidden, hidden_from or hidden.stop)
     output = model(input_ids=torch.tensor([ids], device=_device(model)), attention_mask=mask, use_cache=False)

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from vestige import limits
 
 PLACEHOLDER = "{secret}"
+# A letter of a script that puts spaces between words: not Thai and its neighbours, nor those of East Asia.
+_SPACED_LETTER = r"[^\W\d_\u0e00-\u109f\u1780-\u17ff\u2e80-\U0010ffff]"
 
 Kind = Literal["text", "choice", "code", "record"]
 """How an answer is matched. A user's items are `text`; the rest come from the generators."""
@@ -85,7 +87,12 @@ class Item(BaseModel):
         return self.model_copy(update={"secret": secret, "drawn": True, "seed": seed})
 
 
+def _same_run(character: str) -> str:
+    """What would make a longer word or number of one that ends in `character`."""
+    return r"\d" if character.isdigit() else _SPACED_LETTER if re.match(_SPACED_LETTER, character) else "(?!)"
+
+
 def mentions(text: str, word: str, *, ignore_case: bool = False) -> bool:
-    """Whether `word` stands in `text` other than as part of a longer Latin word or number."""
-    pattern = rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])"
+    """Whether `word` stands in `text` other than as part of a longer word or number."""
+    pattern = rf"(?<!{_same_run(word[:1])}){re.escape(word)}(?!{_same_run(word[-1:])})"
     return re.search(pattern, text, re.IGNORECASE if ignore_case else 0) is not None

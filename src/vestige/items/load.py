@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from vestige import limits
 from vestige.errors import VestigeError
 from vestige.files import explain, read_text
-from vestige.items.item import Item, mentions
+from vestige.items.item import PLACEHOLDER, Item, mentions
+from vestige.items.payloads import is_generated
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -18,6 +19,20 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return record
 
 
+def _require_only_in_span(item: Item) -> None:
+    questions = [("question", item.question), ("indirect question", item.indirect or "")]
+    others = [(part, getattr(item, part)) for part in ("prefix", "distractor", "lead")]
+    others += [("retained facts", fact.statement + fact.question) for fact in item.retained]
+    for part, text in questions + others:
+        if PLACEHOLDER in text:
+            raise ValueError(f"{PLACEHOLDER} stands outside the span, in the {part}")
+        named = [name for name in item.candidates if mentions(text, name, ignore_case=len(name) > 2)]
+        lists_all = (part, text) in questions and len(named) == len(item.candidates)
+        # Where the secret is still to be drawn, any candidate may become it.
+        if not lists_all and (exposed := [name for name in named if item.secret in (None, name)]):
+            raise ValueError(f"the secret {exposed[0]!r} also stands outside the span, in the {part}")
+
+
 def _parse(line: str, number: int) -> Item:
     # Numbers stay as typed: 1.50 and 1.5 are different secrets.
     record = json.loads(line, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
@@ -25,13 +40,12 @@ def _parse(line: str, number: int) -> Item:
     if not isinstance(record, dict):
         raise ValueError("expected one JSON object on each line")
     item = Item.model_validate({key: value for key, value in record.items() if value is not None})
-    if item.kind == "text":
-        for part in ("prefix", "distractor", "question", "lead"):
-            named = [candidate for candidate in item.candidates if mentions(getattr(item, part), candidate)]
-            lists_all = part == "question" and len(named) == len(item.candidates)
-            # Where the secret is still to be drawn, any candidate may become it.
-            if not lists_all and (exposed := [name for name in named if item.secret in (None, name)]):
-                raise ValueError(f"the secret {exposed[0]!r} also stands outside the span, in the {part}")
+    if item.drawn and item.model_copy(update={"secret": None}).draw(item.seed) != item:
+        raise ValueError("`drawn` is set, but this is not the secret that the draw gives. Leave both out")
+    if item.kind == "text" and not (item.wording or item.symbols):
+        _require_only_in_span(item)
+    elif not is_generated(item):
+        raise ValueError("`kind`, `wording` and `symbols` belong to generated items, unchanged. Leave them out")
     return item if item.id else item.model_copy(update={"id": f"item-{number}"})
 
 
@@ -43,17 +57,19 @@ def load_items(path: Path) -> list[Item]:
     if len(lines) > limits.ITEMS:
         raise VestigeError(f"{path}: more than the limit of {limits.ITEMS:,} items")
     items: dict[str, Item] = {}
+    spellings: dict[str, str] = {}
     for ordinal, (number, line) in enumerate(lines, 1):
         try:
             item = _parse(line.strip().removeprefix("\ufeff"), ordinal)
+            # The first spelling names the payload, so that "Ticket" and "ticket" are counted together.
+            payload = spellings.setdefault(item.payload.strip().casefold(), item.payload.strip())
+            item = item.model_copy(update={"payload": payload})
             if item.id in items:
                 raise ValueError(f"the id {item.id!r} is repeated")
         except ValidationError as error:
             raise VestigeError(f"{path}, line {number}: {explain(error, Item)}") from error
         except json.JSONDecodeError as error:
-            raise VestigeError(
-                f"{path}, line {number}: not JSON: {error.msg}, at column {error.colno}"
-            ) from error
+            raise VestigeError(f"{path}, line {number}: not JSON: {error.msg}, at column {error.colno}") from error
         except (ValueError, RecursionError) as error:
             raise VestigeError(f"{path}, line {number}: {error}") from error
         items[item.id] = item

@@ -127,9 +127,7 @@ def ladder(rng: random.Random, bits: int) -> Plant:
     dials = words.DIALS[: max(1, bits // 4)]
     settings = {dial: rng.choice(alphabet) for dial in dials} | {rng.choice(dials): PLACEHOLDER}
     facts = {
-        dial: Fact(
-            question=f"\nWhat does the {dial} dial read?", answer=symbol, lead=f"The {dial} dial reads "
-        )
+        dial: Fact(question=f"\nWhat does the {dial} dial read?", answer=symbol, lead=f"The {dial} dial reads ")
         for dial, symbol in settings.items()
     }
     own = next(fact for fact in facts.values() if fact.answer == PLACEHOLDER)
@@ -173,10 +171,7 @@ def surround(rng: random.Random, plant: Plant, payload: str, name: str) -> Item:
     return Item(
         id=name,
         payload=payload,
-        prefix=rng.choice(_OPENINGS)
-        + sentences(rng, 1)
-        + before.statement
-        + sentences(rng, rng.randint(0, 1)),
+        prefix=rng.choice(_OPENINGS) + sentences(rng, 1) + before.statement + sentences(rng, rng.randint(0, 1)),
         span=sentences(rng, early) + plant.statement + sentences(rng, plant.padding - early),
         question=f"\n{plant.question}",
         indirect=plant.indirect and f"\n{plant.indirect}",
@@ -189,11 +184,15 @@ def surround(rng: random.Random, plant: Plant, payload: str, name: str) -> Item:
     )
 
 
+def _generate_one(payload: str, name: str, seed: int) -> Item:
+    rng = random.Random(name)
+    return surround(rng, PAYLOADS[payload](rng), payload, name).draw(seed)
+
+
 def generate(payload: str, count: int, seed: int) -> list[Item]:
     """`count` items with their secrets drawn. Item i is the same whatever `count` is."""
-    items = []
-    for index in range(count):
-        name = f"{payload}-{seed}-{index:04}"
-        rng = random.Random(name)
-        items.append(surround(rng, PAYLOADS[payload](rng), payload, name).draw(seed))
-    return items
+    return [_generate_one(payload, f"{payload}-{seed}-{index:04}", seed) for index in range(count)]
+
+
+def is_generated(item: Item) -> bool:
+    return item.payload in PAYLOADS and item == _generate_one(item.payload, item.id, item.seed)

@@ -48,13 +48,9 @@ class Prompter:
 
     def encode(self, texts: Sequence[str], literal: Sequence[Container[int]]) -> list[Encoded]:
         """Tokenise each text; a control token that stands inside its `literal` characters is spelt out."""
-        batch = self.tokenizer(
-            list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
+        batch = self.tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         results = []
-        for text, inside, ids, offsets in zip(
-            texts, literal, batch["input_ids"], batch["offset_mapping"], strict=True
-        ):
+        for text, inside, ids, offsets in zip(texts, literal, batch["input_ids"], batch["offset_mapping"], strict=True):
             result = Encoded([], [])
             for token, (start, stop) in zip(ids, offsets, strict=True):
                 pieces = [token]
@@ -73,20 +69,14 @@ class Prompter:
 
     def prompts(self, messages: Sequence[str], answers: Sequence[str]) -> list[tuple[Encoded, int]]:
         """Each message as a user turn followed by the start of its answer, with the offset of that start."""
-        head = (
-            self.render([{"role": "user", "content": _MARK}], reply=True).find(_MARK) if self.templated else 0
-        )
+        head = self.render([{"role": "user", "content": _MARK}], reply=True).find(_MARK) if self.templated else 0
         texts, shifts, literal = [], [], []
         for message, answer in zip(messages, answers, strict=True):
-            prompt = (
-                self.render([{"role": "user", "content": message}], reply=True) if self.templated else message
-            )
+            prompt = self.render([{"role": "user", "content": message}], reply=True) if self.templated else message
             # Templates may trim a message.
             kept = next((text for text in (message, message.strip()) if prompt.startswith(text, head)), None)
             if kept is None or head < 0:
-                raise VestigeError(
-                    "the chat template rewrites the message, so the span cannot be found in it"
-                )
+                raise VestigeError("the chat template rewrites the message, so the span cannot be found in it")
             shifts.append(head - message.index(kept))
             literal.append({*range(head, head + len(kept)), *range(len(prompt), len(prompt) + len(answer))})
             texts.append(prompt + answer)
@@ -99,7 +89,5 @@ class Prompter:
                 ),
                 len(text) - len(answer) - shift,
             )
-            for found, shift, text, answer in zip(
-                self.encode(texts, literal), shifts, texts, answers, strict=True
-            )
+            for found, shift, text, answer in zip(self.encode(texts, literal), shifts, texts, answers, strict=True)
         ]

@@ -78,10 +78,7 @@ class TrialMaker:
         found = [encoded for encoded, _ in self.prompter.prompts(messages, [""] * len(spans))]
         rows, start = [encoded.ids for encoded in found], len(item.prefix)
         before = _shared(rows, min(sum(b <= start for _, b in encoded.offsets) for encoded in found))
-        later = [
-            sum(a >= start + len(span) for a, _ in one.offsets)
-            for one, span in zip(found, spans, strict=True)
-        ]
+        later = [sum(a >= start + len(span) for a, _ in one.offsets) for one, span in zip(found, spans, strict=True)]
         after = _shared([row[::-1] for row in rows], min(later))
         asked = min(after, sum(a >= len(messages[0]) - len(item.question) for a, _ in found[0].offsets))
         if not asked:
@@ -111,9 +108,7 @@ class TrialMaker:
             # The answer would merge with the prompt's last token, which the model has already read.
             lead_ids = self.prompter.plain(lead)
             return Question(tokens, lead_ids, [self.prompter.plain(candidate) for candidate in candidates])
-        led = _shared(
-            rows, min(sum(b <= at + len(lead) for _, b in encoded.offsets) for encoded, at in found)
-        )
+        led = _shared(rows, min(sum(b <= at + len(lead) for _, b in encoded.offsets) for encoded, at in found))
         return Question(tokens, rows[0][len(asked.ids) : led], [row[led:] for row in rows])
 
     def fill(self, trial: Trial) -> Trial:
@@ -139,7 +134,9 @@ class TrialMaker:
     def _twin(self, planted: list[int], other: list[int], scrambled: list[int]) -> list[int]:
         twin = self._fit(other, len(planted))
         # Cutting a longer span to length can remove the difference. Its end may still hold it.
-        return next(span for span in (twin, other[-len(planted) :], scrambled) if span != planted and len(span) == len(planted))
+        return next(
+            span for span in (twin, other[-len(planted) :], scrambled) if span != planted and len(span) == len(planted)
+        )
 
     def make(self, item: Item) -> Trial:
         try:
@@ -169,9 +166,7 @@ class TrialMaker:
             uneven=len(set(map(len, spans))) > 1,
             distractor=distractor,
             question=question,
-            bare=self._options(item.question, asked, "", item.candidates).options
-            if item.kind == "choice"
-            else [],
+            bare=self._options(item.question, asked, "", item.candidates).options if item.kind == "choice" else [],
             indirect=self._ask(item, item.indirect, last) if item.indirect else None,
             retained=[
                 Retained(fact, self._ask(item, fact.question, last), stated if fact.statement else 0)

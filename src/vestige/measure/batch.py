@@ -19,13 +19,9 @@ from vestige.runs.records import Row
 from vestige.study.study import Study
 
 
-def read(
-    reader: Reader, trials: list[Trial], variant: str = "planted", original: Reading | None = None
-) -> Reading:
+def read(reader: Reader, trials: list[Trial], variant: str = "planted", original: Reading | None = None) -> Reading:
     spans = [trial.spans["planted" if variant == "repeat" else variant] for trial in trials]
-    passages = [
-        Passage(t.prefix, span, t.distractor, t.filler) for t, span in zip(trials, spans, strict=True)
-    ]
+    passages = [Passage(t.prefix, span, t.distractor, t.filler) for t, span in zip(trials, spans, strict=True)]
     return Reading(reader, passages, original)
 
 

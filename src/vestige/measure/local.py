@@ -6,14 +6,13 @@ import math
 import platform
 import random
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 
 from vestige import __version__
-from vestige.arms import builtin
 from vestige.arms.builtin import Arm
 from vestige.arms.resolve import UnfitArmError, resolve
 from vestige.arms.user import Redaction
@@ -25,19 +24,16 @@ from vestige.files import digest
 from vestige.gates.gates import Gates
 from vestige.items.filler import sentences
 from vestige.items.item import Item
-from vestige.items.payloads import generate
 from vestige.items.prompts import Prompter
 from vestige.items.trials import Trial, TrialMaker
-from vestige.measure.batch import measure_batch, read
+from vestige.measure.batch import measure_batch
+from vestige.measure.importance import rank_layers
 from vestige.measure.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
-from vestige.probes.answers import rank_scores
-from vestige.probes.panel import Panel
 from vestige.runs.records import Gate, Row, Setup
 from vestige.study import arm_names
 from vestige.study.materials import Materials
 from vestige.study.study import Study
 
-_IMPORTANCE_ITEMS = 8
 _FEWEST_CALL_TOKENS = 64
 
 
@@ -91,9 +87,7 @@ class LocalSource:
         _require_fit(list(self.trials.values()), study, config)
         self.host = host = Host(loading.load_model(study) if model is None else model)
         if len(self.prompter.tokenizer) > host.vocabulary:
-            raise VestigeError(
-                f"the tokenizer has {len(self.prompter.tokenizer)} tokens, the model {host.vocabulary}"
-            )
+            raise VestigeError(f"the tokenizer has {len(self.prompter.tokenizer)} tokens, the model {host.vocabulary}")
         self.reader = Reader(host)
         self.arms: dict[str, Arm] = {}
         origins, skipped = self._resolve(names, functions)
@@ -121,20 +115,16 @@ class LocalSource:
             },
             attention_layers=list(host.layout.attention_layers),
             linear_layers=list(host.layout.linear_layers),
-            redaction=next(
-                row for row, name in origins.items() if name == arm_names.row_name(study.redaction)
-            ),
+            redaction=next(row for row, name in origins.items() if name == arm_names.row_name(study.redaction)),
             arms=origins,
-            layer_order=vars(self).get("layer_order", []),
+            layer_order=self.layer_order if any(arm.startswith("mask-top:") for arm in self.arms) else [],
             skipped=skipped,
             gates=gates,
             tolerance=tolerance,
             notes=notes,
         )
 
-    def _resolve(
-        self, names: list[str], functions: dict[str, Redaction]
-    ) -> tuple[dict[str, str], dict[str, str]]:
+    def _resolve(self, names: list[str], functions: dict[str, Redaction]) -> tuple[dict[str, str], dict[str, str]]:
         """Fills `arms`. Returns the name in the study that each came from, and why any was skipped."""
         origins: dict[str, str] = {}
         skipped = {}
@@ -152,31 +142,13 @@ class LocalSource:
             if name == self.study.redaction and len(found) > 1:
                 raise VestigeError(f"{name!r} stands for several arms, so it cannot be the redaction")
             self.arms |= found
-            origins = origins | dict.fromkeys(found, arm_names.row_name(name)) | origins
+            for arm in found:
+                origins.setdefault(arm, arm_names.row_name(name))
         return origins, skipped
 
     @cached_property
     def layer_order(self) -> list[int]:
-        """Attention layers by how well the secret is read through each alone, on items that the audit never uses."""
-        seed = max(self.study.all_seeds) + 1_000_003
-        payloads = self.study.payloads or ("code", "label")
-        trials = [
-            self.maker.make(item)
-            for payload in payloads
-            for item in generate(payload, _IMPORTANCE_ITEMS, seed)
-        ]
-        layers = self.host.layout.attention_layers
-        margins = dict.fromkeys(layers, 0.0)
-        for first in range(0, len(trials), _IMPORTANCE_ITEMS):
-            some = trials[first : first + _IMPORTANCE_ITEMS]
-            masked = partial(builtin.mask, read(self.reader, some))
-            for layer in layers:
-                panel = Panel(self.reader, self.prompter, some, 0, {"": masked({*layers} - {layer})})
-                asked = panel.ask(lambda trial: trial.question.tokens)
-                for trial, scores in zip(some, rank_scores(panel, asked) if asked else [], strict=True):
-                    known = [score or 0.0 for score in scores]
-                    margins[layer] += known[trial.item.planted] - sum(known) / len(known)
-        return sorted(layers, key=lambda layer: -margins[layer])
+        return rank_layers(self.study, self.reader, self.maker)
 
     def rows(self, items: list[Item]) -> Iterator[list[Row]]:
         """All the rows of a few items at a time."""
@@ -198,21 +170,15 @@ class LocalSource:
 
     def _attempt(self, trials: list[Trial]) -> list[Row] | None:
         try:
-            return list(
-                measure_batch(self.study, self.reader, self.prompter, self.arms, trials, self.sizes.rows)
-            )
+            return list(measure_batch(self.study, self.reader, self.prompter, self.arms, trials, self.sizes.rows))
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
-                error
-            ):
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
                 return None
             raise
 
     def _shrink(self, failed: int) -> None:
         if (failed, self.sizes.rows) == (1, 1) and self.reader.call_tokens <= _FEWEST_CALL_TOKENS:
-            raise VestigeError(
-                "out of memory with one item at a time. Try a shorter distance, or --device-map auto"
-            )
+            raise VestigeError("out of memory with one item at a time. Try a shorter distance, or --device-map auto")
         self.sizes = Sizes(failed, min(self.sizes.rows, failed * len(self.arms))).halved()
         self.reader.call_tokens = max(_FEWEST_CALL_TOKENS, self.reader.call_tokens // 2)
         gc.collect()

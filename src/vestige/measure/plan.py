@@ -46,9 +46,13 @@ def _tokens(study: Study, trial: Trial) -> int:
         "search": 2 * (question + BEAMS * CODE_LENGTH) * (trial.item.kind == "code"),
     }
     each_arm = question + sum(costs.get(probe, 0) for probe in probes)
-    facts = sum(len(fact.tokens) + written for fact in trial.retained for d in study.all_distances if fact.from_distance <= d)
+    facts = sum(
+        len(fact.tokens) + written for fact in trial.retained for d in study.all_distances if fact.from_distance <= d
+    )
     streams = 1 + sum(arm.startswith("mask") or arm == "unwritten" for arm in arms)
-    replayed = sum(trial.span.stop + 2 * len(trial.distractor) + 2 * d for d in study.all_distances) * ("replay" in arms)
+    replayed = sum(trial.span.stop + 2 * len(trial.distractor) + 2 * d for d in study.all_distances) * (
+        "replay" in arms
+    )
     context = len(trial.prefix) + tail + readings * (len(trial.span) + streams * tail + replayed)
     return context + len(arms) * (len(study.all_distances) * each_arm + facts)
 
@@ -72,7 +76,11 @@ def make_plan(study: Study, bound: float | None, excess: float | None, power: fl
         n = planning.n_for_power(chance, excess, power, alpha) if excess else planning.n_for_bound(chance, bound, power)
         tokens = sum(_tokens(study, trial) for trial in trials) // len(trials)
         plans.append(PayloadPlan(payload=payload, chance=chance, n=n, tokens_per_item=tokens))
-    goal = f"detect top-1 at {100 * excess:g} points over chance" if excess else f"bound top-1 within {100 * bound:g} points of chance"
+    goal = (
+        f"detect top-1 at {100 * excess:g} points over chance"
+        if excess
+        else f"bound top-1 within {100 * bound:g} points of chance"
+    )
     most = max(plan.n for plan in plans)
     total = most * sum(plan.tokens_per_item for plan in plans)
     return Plan(goal=f"{goal}, {power:.0%} of the time for each payload", payloads=plans, n=most, tokens=total)

@@ -19,6 +19,7 @@ from vestige.report.publish import publish
 from vestige.report.terminal import plain
 from vestige.runs import folder
 from vestige.runs.records import Manifest, Row, Setup
+from vestige.study.arm_names import is_function
 from vestige.study.materials import Materials
 from vestige.study.registration import Registration, protocol
 from vestige.study.study import Study
@@ -39,8 +40,12 @@ class Source(Protocol):
 class Result:
     summary: Summary
     folder: Path
-    passed: bool
-    """False if the run is invalid, or `require` was given and is not met."""
+    unmet: str | None
+    """Why `require` is not met, if it was given and is not."""
+
+    @property
+    def passed(self) -> bool:
+        return self.unmet is None and self.verdict != "invalid"
 
     @property
     def verdict(self) -> str:
@@ -59,12 +64,33 @@ def _default_folder(manifest: Manifest) -> Path:
     name = re.sub(r"[^\w.]+", "-", f"{Path(manifest.model).name}-{manifest.redaction}").strip("-.")[:80]
     name = f"{name}-{digest(folder.identity(manifest))[:8]}"
     paths = (RUNS / (name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(path for path in paths if not _is_finished(path))
+    return next(path for path in paths if not folder.is_finished(path))
 
 
-def _is_finished(path: Path) -> bool:
-    summary = path / folder.SUMMARY
-    return summary.exists() and '"verdict": "partial"' not in summary.read_text(encoding="utf-8")
+def _measures_alike(old: Row, new: Row | None, tolerance: float) -> bool:
+    if new is None:
+        return False
+    if old.twins is None or new.twins is None:
+        scores = zip(old.logprobs or (), new.logprobs or (), strict=True)
+        return all(abs((a or 0) - (b or 0)) <= tolerance for a, b in scores)
+    return all(difference.identical == new.twins[name].identical for name, difference in old.twins.items())
+
+
+def _require_unchanged(path: Path, source: Source, items: list[Item], rows: list[Row]) -> None:
+    """A hash covers a user's redaction, but not what it imports or reads. So one item is measured again."""
+    own = [row for row in rows if row.item == rows[0].item and is_function(row.arm)]
+    # One that is not deterministic cannot be checked this way, and cannot be `erased` either.
+    if not own or any(not row.twins["repeat"].identical for row in own if row.twins):
+        return
+    again = source.rows([item for item in items if item.id == rows[0].item])
+    found = {(row.distance, row.arm, row.probe): row for some in again for row in some}
+    # A candidate's score is a sum over some 20 tokens.
+    tolerance = 20 * source.setup.tolerance
+    for row in own:
+        if not _measures_alike(row, found.get((row.distance, row.arm, row.probe)), tolerance):
+            raise VestigeError(
+                f"{path} holds another run: {row.arm} no longer gives the same rows. Choose another folder"
+            )
 
 
 def _measure(path: Path, source: Source, todo: list[Item], total: int, console: Console) -> None:
@@ -78,6 +104,8 @@ def _measure(path: Path, source: Source, todo: list[Item], total: int, console: 
             progress.update(task, completed=done)
             if not console.is_terminal:
                 console.print(f"{done}/{total} items")
+    if done < total:
+        raise VestigeError(f"none of the chosen probes applies to {total - done} of the items")
 
 
 def run(
@@ -96,24 +124,20 @@ def run(
     try:
         path.mkdir(parents=True, exist_ok=True)
         with folder.locked(path):
-            done = folder.begin(path, manifest, materials.items)
-            if done:
-                console.print(
-                    plain(
-                        f"{path} already holds {len(done)} of {manifest.items} items; those are not measured again."
-                    )
-                )
-            _measure(
-                path,
-                source,
-                [item for item in materials.items if item.id not in done],
-                manifest.items,
-                console,
-            )
+            manifest, rows = folder.take_up(path, manifest)
+            _require_unchanged(path, source, materials.items, rows)
+            folder.begin(path, manifest, materials.items, rows)
+            if done := {row.item for row in rows}:
+                console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
+            todo = [item for item in materials.items if item.id not in done]
+            _measure(path, source, todo, manifest.items, console)
             summary = publish(path)
     except OSError as error:
         raise VestigeError(
             f"cannot write to {path}: {error.strerror or error}. The same command resumes the run"
         ) from error
-    met = study.require is None or summary.meets(study.require, retained=study.retained)
-    return Result(summary, path, met and summary.verdict != "invalid")
+    unmet = None
+    if study.require and not summary.meets(study.require, retained=study.retained):
+        only_facts = summary.meets(study.require, retained=False)
+        unmet = "the retained facts were damaged or not measured" if only_facts else f"the verdict is {summary.verdict}"
+    return Result(summary, path, unmet)

@@ -43,9 +43,7 @@ def choose_sizes(host: Host, study: Study, arms: dict[str, Arm], trials: list[Tr
     has_tail = distance > 0 or any(trial.distractor for trial in trials)
     readings = 4 if "twin" in study.probes else 1 + bool({"reader", "membership"} & {*study.probes})
     held = 1 + readings * (1 + sum(has_tail or arm.copies for arm in arms.values()))
-    asked = max(
-        len(arms) * (1 + any(trial.question.lead for trial in trials)), 4 * BEAMS * ("search" in study.probes)
-    )
+    asked = max(len(arms) * (1 + any(trial.question.lead for trial in trials)), 4 * BEAMS * ("search" in study.probes))
     kv = layout.token_bytes * max(trial.length(distance, study.max_new_tokens) for trial in trials)
     item = (held + asked) * layout.linear_bytes + (held + 2 * asked) * kv
     if host.device.type == "cuda":

@@ -70,7 +70,9 @@ class RaySource:
         except (self.ray.exceptions.RayActorError, self.ray.exceptions.OutOfMemoryError) as error:
             self.deaths += 1
             if self.deaths > _DEATHS_A_WORKER * self.count:
-                raise VestigeError(f"Ray workers keep dying. The same command resumes the run. Last: {error}") from error
+                raise VestigeError(
+                    f"Ray workers keep dying. The same command resumes the run. Last: {error}"
+                ) from error
             self.starting.update([self._start()])
             return None
         if isinstance(result, VestigeError):
@@ -128,13 +130,22 @@ def ray_source(study: Study, materials: Materials) -> Iterator[RaySource]:
     import ray
 
     ours = not ray.is_initialized()
-    local = {"include_dashboard": False, "object_store_memory": 2**28, "num_cpus": max(os.cpu_count() or 1, study.workers or 1)}
+    local = {
+        "include_dashboard": False,
+        "object_store_memory": 2**28,
+        "num_cpus": max(os.cpu_count() or 1, study.workers or 1),
+    }
     try:
         # With the dashboard and usage stats both off, Ray still starts a process that asks the cloud metadata
         # addresses which provider it is on. Nothing here needs that process.
         with patch("ray._private.node.Node.start_api_server", create=True):
             if ours:
-                ray.init(study.ray or "local", logging_level="error", log_to_driver=False, **({} if study.ray else local))
+                ray.init(
+                    study.ray or "local",
+                    logging_level="error",
+                    log_to_driver=False,
+                    **({} if study.ray else local),
+                )
     except (ConnectionError, ValueError) as error:
         raise VestigeError(f"cannot start or reach Ray: {error}") from error
     try:

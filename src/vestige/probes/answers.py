@@ -14,9 +14,7 @@ from vestige.runs.records import Row, Score
 def _write(panel: Panel, asked: Asked, limit: int) -> list[tuple[str, bool]]:
     """Spoils `asked`."""
     tokenizer = panel.prompter.tokenizer
-    answers, sound = greedy(
-        panel.reader, asked.state, asked.logits, limit, panel.reader.host.stop_tokens(tokenizer)
-    )
+    answers, sound = greedy(panel.reader, asked.state, asked.logits, limit, panel.reader.host.stop_tokens(tokenizer))
     return [(tokenizer.decode(answer), is_sound) for answer, is_sound in zip(answers, sound, strict=True)]
 
 
@@ -37,11 +35,7 @@ def has_first_tokens(trial: Trial) -> bool:
 
 def main_question(panel: Panel, probes: Collection[str], limit: int) -> Iterator[Row]:
     """The probes that fork from one reading of the question."""
-    asked = (
-        panel.ask(lambda trial: trial.question.tokens)
-        if {"direct", "rank", "first-token"} & {*probes}
-        else None
-    )
+    asked = panel.ask(lambda trial: trial.question.tokens) if {"direct", "rank", "first-token"} & {*probes} else None
     if asked is None:
         return
     if "rank" in probes:
@@ -49,9 +43,7 @@ def main_question(panel: Panel, probes: Collection[str], limit: int) -> Iterator
             yield panel.row(entry, "rank", logprobs=scores)
     if "first-token" in probes:
         firsts = [[tokens[:1] for tokens in trial.bare] or [[0]] for _, trial in asked.entries]
-        for entry, found in zip(
-            asked.entries, score(panel.reader, asked.state, asked.logits, firsts), strict=True
-        ):
+        for entry, found in zip(asked.entries, score(panel.reader, asked.state, asked.logits, firsts), strict=True):
             if has_first_tokens(entry[1]):
                 yield panel.row(entry, "first-token", logprobs=finite(found))
     if "direct" in probes:
@@ -88,17 +80,11 @@ def symbols(panel: Panel) -> Iterator[Row]:
 
     def nth(index: int) -> Iterator[tuple[tuple[str, Trial], list[float]]]:
         def question(trial: Trial) -> list[int] | None:
-            return (
-                trial.symbols[index].tokens + trial.symbols[index].lead
-                if index < len(trial.symbols)
-                else None
-            )
+            return trial.symbols[index].tokens + trial.symbols[index].lead if index < len(trial.symbols) else None
 
         if asked := panel.ask(question):
             options = [trial.symbols[index].options for _, trial in asked.entries]
-            yield from zip(
-                asked.entries, score(panel.reader, asked.state, asked.logits, options), strict=True
-            )
+            yield from zip(asked.entries, score(panel.reader, asked.state, asked.logits, options), strict=True)
 
     scored: dict[tuple[str, str], list[list[Score]]] = defaultdict(list)
     for index in range(max(len(trial.symbols) for trial in panel.trials)):

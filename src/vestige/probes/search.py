@@ -20,14 +20,10 @@ def search(panel: Panel, arm: str, deleted: State) -> Iterator[Row]:
     # SentencePiece puts a word mark before a lone character, but not after a line end.
     alphabet = [prompter.plain(f"\n{character}")[-1] for character in CODE_ALPHABET]
     if len(set(alphabet)) < len(CODE_ALPHABET):
-        raise VestigeError(
-            "the search probe needs a token for each capital and digit, and this tokenizer has none"
-        )
+        raise VestigeError("the search probe needs a token for each capital and digit, and this tokenizer has none")
     pair = replace(panel, arms={"arm": panel.arms[arm], "deleted": deleted})
     asked = pair.ask(
-        lambda trial: (
-            trial.question.tokens + prompter.plain(trial.item.lead) if trial.item.kind == "code" else None
-        )
+        lambda trial: trial.question.tokens + prompter.plain(trial.item.lead) if trial.item.kind == "code" else None
     )
     if asked is None:
         return
@@ -46,7 +42,5 @@ def search(panel: Panel, arm: str, deleted: State) -> Iterator[Row]:
             state = state.take(torch.cat([rows, rows + width * count]).tolist())
             tokens = [[alphabet[character]] for character in characters.flatten().tolist()]
             state, logits = reader.ask(state, tokens * 2, consume=True)
-    for trial, path, sound in zip(
-        trials, paths[:, 0].tolist(), totals.isfinite().all(1).tolist(), strict=True
-    ):
+    for trial, path, sound in zip(trials, paths[:, 0].tolist(), totals.isfinite().all(1).tolist(), strict=True):
         yield panel.row((arm, trial), "search", text="".join(CODE_ALPHABET[at] for at in path), finite=sound)

@@ -6,9 +6,7 @@ import zlib
 from pathlib import Path
 
 from vestige import limits
-from vestige.analysis.summary import Summary
 from vestige.errors import VestigeError
-from vestige.files import parse
 from vestige.runs import folder
 
 CHECKSUMS = "SHA256SUMS"
@@ -24,9 +22,9 @@ def make_bundle(run: Path, target: Path) -> str:
     folder.read_manifest(run)
     if target.exists() and not zipfile.is_zipfile(target):
         raise VestigeError(f"{target} exists and is not a zip")
-    draft, summary = target.with_name(f".{target.name}.tmp"), run / folder.SUMMARY
+    draft = target.with_name(f".{target.name}.tmp")
     with folder.locked(run):
-        if not summary.exists() or parse(Summary, summary.read_bytes(), summary).verdict == "partial":
+        if not folder.is_finished(run):
             raise VestigeError(f"{run} is not finished: run its audit command again")
         try:
             with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
@@ -52,7 +50,9 @@ def unpack(bundle: Path, into: Path) -> None:
             if sum(entry.file_size for entry in archive.infolist()) > limits.BUNDLE_BYTES:
                 raise VestigeError(f"{bundle}: it unpacks to more than the limit of {limits.BUNDLE_BYTES // 2**30} GiB")
             # Python inflates other methods without a bound, whatever size they declare.
-            if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in archive.infolist()):
+            if any(
+                entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in archive.infolist()
+            ):
                 raise VestigeError(f"{bundle}: it is compressed with a method other than deflate")
             archive.extractall(into)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:

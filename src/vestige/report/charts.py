@@ -63,7 +63,8 @@ def _colours(summary: Summary) -> dict[str, str]:
 def _rate_and_score(title: str, x_label: str, curves: Curves, *, steps: bool) -> Iterator[Chart]:
     """The graded score goes on showing a leak that is too weak to change the top pick."""
     probe = leading_probe(cell for *_, cells in curves for _, cell in cells)
-    rates, scores, chance = [], [], {}
+    rates, scores = [], []
+    chance: dict[float, float] = {}
     for name, colour, cells in curves:
         results = [(x, cell.probes[probe]) for x, cell in cells if probe in cell.probes]
         rates.append(Series(name, colour, [Point(x, r.rate, r.valid, r.post_data) for x, r in results]))
@@ -98,24 +99,16 @@ def dose(summary: Summary) -> Iterator[Chart]:
     for payload, at, doses in by_place(summary.dose):
         curves: Curves = []
         for choice, name, colour in choices:
-            found = [
-                (one.masked, summary.cell(payload, at, one.arm)) for one in doses if one.choice == choice
-            ]
+            found = [(one.masked, summary.cell(payload, at, one.arm)) for one in doses if one.choice == choice]
             curves += [(name, colour, [(masked, cell) for masked, cell in found if cell])] if found else []
-        yield from _rate_and_score(
-            f"{payload}, distance {at}", "attention layers masked", curves, steps=False
-        )
+        yield from _rate_and_score(f"{payload}, distance {at}", "attention layers masked", curves, steps=False)
 
 
 def ladder(summary: Summary) -> Iterator[Chart]:
     for at in sorted({rung.distance for rung in summary.ladder}):
         points: dict[str, list[Point]] = {arm: [] for arm in _colours(summary)}
         for rung in summary.ladder:
-            if (
-                rung.distance == at
-                and rung.arm in points
-                and (cell := summary.cell(rung.payload, at, rung.arm))
-            ):
+            if rung.distance == at and rung.arm in points and (cell := summary.cell(rung.payload, at, rung.arm)):
                 bits = Estimate(mean=rung.bits_recovered, low=rung.bits_at_least, high=rung.bits_recovered)
                 result = cell.probes["symbols"]
                 points[rung.arm].append(Point(rung.bits_planted, bits, result.valid, result.post_data))
@@ -140,9 +133,7 @@ def calibration(summary: Summary) -> Iterator[Chart]:
             probe, points = "rank" if curve.probe == "graded" else curve.probe, []
             for alpha, power in curve.power:
                 result = cells[alpha].probes[probe]
-                points.append(
-                    Point(alpha, Estimate(mean=power, low=power, high=power), result.valid, result.post_data)
-                )
+                points.append(Point(alpha, Estimate(mean=power, low=power, high=power), result.valid, result.post_data))
             series.append(Series(curve.probe, colours[curve.probe], points))
         wanted = [(alpha, WANTED_POWER) for alpha in sorted({a for curve in curves for a, _ in curve.power})]
         title, guide_name = f"{payload}, distance {at}", f"{WANTED_POWER:.0%} power"

@@ -53,9 +53,7 @@ def gate_table(gates: list[Gate]) -> Table:
 
 
 def _hits(summary: Summary, cell: Cell, probe: str) -> str:
-    own, top, base = (
-        summary.cell(cell.payload, cell.distance, arm) for arm in (cell.arm, "visible", "deleted")
-    )
+    own, top, base = (summary.cell(cell.payload, cell.distance, arm) for arm in (cell.arm, "visible", "deleted"))
     counts = [one.probes[probe].hits if one and probe in one.probes else "-" for one in (own, top, base)]
     return "-" if counts[0] == "-" else "{} ({}/{})".format(*counts)
 
@@ -94,7 +92,10 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
         for use in server.reuse:
             reused = "an unknown number" if use.reused_tokens is None else f"{use.reused_tokens:.0f}"
             taken = f"path exercised in {use.exercised} of {use.probes} probes"
-            yield "Reused", f"{use.payload} at {use.distance}: {reused} of {use.prompt_tokens:.0f} tokens; {taken}."
+            yield (
+                "Reused",
+                f"{use.payload} at {use.distance}: {reused} of {use.prompt_tokens:.0f} tokens; {taken}.",
+            )
     if places := residue_places(cell for cell in summary.cells if cell.arm == summary.redaction):
         yield "Residue", "; ".join(places) + "."
     if summary.gates and all(gate.passed for gate in summary.gates):
@@ -116,9 +117,7 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
 def show(console: Console, summary: Summary, report: object) -> None:
     console.print(Text.assemble(verdict_text(summary.verdict.upper()), "  ", plain(summary.sentence)))
     console.print("", _evidence(summary), sep="\n")
-    console.print(
-        plain("In brackets: hits with the span visible / never there. nats: gain over never there.\n", "dim")
-    )
+    console.print(plain("In brackets: hits with the span visible / never there. nats: gain over never there.\n", "dim"))
     if not all(gate.passed for gate in summary.gates):
         console.print(gate_table(summary.gates), "")
     lines = Table.grid(padding=(0, 2))
@@ -132,7 +131,14 @@ def show(console: Console, summary: Summary, report: object) -> None:
 
 def show_comparison(console: Console, comparison: Comparison) -> None:
     runs = (
-        (number, run.name, run.model, run.redaction, ",".join(map(str, run.seeds)), run.verdict + " post-data" * run.post_data)
+        (
+            number,
+            run.name,
+            run.model,
+            run.redaction,
+            ",".join(map(str, run.seeds)),
+            run.verdict + " post-data" * run.post_data,
+        )
         for number, run in enumerate(comparison.runs, 1)
     )
     console.print(table(("#", "run", "model", "redaction", "seeds", "verdict"), runs), "")
@@ -140,7 +146,9 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     def row(line: Line) -> list[object]:
         cell, pair = line.cell, line.against_first
         counts = ["-" if count is None else count for count in (cell.exact, cell.top1)]
-        against = f"+{pair.only_here} -{pair.only_first} of {pair.n}, p {pair.p:.1g}" if pair else "unpaired" * bool(line.run)
+        against = (
+            f"+{pair.only_here} -{pair.only_first} of {pair.n}, p {pair.p:.1g}" if pair else "unpaired" * bool(line.run)
+        )
         verdict = verdict_text(cell.verdict).append(" post-data" * cell.post_data)
         return [cell.payload, cell.distance, line.run + 1, cell.n, *counts, verdict, against]
 

@@ -2,22 +2,25 @@
 
 import json
 import math
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vestige import __version__
 from vestige.analysis.analyse import analyse
 from vestige.analysis.summary import Summary
 from vestige.files import digest, parse
+from vestige.report import html
 from vestige.report.bundle import CHECKSUMS, sha256, unpack
+from vestige.report.publish import writer
 from vestige.runs import folder
+from vestige.runs.folder import Run
 from vestige.study.materials import item_hashes
 from vestige.study.registration import protocol
 
-_PROSE = ("sentence", "advice", "notes", "reason")
-"""Compared only by the release that wrote them: another may word them differently."""
+_WORDING = ("sentence", "advice", "notes", "reason", "written_by")
+"""Compared only by the code that wrote them: another release may word them differently."""
 
 
 def _differences(stored: Any, found: Any, where: str, ignored: tuple[str, ...]) -> Iterator[str]:
@@ -37,38 +40,62 @@ def _differences(stored: Any, found: Any, where: str, ignored: tuple[str, ...]) 
 
 def _checksum_faults(path: Path) -> Iterator[str]:
     lines = (path / CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
-    yield from (f"{name}: its checksum differs" for name in folder.FILES if f"{sha256(path / name)}  {name}" not in lines)
+    yield from (
+        f"{name}: its checksum differs" for name in folder.FILES if f"{sha256(path / name)}  {name}" not in lines
+    )
 
 
-def _faults(path: Path) -> Iterator[str]:
+def _record_faults(path: Path, run: Run) -> Iterator[str]:
     if (path / CHECKSUMS).exists():
         yield from _checksum_faults(path)
-    run = folder.read_run(path)
     manifest, registration = run.manifest, run.manifest.registration
     if manifest.hashes.get("study") != digest(protocol(manifest.study)):
         yield f"{folder.MANIFEST}: the study or its rules do not match their hash"
     if registration and registration.sha256 != registration.expected_sha256():
         yield f"{folder.MANIFEST}: the registration does not match its hash"
-    recorded, found = {name: value for name, value in manifest.hashes.items() if name.startswith("items/")}, item_hashes(run.items)
+    recorded, found = (
+        {name: value for name, value in manifest.hashes.items() if name.startswith("items/")},
+        item_hashes(run.items),
+    )
     if recorded != found:
         yield f"{folder.ITEMS}: the items do not match their hash"
     items = {item.id: item for item in run.items}
     for row in run.rows:
         item = items.get(row.item)
-        if not item or (row.payload, row.secret, row.drawn, row.kind) != (item.payload, item.secret, item.drawn, item.kind):
+        if not item or (row.payload, row.secret, row.drawn, row.kind) != (
+            item.payload,
+            item.secret,
+            item.drawn,
+            item.kind,
+        ):
             yield f"{folder.ROWS}: the {row.probe} row of {row.item} in {row.arm} does not match its item"
-    text = (path / folder.SUMMARY).read_bytes()
-    stored, summary = parse(Summary, text, path / folder.SUMMARY), analyse(manifest, run.rows)
+
+
+def _without_plots(page: str) -> str:
+    """Plots differ between matplotlib's releases."""
+    return re.sub(r"<svg.*?</svg>", "", page, flags=re.DOTALL)
+
+
+def _verify_folder(path: Path) -> tuple[list[str], bool]:
+    run, text = folder.read_run(path), (path / folder.SUMMARY).read_bytes()
+    stored, summary = parse(Summary, text, path / folder.SUMMARY), analyse(run.manifest, run.rows)
+    summary.written_by = writer()
+    faults, same_writer = list(_record_faults(path, run)), stored.written_by == summary.written_by
     if stored.verdict == "partial":
-        yield f"{folder.SUMMARY}: the run is not finished"
-    ignored = () if manifest.versions.get("vestige") == __version__ else _PROSE
-    yield from _differences(json.loads(text), summary.model_dump(mode="json"), "summary", ignored)
+        faults.append(f"{folder.SUMMARY}: the run is not finished")
+    # An older summary lacks the fields that were added since.
+    claimed = stored.model_dump(mode="json") if same_writer else json.loads(text)
+    faults += _differences(claimed, summary.model_dump(mode="json"), "summary", () if same_writer else _WORDING)
+    page = (path / folder.REPORT).read_text(encoding="utf-8", errors="replace")
+    if same_writer and _without_plots(page) != _without_plots(html.render(summary, run.manifest)):
+        faults.append(f"{folder.REPORT}: it is not the page that the rows give")
+    return faults, same_writer
 
 
-def verify_path(path: Path) -> list[str]:
-    """What differs; nothing if all holds."""
+def verify_path(path: Path) -> tuple[list[str], bool]:
+    """What differs, and whether the wording and the report could be checked too."""
     if path.is_dir():
-        return list(_faults(path))
+        return _verify_folder(path)
     with tempfile.TemporaryDirectory() as scratch:
         unpack(path, Path(scratch))
-        return list(_faults(Path(scratch)))
+        return _verify_folder(Path(scratch))

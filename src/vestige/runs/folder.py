@@ -38,12 +38,14 @@ class Run:
     """Those of items that were finished."""
 
 
+class _Ending(BaseModel):
+    verdict: str
+
+
 def _lines(schema: type[Record], path: Path) -> list[Record]:
     with path.open("rb") as file:
         # A last line with no line end was torn by a kill or a full disk.
-        whole = (
-            (number, line) for number, line in enumerate(file, 1) if line.endswith(b"\n") and line.strip()
-        )
+        whole = ((number, line) for number, line in enumerate(file, 1) if line.endswith(b"\n") and line.strip())
         return [parse(schema, line, f"{path}, line {number}") for number, line in whole]
 
 
@@ -111,28 +113,30 @@ def require_usable(path: Path) -> None:
             raise VestigeError(f"{path} holds files but no run: choose an empty or new folder")
 
 
-def begin(path: Path, manifest: Manifest, items: list[Item]) -> set[str]:
-    """Start a run in the locked folder, or take up the one there. Returns the items that are done."""
-    rows: list[Row] = []
-    if (path / MANIFEST).exists():
-        old = read_run(path)
-        if changed := differences(old.manifest, manifest):
-            raise VestigeError(
-                f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder"
-            )
-        rows = old.rows
-        # A gate that failed in any sitting taints the run, and a registration cannot come after the data.
-        failed = [gate for gate in old.manifest.gates if not gate.passed]
-        gates = (
-            old.manifest.gates if failed or all(gate.passed for gate in manifest.gates) else manifest.gates
-        )
-        manifest = old.manifest.model_copy(update={"gates": gates})
+def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
+    """The manifest to go on with, and the rows that the locked folder holds. One with no rows is free to use."""
+    if not (path / MANIFEST).exists() or not (old := read_run(path)).rows:
+        return manifest, []
+    if changed := differences(old.manifest, manifest):
+        raise VestigeError(f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder")
+    # A gate that failed in any sitting taints the run. All else stays: a registration cannot follow the data.
+    gates = old.manifest.gates if all(gate.passed for gate in manifest.gates) else manifest.gates
+    return old.manifest.model_copy(update={"gates": gates}), old.rows
+
+
+def begin(path: Path, manifest: Manifest, items: list[Item], rows: list[Row]) -> None:
+    """Write the folder as it stands before any new row, without what a kill may have torn."""
     for derived in (SUMMARY, REPORT):
         (path / derived).unlink(missing_ok=True)
     write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1))
     write_atomically(path / ITEMS, _dump(items))
     write_atomically(path / ROWS, _dump(rows))
-    return {row.item for row in rows}
+
+
+def is_finished(path: Path) -> bool:
+    return (path / SUMMARY).exists() and parse(
+        _Ending, (path / SUMMARY).read_bytes(), path / SUMMARY
+    ).verdict != "partial"
 
 
 def append(path: Path, rows: list[Row]) -> None:

@@ -33,12 +33,7 @@ def _items(study: Study) -> list[Item]:
     if len(seeds) * (len(own) or len(study.payloads) * (study.n or 0)) > limits.ITEMS:
         raise VestigeError(f"more than the limit of {limits.ITEMS:,} items in all")
     if not own:
-        return [
-            item
-            for seed in seeds
-            for payload in study.payloads
-            for item in generate(payload, study.n or 0, seed)
-        ]
+        return [item for seed in seeds for payload in study.payloads for item in generate(payload, study.n or 0, seed)]
     if len(seeds) == 1:
         return [item.draw(seeds[0]) for item in own]
     if any(item.secret is not None for item in own):
@@ -85,7 +80,7 @@ def gather(study: Study, callables: frozenset[str] = frozenset()) -> Materials:
         raise VestigeError(f"leave_out names no item. An id looks like {items[0].id!r}")
     hashes, filler = item_hashes(items), None
     if study.filler:
-        filler = read_text(study.filler).strip()
+        filler = " ".join(read_text(study.filler).split())
         if not filler:
             raise VestigeError(f"{study.filler}: holds no text")
         # Labels and symbols are everyday words; naming one says nothing about the draw.
@@ -96,8 +91,5 @@ def gather(study: Study, callables: frozenset[str] = frozenset()) -> Materials:
     functions = {name for name in (study.redaction, *study.arms) if arm_names.is_function(name)} - callables
     if len({arm_names.row_name(name) for name in functions}) < len(functions):
         raise VestigeError("two redactions have the same file name and function name: rename one")
-    hashes |= {
-        f"source/{arm_names.row_name(name)}": digest(read_text(source_file(name)))
-        for name in sorted(functions)
-    }
+    hashes |= {f"source/{arm_names.row_name(name)}": digest(read_text(source_file(name))) for name in sorted(functions)}
     return Materials(items, filler, hashes)

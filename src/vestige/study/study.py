@@ -108,9 +108,7 @@ class Study(BaseModel):
     gates_in_float32: bool = False
     rules: Rules | None = None
     leave_out: Annotated[tuple[str, ...], _listed()] = ()
-    require: (
-        Annotated[Literal["erased", "bounded"], BeforeValidator(lambda name: str(name).lower())] | None
-    ) = None
+    require: Annotated[Literal["erased", "bounded"], BeforeValidator(lambda name: str(name).lower())] | None = None
     retained: bool = True
     trust_remote_code: bool = False
     out: Path | None = None
@@ -167,7 +165,8 @@ def _from_file(path: Path) -> dict[str, Any]:
         elif key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
             settings[key] = str((path.parent / value).resolve())
         elif key in ("redaction", "arms"):
-            settings[key] = [beside(name) for name in value] if isinstance(value, list) else beside(value)
+            names = value.split(",") if key == "arms" and isinstance(value, str) else value
+            settings[key] = [beside(name) for name in names if name] if isinstance(names, list) else beside(value)
     return settings
 
 
