@@ -77,9 +77,7 @@ def test_the_export_matches_transformers(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     item = generate("code", 1, 0)[0]
-    tokens = AutoTokenizer.from_pretrained(locate("carrier")).encode(
-        item.prefix + item.span_with(item.secret)
-    )
+    tokens = AutoTokenizer.from_pretrained(locate("carrier")).encode(item.prefix + item.span_with(item.secret))
     with serving(tmp_path, "-c", "512", "-ctk", "f32", "-ctv", "f32", "-fa", "off") as url:
         body = {"prompt": tokens, "n_predict": 2, "n_probs": 200, "temperature": 0}
         answer = httpx.post(f"{url}/completion", json=body, trust_env=False, timeout=60).json()

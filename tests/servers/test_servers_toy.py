@@ -112,9 +112,7 @@ def test_a_chat_endpoint_is_probed_by_generation_alone(toy):
     server = toy("someone", "edit")
     result = audit(server, request_fields=['user="app"'])
     assert answers(result) == ("leak", "unknown", "yes")
-    assert {(path, body["user"]) for path, body, _ in server.requests[1:]} == {
-        ("/v1/chat/completions", "app")
-    }
+    assert {(path, body["user"]) for path, body, _ in server.requests[1:]} == {("/v1/chat/completions", "app")}
 
 
 def test_no_prompt_is_sent_twice_even_across_runs_and_retries(toy):

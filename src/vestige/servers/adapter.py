@@ -83,9 +83,7 @@ class Adapter(ABC):
     def require_free_fields(self) -> None:
         own = self.body(Request([0], [0], scored=(0,), endless=True), Route("", None, first=False))
         if taken := sorted(self.fields.keys() & {*own, *self.reserved}):
-            raise VestigeError(
-                f"the request field {taken[0]!r} is one that the audit must control: leave it out"
-            )
+            raise VestigeError(f"the request field {taken[0]!r} is one that the audit must control: leave it out")
 
     def complete(self, request: Request, route: Route, **extra: Any) -> Reply:
         reply = self._send(self.fields | self.body(request, route) | extra)
@@ -95,7 +93,5 @@ class Adapter(ABC):
         if self.takes_tokens and (reply.reused or 0) > sent:
             raise VestigeError(f"{where} claims to have reused {reply.reused} tokens of a prompt of {sent}")
         if not all(math.isfinite(reply.scores.get(token, math.nan)) for token in request.scored):
-            raise VestigeError(
-                f"{where} did not score the tokens asked for. --probes direct,indirect needs no scores"
-            )
+            raise VestigeError(f"{where} did not score the tokens asked for. --probes direct,indirect needs no scores")
         return reply

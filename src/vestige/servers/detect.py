@@ -12,7 +12,7 @@ from vestige.servers.sglang import Sglang
 from vestige.study.study import Study
 
 _BY_OWNER: dict[str, type[Adapter]] = {"llamacpp": Llama, "vllm": Vllm, "sglang": Sglang}
-_BY_KIND = {adapter.kind: adapter for adapter in (*_BY_OWNER.values(), Chat)}
+_BY_KIND: dict[str, type[Adapter]] = {Chat.kind: Chat} | {one.kind: one for one in _BY_OWNER.values()}
 
 
 class _Model(BaseModel):
@@ -44,8 +44,6 @@ def connect(client: Client, study: Study, prompter: Prompter, sample: str) -> Ad
     adapter = kind(client, model.id, study.request_fields, prompter)
     adapter.context = adapter.context or model.max_model_len
     adapter.require_free_fields()
-    if adapter.takes_tokens and adapter.tokenize(sample) != prompter.tokenizer.encode(
-        sample, add_special_tokens=False
-    ):
+    if adapter.takes_tokens and adapter.tokenize(sample) != prompter.tokenizer.encode(sample, add_special_tokens=False):
         raise VestigeError(f"the server has another tokenizer than the one given. It serves {model.id!r}")
     return adapter

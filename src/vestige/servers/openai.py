@@ -23,9 +23,7 @@ class _Usage(BaseModel):
     prompt_tokens_details: _Details | None = None
 
     def reply(self, text: str, scores: dict[int, float]) -> Reply:
-        return Reply(
-            text, self.prompt_tokens, (self.prompt_tokens_details or _Details()).cached_tokens, scores
-        )
+        return Reply(text, self.prompt_tokens, (self.prompt_tokens_details or _Details()).cached_tokens, scores)
 
 
 class _Logprobs(BaseModel):
@@ -66,9 +64,7 @@ class Vllm(Adapter):
         choice = found.choices[0]
         top = choice.logprobs.top_logprobs[0] if choice.logprobs else {}
         names = {token: f"token_id:{token}" for token in body.get("logprob_token_ids", ())}
-        return found.usage.reply(
-            choice.text, {token: top[name] for token, name in names.items() if name in top}
-        )
+        return found.usage.reply(choice.text, {token: top[name] for token, name in names.items() if name in top})
 
     def flush(self) -> None:
         if not self.client.ask(_Reset, "/reset_prefix_cache", {}).success:
@@ -120,9 +116,7 @@ class Chat(Adapter):
     def _send(self, body: dict[str, Any]) -> Reply:
         found = self.client.ask(_Chat, self.path, body)
         message = found.choices[0].message
-        parts = [
-            one for one in (message.reasoning_content, message.reasoning, message.content) if one is not None
-        ]
+        parts = [one for one in (message.reasoning_content, message.reasoning, message.content) if one is not None]
         if not parts and body["max_tokens"] > 1:
             raise VestigeError(f"{self.client.url}{self.path} answered with no text")
         return (found.usage or _Usage()).reply("\n".join(parts), {})

@@ -45,9 +45,7 @@ class Prober:
     def _passage(self) -> Passage:
         opening, unrelated = (scenarios.fresh_opening(self.adapter, self.study.opening) for _ in range(2))
         head, prefix = self.trial.prefix[: self.head], self.trial.prefix[self.head :]
-        return Passage(
-            head, opening, prefix, self.trial.spans["planted"], self.trial.tail(self.distance), unrelated
-        )
+        return Passage(head, opening, prefix, self.trial.spans["planted"], self.trial.tail(self.distance), unrelated)
 
     def _play(self, probe: Probe) -> Played:
         # A retry starts again under a new opening, or the cache could answer for the failed attempt.
@@ -93,29 +91,20 @@ class Prober:
         question, passage = self.trial.question, self._passage()
         start, ways = next(_forks(question.options, self.adapter.prompter.plain(".")[-1]))
         scored = tuple(ways)
-        probes: list[Probe] = [
-            lambda context: Request(context, question.tokens + question.lead + start, 1, scored)
-        ]
+        probes: list[Probe] = [lambda context: Request(context, question.tokens + question.lead + start, 1, scored)]
         if self._sends_one_token:
             probes.append(lambda context: Request(context[:1], [], 1, scored))
         same = passage.overlap(question.tokens)
         scrambled = passage.span[:same] + self.trial.spans["scrambled"][same:]
         passages = {"planted": passage, "scrambled": replace(passage, span=scrambled)}
         played = {
-            name: [
-                _PLAYS[self.arm](Episode(self.adapter), passages.get(name, passage), probe)
-                for probe in probes
-            ]
+            name: [_PLAYS[self.arm](Episode(self.adapter), passages.get(name, passage), probe) for probe in probes]
             for name in ("planted", *random.SystemRandom().sample(("scrambled", "repeat"), 2))
         }
         if self.arm != "visible" and len({found[0][0].reused for found in played.values()}) > 1:
             return None
-        scores = {
-            name: np.array([_shares(reply, scored) for reply, _ in found]) for name, found in played.items()
-        }
-        gaps = {
-            name: float(np.abs(scores[name] - scores["planted"]).max()) for name in ("scrambled", "repeat")
-        }
+        scores = {name: np.array([_shares(reply, scored) for reply, _ in found]) for name, found in played.items()}
+        gaps = {name: float(np.abs(scores[name] - scores["planted"]).max()) for name in ("scrambled", "repeat")}
         twins = {name: Difference(identical=not gap, logits=gap) for name, gap in gaps.items()}
         return self._row("twin", played["planted"], twins=twins)
 

@@ -114,9 +114,7 @@ def neighbour(episode: Episode, passage: Passage, probe: Probe) -> Played:
     adapter, running, enough = episode.adapter, Event(), Event()
     asked = probe(passage.history)
     holder = Request(asked.context, asked.question, asked.new_tokens + _NEIGHBOUR_TOKENS, endless=True)
-    body = adapter.fields | adapter.body(
-        holder, Route(episode.salt, 1 if episode.pinned else None, first=True)
-    )
+    body = adapter.fields | adapter.body(holder, Route(episode.salt, 1 if episode.pinned else None, first=True))
 
     def hold() -> bool:
         """Whether it was still being answered when the probe had ended."""
@@ -185,9 +183,7 @@ def require_possible(name: str, adapter: Adapter) -> None:
     if name == "neighbour" and isinstance(adapter, Llama) and adapter.slots < 2:
         raise VestigeError("the neighbour scenario needs a server with two slots or more")
     if name == "flush" and not adapter.takes_tokens:
-        raise VestigeError(
-            "the flush scenario needs llama-server, vLLM or SGLang: a chat endpoint has no flush"
-        )
+        raise VestigeError("the flush scenario needs llama-server, vLLM or SGLang: a chat endpoint has no flush")
 
 
 def extra_tokens(name: str) -> int:

@@ -49,9 +49,7 @@ class ServerSource:
 
     def _require_fit(self) -> None:
         study, most = self.study, self.adapter.context
-        length = max(
-            trial.length(max(study.distances), study.max_new_tokens) for trial in self.trials.values()
-        )
+        length = max(trial.length(max(study.distances), study.max_new_tokens) for trial in self.trials.values())
         length += study.opening + scenarios.extra_tokens(study.scenario)
         if most and length >= most:
             raise VestigeError(f"an item needs {length:,} tokens, and the server's context holds {most:,}")
