@@ -152,6 +152,8 @@ def test_a_failure_stops_the_run_and_it_resumes(toy, monkeypatch, failure, cause
     assert {row.item for row in read_run(Path("run")).rows} == {"t0"}
     server.intercept = lambda path, body: None
     assert audit(server, 2).summary.cell("custom", 0, "edit").exact == 2
+    with pytest.raises(VestigeError, match="holds a finished run"):
+        audit(server, 2)
     assert {key for _, _, key in server.requests} == {f"Bearer {KEY}"}
     assert not proxy.requests and "/elsewhere" not in {path for path, _, _ in server.requests}
     assert not any(KEY in path.read_text() for path in Path("run").iterdir())

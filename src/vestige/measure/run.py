@@ -125,6 +125,8 @@ def run(
         path.mkdir(parents=True, exist_ok=True)
         with folder.locked(path):
             manifest, rows = folder.take_up(path, manifest)
+            if study.server and folder.is_finished(path):
+                raise VestigeError(f"{path} holds a finished run, and the server may have changed. Choose a new folder")
             _require_unchanged(path, source, materials.items, rows)
             folder.begin(path, manifest, materials.items, rows)
             if done := {row.item for row in rows}:
