@@ -238,6 +238,12 @@ def test_masking_some_layers_equals_a_stock_mask_in_those_layers(family):
     assert (expected - stock.full_forward(model, ids)[-1]).abs().max() > 0.01
 
 
+def test_doses_are_evenly_spaced_and_nested():
+    layout = Host(build("llama", num_hidden_layers=8)).layout
+    arms = [arm for share in (25, 50, 75) for arm in resolve(f"mask:{share}%", layout, list).values()]
+    assert [arm.build.keywords["layers"] for arm in arms] == [[0, 4], [0, 2, 4, 6], [0, 1, 2, 4, 5, 6]]
+
+
 def test_only_jamba_is_fed_a_token_at_a_time():
     assert [family for family in FAMILIES if reader_of(family).host.stepwise] == ["jamba"]
 

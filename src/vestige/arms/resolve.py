@@ -62,6 +62,7 @@ def resolve(name: str, layout: Layout, by_importance: Callable[[], list[int]]) -
         groups = _groups(name, argument, layers)
     else:
         count = _count(name, argument, layers)
-        spaced = [layers[(2 * step + 1) * len(layers) // (2 * count)] for step in range(count)]
+        # From the first layer, so that a quarter, a half and three quarters each contain the one before.
+        spaced = [layers[step * len(layers) // count] for step in range(count)]
         groups = {str(count): spaced if family == "mask" else sorted(by_importance()[:count])}
     return {f"{family}:{label}": Arm(partial(builtin.mask, layers=group)) for label, group in groups.items()}

@@ -1,5 +1,6 @@
 """The summary in a terminal: the verdict, the evidence, where the residue sits, and what to do next."""
 
+import math
 from collections.abc import Iterable
 
 from rich import box
@@ -12,6 +13,7 @@ from vestige.analysis.summary import Cell, Summary
 from vestige.analysis.wording import residue_places
 from vestige.report.text import visible
 from vestige.runs.records import Gate
+from vestige.study.arm_names import CONTROLS
 
 _STYLES = {"leak": "bold red", "erased": "bold green", "invalid": "bold magenta", "bounded": "bold blue"}
 
@@ -52,36 +54,32 @@ def gate_table(gates: list[Gate]) -> Table:
     return table(("gate", "dtype", "result", "error", "limit", "what"), rows)
 
 
-def _hits(summary: Summary, cell: Cell, probe: str) -> str:
-    own, top, base = (summary.cell(cell.payload, cell.distance, arm) for arm in (cell.arm, "visible", "deleted"))
-    counts = [one.probes[probe].hits if one and probe in one.probes else "-" for one in (own, top, base)]
-    return "-" if counts[0] == "-" else "{} ({}/{})".format(*counts)
+def _hits(cells: list[Cell | None], probe: str) -> str:
+    """The first cell's hits, and the others' in brackets."""
+    own, *controls = (str(cell.probes[probe].hits) if cell and probe in cell.probes else "-" for cell in cells)
+    return f"{own} ({'/'.join(controls)})" if controls and own != "-" else own
 
 
 def _evidence(summary: Summary) -> Table:
-    cells = [cell for cell in summary.cells if cell.arm not in ("visible", "deleted")]
-    several = len({cell.arm for cell in cells}) > 1
+    """With one arm the controls stand beside it in brackets. With more they get rows, which keeps lines short."""
+    several = len({cell.arm for cell in summary.cells} - {*CONTROLS}) > 1
 
     def row(cell: Cell) -> list[object]:
         verdict = verdict_text(cell.verdict)
-        verdict.append(f" ≥{cell.bits:.1f}/{cell.bits_ceiling:.3g} bits" if cell.bits else "", "not bold")
+        if cell.bits:  # Rounded down: it is a lower bound.
+            verdict.append(f" ≥{math.floor(10 * cell.bits) / 10}/{cell.bits_ceiling:.3g} bits", "not bold")
         verdict.append(" damaging" if cell.verdict and cell.retention.status == "damaged" else "")
         verdict.append(" post-data" if cell.post_data else "", "italic")
-        graded = f"{cell.graded.score.mean:+.2f}" if cell.graded else "-"
-        hits = [_hits(summary, cell, probe) for probe in ("direct", "rank")]
+        graded = f"{cell.graded.score.mean:+z.2f}" if cell.graded else "-"
+        controls = [] if several else [summary.cell(cell.payload, cell.distance, arm) for arm in CONTROLS]
+        hits = [_hits([cell, *controls], probe) for probe in ("direct", "rank")]
         return [cell.payload, cell.distance, *([cell.arm] if several else []), cell.n, *hits, graded, verdict]
 
-    headers = [
-        "payload",
-        "dist",
-        *(["arm"] if several else []),
-        "N",
-        "written",
-        "ranked 1st",
-        "nats",
-        "verdict",
-    ]
-    return table(headers, map(row, cells))
+    headers = ["payload", "dist", *(["arm"] if several else []), "N", "written", "top-1", "nats", "verdict"]
+    result = table(headers, (row(cell) for cell in summary.cells if several or cell.arm not in CONTROLS))
+    brackets = "" if several else "In brackets: span visible / never there. "
+    result.caption, result.caption_justify = plain(f"{brackets}nats: gain over never there.", "dim"), "left"
+    return result
 
 
 def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
@@ -116,8 +114,7 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
 
 def show(console: Console, summary: Summary, report: object) -> None:
     console.print(Text.assemble(verdict_text(summary.verdict.upper()), "  ", plain(summary.sentence)))
-    console.print("", _evidence(summary), sep="\n")
-    console.print(plain("In brackets: hits with the span visible / never there. nats: gain over never there.\n", "dim"))
+    console.print("", _evidence(summary), "", sep="\n")
     if not all(gate.passed for gate in summary.gates):
         console.print(gate_table(summary.gates), "")
     lines = Table.grid(padding=(0, 2))
