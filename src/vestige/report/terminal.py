@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
@@ -60,7 +60,7 @@ def _hits(cells: list[Cell | None], probe: str) -> str:
     return f"{own} ({'/'.join(controls)})" if controls and own != "-" else own
 
 
-def _evidence(summary: Summary) -> Table:
+def _evidence(summary: Summary) -> Group:
     """With one arm the controls stand beside it in brackets. With more they get rows, which keeps lines short."""
     several = len({cell.arm for cell in summary.cells} - {*CONTROLS}) > 1
 
@@ -68,6 +68,8 @@ def _evidence(summary: Summary) -> Table:
         verdict = verdict_text(cell.verdict)
         if cell.bits:  # Rounded down: it is a lower bound.
             verdict.append(f" ≥{math.floor(10 * cell.bits) / 10}/{cell.bits_ceiling:.3g} bits", "not bold")
+        elif cell.verdict == "leak":
+            verdict.append(f" by {next(name for name, test in cell.tests.items() if test.rejects)}", "not bold")
         verdict.append(" damaging" if cell.verdict and cell.retention.status == "damaged" else "")
         verdict.append(" post-data" if cell.post_data else "", "italic")
         graded = f"{cell.graded.score.mean:+z.2f}" if cell.graded else "-"
@@ -78,8 +80,7 @@ def _evidence(summary: Summary) -> Table:
     headers = ["payload", "dist", *(["arm"] if several else []), "N", "written", "top-1", "nats", "verdict"]
     result = table(headers, (row(cell) for cell in summary.cells if several or cell.arm not in CONTROLS))
     brackets = "" if several else "In brackets: span visible / never there. "
-    result.caption, result.caption_justify = plain(f"{brackets}nats: gain over never there.", "dim"), "left"
-    return result
+    return Group(result, plain(f"{brackets}nats: gain over never there.", "dim"))
 
 
 def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
