@@ -249,3 +249,9 @@ def test_the_reader_and_membership_tests_hold_their_level_and_find_a_signal():
             )
         )
     assert np.mean([one.hits for one in found]) == pytest.approx(np.mean([one.chances[0] for one in found]), abs=0.02)
+
+
+def test_membership_keeps_its_power_when_most_candidates_gain():
+    own, other = (row(0, "evict", "rank", 0, logprobs=[0, *[-9 - at / 10 for at in range(7)]]), [-12, 0, *[-12] * 6])
+    found = outcomes.membership(own, row(0, "evict", "membership", 0, logprobs=other, twin=LABELS[1]))
+    assert (found.hits, found.chances) == (1, (4 / 7,))

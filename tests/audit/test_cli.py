@@ -176,6 +176,12 @@ def test_pickled_weights_are_refused():
     assert done.status == 2 and "safetensors" in done.err
 
 
+def test_a_leak_without_twins_gets_its_bits_and_advice():
+    done = vestige("audit", *SMALL, "--payloads", "bits:8", "--probes", "rank", "--arms", "mask")
+    assert "8.0 of 8 recovered" in done.out and "To erase exactly" in done.out
+    assert next(line for line in done.out.splitlines() if " deleted " in line).split()[-1] == "-"
+
+
 def test_plan_counts_tokens_and_items():
     plan = json.loads(vestige("plan", "--payloads", "label", "--json").out)
     harder = json.loads(vestige("plan", "--payloads", "label", "--bound", 0.05, "--distances", "0,4096", "--json").out)

@@ -38,7 +38,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         items_done=done,
         items=manifest.items,
         retained_ok=bool(audited) and all(cell.retention.status == "kept" for cell in audited),
-        advice=wording.advice(verdict, audited),
+        advice=wording.advice(verdict, audited, manifest),
         notes=wording.notes(cells, len({row.item for row in rows if not row.drawn}), manifest),
         cells=cells,
         gates=manifest.gates,

@@ -93,7 +93,11 @@ def outcome(row: Row) -> Outcome:
 
 
 def membership(own: Row, twin: Row) -> Outcome:
-    """A hit: the secret scores higher where it was planted than in the twin. Any but the twin's could have been."""
-    higher = as_array(own.logprobs) > as_array(twin.logprobs)
+    """A hit: against the twin, the secret gains more than the median candidate. Any but the twin's could have been it.
+
+    Not merely a gain: under a strong leak most candidates can gain, which would leave the test no power.
+    """
+    gains = as_array(own.logprobs) - as_array(twin.logprobs)
+    higher = gains > np.median(gains)
     possible = np.delete(higher, (twin.candidates or []).index(twin.twin or ""))
     return Outcome(int(higher[planted(own)]), (float(possible.mean()),), own.drawn)

@@ -36,7 +36,7 @@ def _null_rule(rules: Rules, cell: Cell) -> Ruling:
         ),
         (
             f"best-decoy margin inside ±{band:g} nats",
-            f"{margin.mean:+.2f} [{margin.low:+.2f}, {margin.high:+.2f}]",
+            f"{margin.mean:+z.2f} [{margin.low:+z.2f}, {margin.high:+z.2f}]",
             -band <= margin.low and margin.high <= band,
         ),
     )
@@ -65,7 +65,7 @@ def _label_rule(rules: Rules, cell: Cell, visible: Cell, deleted: Cell) -> Rulin
         ),
         (
             f"gain's lower bound at least {rules.label_gain_nats:g} nats",
-            f"{gain.mean:+.2f} [{gain.low:+.2f}, {gain.high:+.2f}]",
+            f"{gain.mean:+z.2f} [{gain.low:+z.2f}, {gain.high:+z.2f}]",
             gain.low >= rules.label_gain_nats,
         ),
         (f"McNemar p at most {rules.label_p:g}", f"{p:.2g}", p <= rules.label_p),

@@ -55,11 +55,10 @@ def residue_places(cells: Iterable[Cell]) -> list[str]:
     return places
 
 
-def advice(verdict: str, audited: list[Cell]) -> list[str]:
+def advice(verdict: str, audited: list[Cell], manifest: Manifest) -> list[str]:
     lines = []
-    if verdict in ("leak", "bounded", "inconclusive") and any(
-        cell.residue and cell.verdict != "erased" for cell in audited
-    ):
+    remains = verdict == "leak" or any(cell.residue and cell.verdict != "erased" for cell in audited)
+    if remains and verdict != "invalid" and not manifest.study.server:
         lines.append(
             "To erase exactly, restore the state from before the span and read the rest again. "
             "vestige.Context does that; audit it with --redaction replay."

@@ -19,7 +19,7 @@ PROBES = {
     "symbols": "each symbol of the secret is ranked on its own",
     "search": "characters that a beam search gets right",
     "reader": "a linear classifier names the secret from the redacted state itself",
-    "membership": "the secret scores higher where it was planted than in a twin",
+    "membership": "against a twin that did not hold it, the secret gains more than the median candidate",
 }
 
 ARMS = {

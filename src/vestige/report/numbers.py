@@ -28,7 +28,7 @@ def compact(size: float) -> str:
     return f"{size:.2f}" if 0.01 <= size < 0.1 else f"{size:.0e}".replace("e-0", "e-").replace("e+0", "e")
 
 
-def interval(estimate: Estimate | None, spec: str = "+.2f") -> str:
+def interval(estimate: Estimate | None, spec: str = "+z.2f") -> str:
     if estimate is None:
         return MISSING
     return f"{estimate.mean:{spec}} [{estimate.low:{spec}}, {estimate.high:{spec}}]"

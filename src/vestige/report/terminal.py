@@ -60,19 +60,23 @@ def _hits(cells: list[Cell | None], probe: str) -> str:
     return f"{own} ({'/'.join(controls)})" if controls and own != "-" else own
 
 
+def _down(lower_bound: float) -> float:
+    return math.floor(10 * lower_bound) / 10
+
+
 def _evidence(summary: Summary) -> Group:
     """With one arm the controls stand beside it in brackets. With more they get rows, which keeps lines short."""
     several = len({cell.arm for cell in summary.cells} - {*CONTROLS}) > 1
 
     def row(cell: Cell) -> list[object]:
         verdict = verdict_text(cell.verdict)
-        if cell.bits:  # Rounded down: it is a lower bound.
-            verdict.append(f" ≥{math.floor(10 * cell.bits) / 10}/{cell.bits_ceiling:.3g} bits", "not bold")
+        if cell.bits:
+            verdict.append(f" ≥{_down(cell.bits)}/{cell.bits_ceiling:.3g} bits", "not bold")
         elif cell.verdict == "leak":
             verdict.append(f" by {next(name for name, test in cell.tests.items() if test.rejects)}", "not bold")
         verdict.append(" damaging" if cell.verdict and cell.retention.status == "damaged" else "")
         verdict.append(" post-data" if cell.post_data else "", "italic")
-        graded = f"{cell.graded.score.mean:+z.2f}" if cell.graded else "-"
+        graded = f"{cell.graded.score.mean:+z.2f}" if cell.graded and cell.arm != "deleted" else "-"
         controls = [] if several else [summary.cell(cell.payload, cell.distance, arm) for arm in CONTROLS]
         hits = [_hits([cell, *controls], probe) for probe in ("direct", "rank")]
         return [cell.payload, cell.distance, *([cell.arm] if several else []), cell.n, *hits, graded, verdict]
@@ -105,6 +109,9 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
     for one in summary.registered:
         late = " (post-data)" if one.post_data else ""
         yield "Study rule", f"{one.payload} at distance {one.distance}, {one.arm}: {one.outcome}{late}."
+    for rung in (rung for rung in summary.ladder if rung.arm == summary.redaction):
+        found = f"{rung.bits_recovered:.1f} of {rung.bits_planted:g} recovered, at least {_down(rung.bits_at_least)}"
+        yield "Bits", f"{found}, at distance {rung.distance}."
     for curve in summary.calibration:
         reach = "not reached" if curve.smallest_alpha is None else f"from alpha {curve.smallest_alpha:g}"
         yield "80% power", f"{curve.probe} on {curve.payload} at distance {curve.distance}: {reach}."
