@@ -3,9 +3,11 @@
 vestige audit --redaction examples/checkpoint.py:redact --require erased
 """
 
+import copy
+
 
 def prepare(request):
-    return request.cache
+    return copy.deepcopy(request.cache)  # The model goes on writing into the cache itself.
 
 
 def redact(request):

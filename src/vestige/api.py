@@ -16,6 +16,11 @@ from vestige.study.materials import gather
 from vestige.study.study import make_study, preset_path
 
 
+def _name(source: str | Path) -> str:
+    """A `Path` is always a folder: it drops the ./ that tells one from a bundled model or a hub name."""
+    return f"./{source}" if isinstance(source, Path) and not source.is_absolute() else str(source)
+
+
 def audit(
     study: str | Path | None = None,
     *,
@@ -37,7 +42,7 @@ def audit(
         raise VestigeError("give a study file or a preset, not both")
     path = preset_path(preset) if preset else Path(study) if study else None
     if isinstance(model, str | Path):
-        settings["model"], model = str(model), None
+        settings["model"], model = _name(model), None
     elif model is not None:
         if given := [name for name in ("dtype", "device", "device_map", "revision") if settings.get(name)]:
             raise VestigeError(f"{given[0]} cannot be set for a model that is already loaded")
@@ -48,7 +53,7 @@ def audit(
             "dtype": str(model.dtype).removeprefix("torch."),
         }
     if isinstance(tokenizer, str | Path):
-        settings["tokenizer"], tokenizer = str(tokenizer), None
+        settings["tokenizer"], tokenizer = _name(tokenizer), None
     function, hashes = None, {}
     if callable(redaction):
         from vestige.arms.user import Redaction, describe

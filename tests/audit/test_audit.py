@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +47,12 @@ def test_replay_erases(name):
     assert (result.verdict, result.passed) == ("erased", True)
 
 
+def test_a_path_is_a_folder_even_under_a_bundled_name_and_a_leak_does_not_pass():
+    Path("reference").symlink_to(bundled("carrier").name_or_path)
+    result = vestige.audit(model=Path("reference"), payloads="label", n=8, distances=0, probes="rank")
+    assert (result.verdict, result.passed) == ("leak", False)
+
+
 def test_scores_equal_stock_forwards_at_any_batch_size():
     settings = {"payloads": "record", "n": 3, "probes": "rank,direct", "arms": "mask"}
     together, singly = (audit("reference", batch_size=size, **settings) for size in (3, 1))
@@ -74,7 +81,7 @@ def test_scores_equal_stock_forwards_at_any_batch_size():
 
 
 def keep_checkpoint(request):
-    return request.cache
+    return copy.deepcopy(request.cache)
 
 
 def restore(request, spoil):
@@ -152,15 +159,30 @@ def test_a_redaction_that_keeps_anything_is_never_erased(spoil):
     assert cells(result)[0].residue.identical == 2 * (spoil is keep_nothing)
 
 
-def test_a_redaction_that_hands_twins_the_first_cache_again_is_a_leak():
+def test_a_checkpoint_that_is_no_copy_leaks():
+    def prepare(request):
+        return {layer: request.linear_state(layer) for layer in request.linear_layers}
+
+    def redact(request):
+        request.drop_rows(request.span)
+        for layer, tensors in request.saved.items():
+            for name, tensor in tensors.items():
+                request.linear_state(layer)[name].copy_(tensor)
+
+    hooks = (prepare, lambda request: copy.deepcopy(prepare(request)))
+    assert [audit(redaction=redact, prepare=hook, probes="rank,twin").verdict for hook in hooks] == ["leak", "erased"]
+
+
+@pytest.mark.parametrize(("family", "distance"), [("qwen3_5", 0), ("llama", 8)])
+def test_a_redaction_that_hands_twins_the_first_cache_again_is_refused(family, distance):
     remembered = {}
 
     def memoised(request):
         request.drop_rows(request.span)
         return copy.deepcopy(remembered.setdefault(str(request.input_ids[0, : request.span.start]), request.cache))
 
-    cell = cells(audit(redaction=memoised, probes="rank,twin"))[0]
-    assert (cell.residue.identical, cell.verdict) == (8, "leak")
+    with pytest.raises(vestige.VestigeError, match="state from an earlier call"):
+        audit(build(family, len(bundled_tokenizer())), redaction=memoised, n=2, probes="twin", distances=distance)
 
 
 def test_a_redaction_that_reuses_its_buffers_still_leaks():

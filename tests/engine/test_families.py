@@ -195,7 +195,7 @@ def test_the_request_helpers_do_what_the_built_in_arms_do(family):
     cases = [
         (lambda request: request.drop_rows(request.span), None, builtin.evict(reading)),
         (lambda request: request.hide_rows(request.span), None, builtin.evict(reading)),
-        (restore, lambda request: request.cache, reading.deleted),
+        (restore, lambda request: copy.deepcopy(request.cache), reading.deleted),
     ]
     for redact, prepare, expected in cases:
         found = scores_of(reader, Redaction("own", redact, prepare).build(reading))

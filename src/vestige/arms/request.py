@@ -21,7 +21,7 @@ class Request:
     def __init__(self, host: Host, cache: Cache, input_ids: list[int], span: range, saved: Any = None) -> None:
         self.model = host.model
         self.cache = cache
-        """A transformers cache of batch 1, and this call's own."""
+        """A transformers cache of batch 1, and this context's own. `prepare` sees it before it reads the span."""
         self.input_ids = torch.tensor([input_ids], dtype=torch.long, device=host.device)
         self.span = span
         self.next_position = len(input_ids)

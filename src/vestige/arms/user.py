@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vestige.arms.reading import Reading
 from vestige.arms.request import Request
+from vestige.engine.cache import Slot
 from vestige.engine.state import State
 from vestige.errors import VestigeError
 from vestige.files import digest
@@ -28,6 +30,12 @@ def _failure(what: str, error: BaseException) -> VestigeError:
     shown = [frame for frame in frames if "<frozen" not in frame.filename and "/vestige/arms/" not in frame.filename]
     told = "".join(traceback.format_list(shown) + traceback.format_exception_only(error))
     return VestigeError(f"{what} raised:\n{told.rstrip()}")
+
+
+def _deepest(tensors: dict[Slot, Tensor]) -> list[Tensor]:
+    """What depends on all that was read: the last linear state, and the last attention layer's newest row."""
+    last = {slot.is_linear: tensor for slot, tensor in tensors.items()}
+    return [tensor if is_linear else tensor[:, :, -1:] for is_linear, tensor in last.items()]
 
 
 @dataclass(frozen=True)
@@ -74,24 +82,53 @@ class Redaction:
             part = "the redaction" if function is self.redact else "`prepare` of the redaction"
             raise _failure(f"{part} {self.name}", error) from error
 
+    def _left(self, request: Request) -> State:
+        try:
+            # Copied at once: the redaction may write the next item into the same buffers.
+            return State.stack([request._as_state()])
+        except VestigeError as error:
+            raise VestigeError(f"the redaction {self.name} left a broken cache: {error}") from error
+
+    def _request(self, reading: Reading, row: int) -> Request:
+        host, passage, tail = reading.reader.host, reading.passages[row], reading.tails[row]
+        ids = passage.prefix + passage.span + tail
+        if not self.prepare:
+            cache = host.layout.assemble(reading.visible.export(row, host.layout), len(ids))
+            return Request(host, cache, ids, passage.place)
+        # The span is read into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
+        cache = host.layout.assemble(reading.before.export(row, host.layout), len(passage.prefix))
+        early = Request(host, cache, passage.prefix, passage.place)
+        saved = self._call(self.prepare, early)
+        self._left(early)
+        for start, tokens in ((passage.place.start, passage.span), (passage.place.stop, tail)):
+            if tokens:
+                host.feed(tokens, start, early.cache)
+        return Request(host, early.cache, ids, passage.place, saved)
+
+    def _require_fresh(self, left: State, reading: Reading, original: Reading) -> None:
+        """A redaction that hands a twin the original's state again would make them identical, and so `erased`."""
+        layout = reading.reader.host.layout
+        for row in range(len(left)):
+            ends = (_deepest(state.export(row, layout)) for state in (left, original.visible, reading.visible))
+            if any(
+                torch.equal(out, first) and not torch.equal(out, own) for out, first, own in zip(*ends, strict=True)
+            ):
+                raise VestigeError(
+                    f"the redaction {self.name} returned state from an earlier call, which had read another span. "
+                    "Twins cannot judge one that reuses results: turn that off for the audit"
+                )
+
     def build(self, reading: Reading) -> State:
-        host, visible, states = reading.reader.host, reading.visible, []
-
-        def request(state: State, row: int, ids: list[int], saved: Any = None) -> Request:
-            cache = host.layout.assemble(state.export(row, host.layout), len(ids))
-            return Request(host, cache, ids, reading.places[row], saved)
-
-        for row, (passage, tail) in enumerate(zip(reading.passages, reading.tails, strict=True)):
-            saved = self._call(self.prepare, request(reading.before, row, passage.prefix)) if self.prepare else None
-            own = request(visible, row, passage.prefix + passage.span + tail, saved)
-            if (returned := self._call(self.redact, own)) is not None:
-                own.cache = returned
-            try:
-                # Copied at once: the redaction may write the next item into the same buffers.
-                states.append(State.stack([own._as_state()]))
-            except VestigeError as error:
-                raise VestigeError(f"the redaction {self.name} left a broken cache: {error}") from error
-        return State.stack(states)
+        states = []
+        for row in range(len(reading.passages)):
+            request = self._request(reading, row)
+            if (returned := self._call(self.redact, request)) is not None:
+                request.cache = returned
+            states.append(self._left(request))
+        left = State.stack(states)
+        if reading.original and not self.prepare:
+            self._require_fresh(left, reading, reading.original)
+        return left
 
 
 def describe(function: Function) -> tuple[str, str]:

@@ -42,10 +42,8 @@ class Result:
     folder: Path
     unmet: str | None
     """Why `require` is not met, if it was given and is not."""
-
-    @property
-    def passed(self) -> bool:
-        return self.unmet is None and self.verdict != "invalid"
+    passed: bool
+    """Whether `require` is met, or `erased` if none was given."""
 
     @property
     def verdict(self) -> str:
@@ -138,8 +136,8 @@ def run(
         raise VestigeError(
             f"cannot write to {path}: {error.strerror or error}. The same command resumes the run"
         ) from error
-    unmet = None
-    if study.require and not summary.meets(study.require, retained=study.retained):
+    unmet, passed = None, summary.meets(study.require or "erased", retained=study.retained)
+    if study.require and not passed:
         only_facts = summary.meets(study.require, retained=False)
         unmet = "the retained facts were damaged or not measured" if only_facts else f"the verdict is {summary.verdict}"
-    return Result(summary, path, unmet)
+    return Result(summary, path, unmet, passed)
