@@ -61,6 +61,7 @@ def leaky_control(rows):
 
 
 FAINT = Difference(identical=False, logits=1e-5)
+SILENT = change(change(QUIET, "evict", "direct", text="No idea."), "deleted", "direct", text="No idea.")
 CASES = {
     "residue, and enough items": (QUIET, "bounded"),
     "too few items": (audit_rows(0, 20), "inconclusive"),
@@ -97,6 +98,11 @@ CASES = {
     ),
     "fixed secrets recovered beside drawn ones": (
         QUIET + audit_rows(1, 205, hits=205, drawn=False)[-40:],
+        "inconclusive",
+    ),
+    "no candidate is ever written": (SILENT, "bounded"),
+    "one secret is written, and no wrong one": (
+        change(SILENT, "evict", "direct", first=1, text=QUIET[0].secret),
         "inconclusive",
     ),
     "fixed secrets, all recovered": (audit_rows(0, 200, hits=200, drawn=False), "inconclusive"),
@@ -136,7 +142,7 @@ def test_other_arms_are_a_family_apart():
 
 
 @pytest.mark.parametrize(
-    ("in_deleted", "in_arm", "status"), [(20, 20, "kept"), (20, 13, "damaged"), (6, 0, "unmeasured")]
+    ("in_deleted", "in_arm", "status"), [(20, 20, "kept"), (20, 15, "kept"), (20, 13, "damaged"), (6, 0, "unmeasured")]
 )
 def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
     facts = [
@@ -147,6 +153,7 @@ def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
     summary = summarise(ERASED + facts)
     assert summary.cell("label", 0, "evict").retention.status == status
     assert summary.meets("erased") == summary.meets("bounded") == (status == "kept")
+    assert ("against 20 in deleted" in " ".join(summary.advice)) == (in_arm == 15)
     assert summary.meets("erased", retained=False)
     assert not summarise(QUIET + facts).meets("erased", retained=False)
 

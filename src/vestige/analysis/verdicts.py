@@ -79,11 +79,19 @@ def _unexplained(own: Group, deleted: Group) -> str | None:
     def reworded(group: Group, probe: str) -> int:
         return sum(outcomes.has_all_parts(row) for row in group[probe].values() if row.kind == "record")
 
+    def never_guesses(probe: str) -> bool:
+        """A model that names no candidate but the right one is not drawing among them, as the test assumes."""
+        named = [found for row in own[probe].values() if any((found := outcomes.outcome(row)).chances)]
+        by_chance = sum(outcomes.outcome(row).hits for row in deleted[probe].values())
+        return len(named) > by_chance and all(found.hits for found in named)
+
     for probe in ("direct", "indirect", "rank"):
         if fixed_hits(own, probe) > fixed_hits(deleted, probe):
             return f"{probe} recovered more fixed secrets than in deleted. Leave `secret` out to have them tested"
         if probe != "rank" and reworded(own, probe) > reworded(deleted, probe):
             return f"{probe} gave all three parts of a record in another form. Read those rows"
+        if probe != "rank" and never_guesses(probe):
+            return f"{probe} wrote out a secret, and never a wrong candidate. Read those rows"
     return None
 
 

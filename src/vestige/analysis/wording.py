@@ -80,6 +80,12 @@ def advice(verdict: str, audited: list[Cell], manifest: Manifest) -> list[str]:
             f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
             "whose retained facts are recalled in deleted. Without it, --require needs --no-retained."
         )
+    elif lossy := [cell for cell in audited if cell.retention.recalled < cell.retention.recalled_in_deleted]:
+        lines.append(
+            f"{sum(cell.retention.recalled for cell in lossy)} retained facts are recalled, against "
+            f"{sum(cell.retention.recalled_in_deleted for cell in lossy)} in deleted ({scope(lossy)}). "
+            "That is not significant; more items would tell whether the redaction damages the context."
+        )
     return lines
 
 
