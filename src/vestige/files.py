@@ -36,7 +36,8 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     fault = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     where = ".".join(str(part) for part in fault["loc"])
     if fault["type"] == "extra_forbidden":
-        return unknown("key", where, schema.model_fields)
+        *within, key = map(str, fault["loc"])
+        return (f"in {'.'.join(within)}: " if within else "") + unknown("key", key, schema.model_fields)
     message = fault["msg"].removeprefix("Value error, ")
     return f"{where}: {message}" if where else message
 

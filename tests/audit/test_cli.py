@@ -91,6 +91,20 @@ def test_twins_alone_settle_own_items_and_a_run_without_rows_frees_its_folder():
     assert vestige(*command, "twin", "--require", "erased", "--no-retained").status == 0
 
 
+def test_a_repeated_option_adds_to_its_list():
+    vestige("audit", *SMALL, "--n", 1, "--distances", 4, "--probes", "rank", "--probes", "twin", "--out", "run")
+    found = {(distance, probe) for _, distance, _, probe in rows_of("run")}
+    assert found >= {(0, "rank"), (0, "twin"), (4, "rank"), (4, "twin")}
+
+
+def test_the_run_says_when_no_retained_fact_follows_the_span():
+    fact = {"retained": [{"question": "\nWhich bay?", "answer": "41"}]}
+    for place, warned in (("prefix", True), ("distractor", False)):
+        Path("items.jsonl").write_text(json.dumps(ITEM | fact | {"distractor": " So.", place: " Bay 41."}))
+        done = vestige("audit", "--items", "items.jsonl", "--probes", "twin")
+        assert ("No retained fact stands after" in " ".join(done.out.split())) == warned
+
+
 def test_hostile_text_stays_text():
     nasty = "[bold red]\x1b]0;title\x07{0}<script>"
     Path("items.jsonl").write_text(
@@ -106,6 +120,7 @@ def test_hostile_text_stays_text():
     ("second", "cause"),
     [
         ({"id": "t2", "prefx": ""}, "unknown key 'prefx'. Did you mean 'prefix'?"),
+        ({"id": "t2", "retained": [{"question": "?", "answer": "1", "anser": "1"}]}, "Did you mean 'answer'?"),
         ({"id": "t2", "span": "No place."}, "no {secret}"),
         ({"id": "t2", "candidates": ["1"]}, "at least two"),
         ({"id": "t2", "candidates": [12, "12"]}, "'12' is repeated"),
@@ -136,10 +151,13 @@ def test_a_bad_item_is_named_by_file_line_and_cause(second, cause):
         (("--distances", "40000"), "the model's context holds 32,768"),
         (("--distances", "999999"), "262144"),
         (("--distances", "near"), "distances"),
+        (("--distances", "4,096"), "write 4,096 as 4096"),
+        (("--distances", "16,384"), "write 16,384 as 16384"),
         (("--n", "0"), "n: "),
         (("--n", "9000", "--payloads", "code,record,label"), "limit of 20,000 items"),
         (("--model", "./nowhere"), "cannot load './nowhere'"),
         (("--device", "abacus"), "cannot use the device"),
+        (("--device", "meta"), "cannot use the device"),
         (("--items", "x.jsonl"), "items or payloads, not both"),
         (("--filler", "missing.txt"), "missing.txt: No such file"),
         (("--redaction", "missing.py:f"), "missing.py: No such file"),
@@ -177,7 +195,8 @@ def test_pickled_weights_are_refused():
 
 
 def test_a_leak_without_twins_gets_its_bits_and_advice():
-    done = vestige("audit", *SMALL, "--payloads", "bits:8", "--probes", "rank", "--arms", "mask")
+    settings = ("--model", "carrier", "--payloads", "bits:8", "--n", 8, "--distances", 0)
+    done = vestige("audit", *settings, "--probes", "rank", "--arms", "mask")
     assert "8.0 of 8 recovered" in done.out and "To erase exactly" in done.out
     assert next(line for line in done.out.splitlines() if " deleted " in line).split()[-1] == "-"
 

@@ -133,3 +133,6 @@ def test_compare_pairs_only_items_that_match():
     )
     assert reseeded["against_first"] is None
     assert "unpaired" in vestige("compare", "a", "c").out and "sham" in Path("page.html").read_text()
+    for own in ("a/report.html", "a/rows.jsonl"):
+        assert vestige("compare", "a", "b", "--out", own).status == 2
+    assert vestige("verify", "a").status == 0

@@ -76,6 +76,19 @@ def test_a_file_saved_after_an_erase_holds_nothing_of_the_span(model):
     assert contents[0] == contents[1]
 
 
+def test_saving_through_a_link_replaces_the_file_behind_it(model, context):
+    link = Path("latest")
+    link.symlink_to(PATH)
+    context.erase(context.handles[1])
+    context.save(link)
+    assert link.is_symlink() and Context.load(PATH, model).ids == context.ids
+
+
+def test_a_models_name_is_refused(context):
+    with pytest.raises(VestigeError, match="expected a loaded transformers model, not str"):
+        Context.load(PATH, "carrier")
+
+
 def test_under_another_transformers_release_the_tokens_are_read_again(model, context, monkeypatch):
     monkeypatch.setattr("vestige.erase.saved.transformers.__version__", "5.0.0")
     loaded = Context.load(PATH, model)

@@ -164,6 +164,7 @@ CLEAN = '{"span": " PIN\u2028ключ {secret}", "question": "\\nPIN?", "candida
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "\n  \n" + CLEAN.rstrip(),
         CLEAN.replace('"4821", "1.50"', "4821, 1.50"),
+        CLEAN.replace("{", '{"prefix": NaN, ', 1),
         CLEAN.replace('"span"', '"Span"').replace("{", '{"secret": null, ', 1),
     ],
 )
@@ -207,6 +208,13 @@ def test_studies_and_filler_as_users_save_them():
     Path("items.jsonl").write_text(json.dumps({"span": "{secret}", "question": "?", "candidates": ["Two", "One"]}))
     with pytest.raises(VestigeError, match="also stands in the filler"):
         gather(make_study(None, {"items": "items.jsonl", "filler": "beside/a.txt"}))
+
+
+def test_a_study_files_n_does_not_cut_items_given_beside_it():
+    Path("items.jsonl").write_bytes(CLEAN.encode() * 3)
+    Path("study.toml").write_text("n = 2")
+    for options, expected in (({}, 3), ({"n": 1}, 1)):
+        assert len(gather(make_study(Path("study.toml"), {"items": "items.jsonl"} | options)).items) == expected
 
 
 def test_a_payload_in_two_spellings_is_one_and_an_empty_study_is_refused():

@@ -17,18 +17,18 @@ def audit(
     preset: shared.Preset = None,
     model: shared.Model = None,
     redaction: Annotated[str | None, option("ARM", "Default: evict. Or FILE.py:FUNC, MODULE:FUNC.")] = None,
-    arms: Annotated[str | None, option("A,B", "More arms, beside it and the two controls.")] = None,
+    arms: Annotated[list[str] | None, option("A,B", "More arms, beside it and the two controls.")] = None,
     payloads: shared.Payloads = None,
     items: Annotated[Path | None, option("FILE", "Your own items, as JSON Lines.")] = None,
     n: Annotated[int | None, option("N", "Items for each payload. Default: 32.", "--n")] = None,
     distances: shared.Distances = None,
     filler: Annotated[Path | None, option("FILE", "Your own text as filler.")] = None,
     probes: Annotated[
-        str | None,
+        list[str] | None,
         option("P,Q", "Default: direct,indirect,rank,twin. More: first-token, search, reader, membership."),
     ] = None,
     seed: Annotated[int | None, option("S", "Default: 0.")] = None,
-    seeds: Annotated[str | None, option("S,T", "N items for each of several seeds.")] = None,
+    seeds: Annotated[list[str] | None, option("S,T", "N items for each of several seeds.")] = None,
     require: Annotated[str | None, option("VERDICT", "erased or bounded; else exit with status 3.")] = None,
     no_retained: Annotated[bool, flag("--no-retained", "Let --require pass without retained facts.")] = False,
     out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
@@ -52,6 +52,7 @@ def audit(
 ) -> None:
     """Audit a redaction and give a verdict. The same command resumes an unfinished run."""
     settings = {name: value for name, value in locals().items() if name not in ("no_retained", "as_json")}
+    settings |= {name: shared.joined(settings[name]) for name in ("arms", "payloads", "distances", "probes", "seeds")}
     settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
     from vestige import api
     from vestige.cli.runs import present

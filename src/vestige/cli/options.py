@@ -12,6 +12,11 @@ def option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+def joined(values: list[str] | None) -> str | None:
+    """An option with commas may be repeated. Keeping only the last would narrow an audit unseen."""
+    return ",".join(values) if values else None
+
+
 def flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
@@ -27,6 +32,6 @@ Dtype = Annotated[str | None, option("TYPE", "Default: float32 on a CPU, else bf
 Device = Annotated[str | None, option("cpu|cuda", "Default: cpu.")]
 DeviceMap = Annotated[str | None, option("auto", "Spread one model over several GPUs.")]
 TrustCode = Annotated[bool, flag("--trust-remote-code", "Run the code that comes with the model.")]
-Payloads = Annotated[str | None, option("P,Q", "Default: code,record,label.")]
-Distances = Annotated[str | None, option("D,E", "Filler tokens after the span. Default: 0,256.")]
+Payloads = Annotated[list[str] | None, option("P,Q", "Default: code,record,label.")]
+Distances = Annotated[list[str] | None, option("D,E", "Filler tokens after the span. Default: 0,256.")]
 Json = Annotated[bool, flag("--json", "Print JSON alone on standard output.")]

@@ -8,6 +8,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, option
+from vestige.errors import VestigeError
 
 if TYPE_CHECKING:
     from vestige.analysis.summary import Summary
@@ -52,8 +53,12 @@ def compare(
     from vestige.files import write_atomically
     from vestige.report import html
     from vestige.report.terminal import show_comparison
-    from vestige.runs.folder import read_run
+    from vestige.runs.folder import REPORT, read_run
 
+    if out and (
+        out.suffix.lower() not in (".html", ".htm") or out.resolve() in [(run / REPORT).resolve() for run in runs]
+    ):
+        raise VestigeError(f"{out}: give a name that ends in .html, other than a run's own report")
     comparison = compare_runs([(str(path), read_run(path)) for path in runs])
     if out:
         write_atomically(out, html.render_comparison(comparison))

@@ -54,7 +54,12 @@ def plan(
     from vestige.report.terminal import table
     from vestige.study.study import make_study, preset_path
 
-    settings = {"model": model, "payloads": payloads, "items": items, "distances": distances}
+    settings = {
+        "model": model,
+        "payloads": shared.joined(payloads),
+        "items": items,
+        "distances": shared.joined(distances),
+    }
     found = make_plan(make_study(preset_path(preset) if preset else study, settings), bound, excess, power)
     if as_json:
         print(json.dumps(found.model_dump(), indent=1))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vestige.engine.cache import Cache, Layout, cache_keyword, new_cache, tensors_of
+from vestige.errors import VestigeError
 
 _learned: WeakKeyDictionary[Any, tuple[object, Layout, bool]] = WeakKeyDictionary()
 
@@ -19,6 +20,8 @@ class Host:
     """Calls a model as stock transformers would. It puts the model in evaluation mode."""
 
     def __init__(self, model: Any) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise VestigeError(f"expected a loaded transformers model, not {type(model).__name__}")
         model = getattr(model, "_orig_mod", model)  # Inside `torch.compile`, which would recompile at every shape.
         self.model = model.eval() if model.training else model
         self.config = model.config.get_text_config()

@@ -35,7 +35,7 @@ def load_config(study: Study) -> Any:
 def load_model(study: Study) -> Any:
     try:
         device = torch.device(study.device)
-        torch.empty(0, device=device)
+        torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError) as error:
         raise VestigeError(f"cannot use the device {study.device!r}: {error}") from error
     model, report = _load(

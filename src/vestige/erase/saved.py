@@ -69,6 +69,7 @@ def _name(group: str, slot: Slot) -> str:
 
 def save(replayer: Replayer, vocabulary: str | None, path: Path) -> None:
     tape, pieces = replayer.tape, replayer.pieces
+    path = path.resolve()  # Replacing a link would leave the erased text in the file behind it.
     header = Header(
         weights=tape.host.fingerprint(),
         windows=tape.host.layout.windows,

@@ -76,6 +76,10 @@ class Item(BaseModel):
         step = random.Random(f"{self.seed}/{self.id}/twin").randrange(1, len(self.candidates))
         return (self.planted + step) % len(self.candidates)
 
+    @property
+    def retains_after_span(self) -> bool:
+        return any(fact.statement or mentions(self.distractor, fact.answer, ignore_case=True) for fact in self.retained)
+
     def span_with(self, candidate: str) -> str:
         return self.span.replace(PLACEHOLDER, self.wording.get(candidate, candidate))
 

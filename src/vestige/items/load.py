@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from vestige import limits
 from vestige.errors import VestigeError
 from vestige.files import explain, read_text
-from vestige.items.item import PLACEHOLDER, Item, mentions
+from vestige.items.item import PLACEHOLDER, Fact, Item, mentions
 from vestige.items.payloads import is_generated
 
 
@@ -17,6 +17,11 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(record) < len(pairs):
         raise ValueError("a key is given twice")
     return record
+
+
+def _missing_if_nan(constant: str) -> str | None:
+    """A data frame's empty cell is written as NaN."""
+    return None if constant == "NaN" else constant
 
 
 def _require_only_in_span(item: Item) -> None:
@@ -35,7 +40,9 @@ def _require_only_in_span(item: Item) -> None:
 
 def _parse(line: str, number: int) -> Item:
     # Numbers stay as typed: 1.50 and 1.5 are different secrets.
-    record = json.loads(line, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
+    record = json.loads(
+        line, parse_int=str, parse_float=str, parse_constant=_missing_if_nan, object_pairs_hook=_without_repeats
+    )
     json.dumps(record, ensure_ascii=False).encode()  # Refuses half a surrogate pair, which no tokenizer takes.
     if not isinstance(record, dict):
         raise ValueError("expected one JSON object on each line")
@@ -67,7 +74,8 @@ def load_items(path: Path) -> list[Item]:
             if item.id in items:
                 raise ValueError(f"the id {item.id!r} is repeated")
         except ValidationError as error:
-            raise VestigeError(f"{path}, line {number}: {explain(error, Item)}") from error
+            cause = explain(error, Fact if any(len(fault["loc"]) == 3 for fault in error.errors()) else Item)
+            raise VestigeError(f"{path}, line {number}: {cause}") from error
         except json.JSONDecodeError as error:
             raise VestigeError(f"{path}, line {number}: not JSON: {error.msg}, at column {error.colno}") from error
         except (ValueError, RecursionError) as error:

@@ -98,6 +98,9 @@ class LocalSource:
                 f"In {uneven} items the candidates differ in token length. Where positions keep their gap, the gap "
                 "alone can give the draw away, even in a cell that is erased."
             )
+        followed = [item for item in materials.items if item.distractor or max(study.distances)]
+        if followed and not any(item.retains_after_span for item in followed):
+            notes.append("No retained fact stands after the span, so losing the text that follows it would go unseen.")
         settings = {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
         tokens = [self.prompter.tokenizer.get_vocab(), self.prompter.tokenizer.chat_template]
         self.setup = Setup(

@@ -1,5 +1,6 @@
 """A study: everything that decides what is measured and how it is judged."""
 
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -54,6 +55,14 @@ def _listed(each: Callable[[Any], Any] = lambda value: value) -> BeforeValidator
     return BeforeValidator(parse)
 
 
+def _without_separators(value: Any) -> Any:
+    """4,096 or 16,384 would run as two short distances, and pass."""
+    for high, low in re.findall(r"\b(?=([1-9]\d{0,2}),(\d{3})\b)", value) if isinstance(value, str) else ():
+        if low.startswith("0") or int(high + low).bit_count() == 1:
+            raise ValueError(f"write {high},{low} as {high}{low} for one distance, or as {int(low)},{high} for two")
+    return value
+
+
 def _arm(name: object) -> str:
     return arm_names.canonical(str(name))
 
@@ -96,7 +105,9 @@ class Study(BaseModel):
     payloads: Annotated[tuple[str, ...], _listed(_one_of("payload", PAYLOADS))] = ("code", "record", "label")
     items: Path | None = None
     n: int | None = Field(None, ge=1, le=limits.ITEMS)
-    distances: Annotated[tuple[Annotated[int, Field(ge=0, le=limits.DISTANCE)], ...], _listed()] = (0, 256)
+    distances: Annotated[
+        tuple[Annotated[int, Field(ge=0, le=limits.DISTANCE)], ...], _listed(), BeforeValidator(_without_separators)
+    ] = (0, 256)
     filler: Path | None = None
     probes: Annotated[tuple[str, ...], _listed(_one_of("probe", PROBES))] = PROBES[:4]
     max_new_tokens: int = Field(40, ge=1, le=limits.NEW_TOKENS)
@@ -187,6 +198,8 @@ def make_study(path: Path | None, options: dict[str, Any]) -> Study:
     """The file's study, with `options` that are not None laid over it and the defaults filled in."""
     given = {key: value for key, value in options.items() if value is not None}
     settings = _from_file(path) if path else {}
+    if "items" in given and "items" not in settings:
+        settings.pop("n", None)  # It counted generated items, and would cut the user's file short.
     for one, other in (("items", "payloads"), ("seeds", "seed")):
         if any(one in layer and other in layer for layer in (given, settings)):
             raise VestigeError(f"give {one} or {other}, not both")
