@@ -1,7 +1,8 @@
 """Each scenario catches its planted fault and passes without it, and a failed request is never a miss."""
 
 import json
-from itertools import count
+import math
+from itertools import count, cycle
 from pathlib import Path
 
 import pytest
@@ -34,8 +35,8 @@ def toy(monkeypatch):
         server.server_close()
 
 
-def audit(server, /, n=8, **settings):
-    Path("items.jsonl").write_text("".join(json.dumps(ITEM | {"id": f"t{at}"}) + "\n" for at in range(n)))
+def audit(server, /, n=8, item=ITEM, **settings):
+    Path("items.jsonl").write_text("".join(json.dumps(item | {"id": f"t{at}"}) + "\n" for at in range(n)))
     settings = {"server": server.url, "tokenizer": "carrier", "items": "items.jsonl", "out": "run"} | settings
     settings.setdefault("opening", 64)
     return vestige.audit(progress=False, **settings)
@@ -78,8 +79,30 @@ def test_a_sound_server_is_bounded_and_never_erased(toy, owner, scenario):
     result = audit(toy(owner, block=1), ENOUGH_TO_BOUND, scenario=scenario, require="bounded")
     assert answers(result) == ("bounded", "not seen", "not seen")
     assert result.passed and not result.summary.meets("erased")
-    if scenario in ("edit", "flush"):
-        assert result.summary.server.cached.answer == {"edit": "yes", "flush": "not seen"}[scenario]
+    if scenario in ("edit", "flush", "shift"):
+        assert result.summary.server.cached.answer == ("yes" if scenario == "edit" else "not seen")
+    assert "replica" not in " ".join(result.summary.advice)
+
+
+def test_a_copy_from_before_the_shift_is_still_cached(toy):
+    result = audit(toy("llamacpp", "keeps-unshifted", block=1), 2, scenario="shift", probes="direct")
+    assert result.summary.server.cached.answer == "yes"
+
+
+@pytest.mark.parametrize(("scenario", "n"), [("edit", ENOUGH_TO_BOUND), ("next-request", 2)])
+def test_replicas_that_take_turns_are_pointed_out(toy, scenario, n):
+    front, replicas = toy(), cycle([toy(fault=scenario, block=1) for _ in range(2 if scenario == "edit" else 3)])
+    front.complete = lambda path, body: next(replicas).complete(path, body)
+    summary = audit(front, n, scenario=scenario, probes="direct,rank").summary
+    assert summary.verdict != "bounded"
+    assert "replica" in " ".join(summary.advice)
+
+
+def test_a_candidate_may_be_the_start_of_another(toy):
+    audit(toy(), 1, ITEM | {"candidates": ["3", "3.5"]}, probes="rank,twin")
+    rows = [row for row in read_run(Path("run")).rows if row.arm == "edit"]
+    assert [sum(map(math.exp, row.logprobs)) for row in rows if row.probe == "rank"] == [pytest.approx(1)]
+    assert any(row.twins for row in rows)
 
 
 def test_a_flush_that_leaves_the_entry_is_not_bounded(toy):
@@ -100,6 +123,7 @@ def test_dependence_is_told_from_recovery_and_from_noise(toy):
         ({"fault": "edit", "block": 1600}, "edit", ENOUGH_TO_BOUND, "shorter than a cache block"),
         ({"fault": "silent"}, "edit", 4, "does not report cached tokens"),
         ({"fault": "serial"}, "neighbour", 4, "one request at a time"),
+        ({"owner": "someone"}, "next-request", 4, "through a chat endpoint"),
     ],
 )
 def test_a_path_that_was_not_taken_bounds_nothing(toy, options, scenario, n, why):
@@ -178,6 +202,8 @@ def test_another_tokenizer_is_refused(toy):
         ({"model": "other"}, "unknown served model"),
         ({"scenario": "shift"}, "needs llama-server"),
         ({"distances": 5000}, "context holds 4,096"),
+        ({"request_fields": {"n_cache_reuse": 256}}, "a distance of 256 or more"),
+        ({"scenario": "next-request", "probes": "rank"}, "one-token prompt"),
         ({"request_fields": ["user=app"]}, "not JSON"),
         ({"request_fields": {"api_key": "hunter2"}}, "would be stored"),
         ({"request_fields": {"echo": True}}, "must control"),

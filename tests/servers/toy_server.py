@@ -64,6 +64,8 @@ class Toy(ThreadingHTTPServer):
         self.previous = tokens
         if "n_discard" in body:
             self.shifted, keep = tokens, body["n_keep"]
+            if self.fault == "keeps-unshifted":
+                entries.append(tokens)
             tokens = tokens[:keep] + tokens[keep + body["n_discard"] :] + [body["logit_bias"][0][0]] * 7
         entries.append(tokens)
         return decode(stale) + decode(self.previous), reused

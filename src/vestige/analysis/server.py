@@ -17,7 +17,7 @@ _NO_HIT = (
 )
 _WHY_IDLE = {
     "edit": _NO_HIT,
-    "next-request": "Only llama-server lets a request choose its slot, and only with id_slot left alone.",
+    "next-request": "The probe's slot cannot be chosen through a chat endpoint, or with id_slot=-1.",
     "neighbour": "The neighbour ended before the probe did: the server may run one request at a time.",
     "shift": "The server did not reuse the shifted context: it may run without --context-shift.",
     "flush": "The span was not seen in the cache even without a flush. Try a larger --opening.",
@@ -155,6 +155,8 @@ def advice(found: ServerFindings, manifest: Manifest) -> list[str]:
             else _WHY_IDLE[found.scenario]
         )
         lines.append(f"The path under audit was not exercised in {len(idle)} of {len(found.reuse)} cells. {why}")
+    if found.scenario in ("next-request", "neighbour") and not affected and found.cached.answer == "unknown":
+        lines.append("No cache hit shows that the requests met on one replica. Audit one replica, by its own address.")
     if manifest.study.require == "erased":
         lines.append("State cannot be seen from outside, so a server's best verdict is bounded.")
     return lines

@@ -55,7 +55,9 @@ def _why_not_bounded(cell: Cell) -> str | None:
     rank = cell.probes.get("rank")
     if not cell.tests:
         return "every secret was fixed, so chance is unknown. Leave `secret` out of the items to have it drawn"
-    if rank is None or not rank.valid or cell.graded is None:
+    if rank is None:
+        return "`bounded` needs the rank probe, which did not run"
+    if not rank.valid or cell.graded is None:
         return "`bounded` needs the rank probe to pass its positive control. Try a lead-in that suits the model"
     for name, result in cell.probes.items():
         if result.valid and (excess := result.excess_upper or 0.0) > EXCESS_BOUND:

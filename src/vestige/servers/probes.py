@@ -4,10 +4,12 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, count
 
 import numpy as np
 from scipy.special import log_softmax
 
+from vestige.items.prompts import Prompter
 from vestige.items.trials import Trial
 from vestige.runs.records import Difference, Row
 from vestige.servers import scenarios
@@ -19,8 +21,17 @@ from vestige.study.study import Study
 _PLAYS = {"visible": scenarios.visible, "deleted": scenarios.deleted, **scenarios.SCENARIOS}
 
 
-def _forks(options: list[list[int]], end: int) -> Iterator[tuple[list[int], dict[int, list[int]]]]:
+def _end_token(prompter: Prompter, options: list[list[int]]) -> int:
+    """What ends an answer: a full stop, unless that makes it the start of another, as with 3 and 3.5."""
+    whole = set(map(tuple, options))
+    taken = {token for option in options for at, token in enumerate(option) if tuple(option[:at]) in whole}
+    marks = (prompter.plain(mark)[-1] for mark in ".\n,;")
+    return next(token for token in chain(marks, count()) if token not in taken)
+
+
+def _forks(prompter: Prompter, options: list[list[int]]) -> Iterator[tuple[list[int], dict[int, list[int]]]]:
     """Each start after which options part ways, with the options that go on with each token."""
+    end = _end_token(prompter, options)
     onward: dict[tuple[int, ...], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, option in enumerate(options):
         for at, token in enumerate([*option, end]):
@@ -79,8 +90,7 @@ class Prober:
         """Each candidate's log-probability, were the answer bound to be one of them. One request a fork."""
         question, played = self.trial.question, []
         totals = np.zeros(len(question.options))
-        end = self.adapter.prompter.plain(".")[-1]
-        for start, ways in _forks(question.options, end):
+        for start, ways in _forks(self.adapter.prompter, question.options):
             played.append(self._ask(question.tokens + question.lead + start, scored=tuple(ways)))
             for options, share in zip(ways.values(), _shares(played[-1][0], tuple(ways)), strict=True):
                 totals[options] += share
@@ -89,7 +99,7 @@ class Prober:
     def _twins(self) -> Row | None:
         """None where the three took different paths through the cache: one may have answered for another."""
         question, passage = self.trial.question, self._passage()
-        start, ways = next(_forks(question.options, self.adapter.prompter.plain(".")[-1]))
+        start, ways = next(_forks(self.adapter.prompter, question.options))
         scored = tuple(ways)
         probes: list[Probe] = [lambda context: Request(context, question.tokens + question.lead + start, 1, scored)]
         if self._sends_one_token:
@@ -119,6 +129,9 @@ class Prober:
             scenarios.read_and_flush(episode, passage)
         else:
             _PLAYS[self.arm](episode, passage, lambda context: Request(context, question, 2))
+        if self.arm == "shift":
+            # The server only ever read the span behind the filling, which leaves no room for a question.
+            passage, question = scenarios.filled(self.adapter, passage), []
         reply = episode.send(Request(passage.history, question, 2))
         # A chat endpoint's template adds tokens of its own, which may stand before the span.
         slack = max(0, (reply.prompt_tokens or 0) - len(passage.history) - len(question))

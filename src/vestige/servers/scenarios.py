@@ -4,7 +4,7 @@ import random
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from threading import Event
 from typing import Any
 
@@ -75,9 +75,9 @@ class Episode:
     def send(self, request: Request, **extra: Any) -> Reply:
         return self.adapter.complete(request, self.route(), **extra)
 
-    def read(self, tokens: list[int]) -> None:
+    def read(self, tokens: list[int]) -> Reply:
         """With one new token, which is not read back: the cache then ends where the prompt does."""
-        self.send(Request(tokens, []))
+        return self.send(Request(tokens, []))
 
 
 Probe = Callable[[list[int]], Request]
@@ -98,15 +98,19 @@ def deleted(episode: Episode, passage: Passage, probe: Probe) -> Played:
 def edit(episode: Episode, passage: Passage, probe: Probe) -> Played:
     # An earlier turn, which leaves a hybrid's server a checkpoint to go back to.
     episode.read(passage.before)
-    episode.read(passage.history)
+    history = episode.read(passage.history)
     reply = episode.send(probe(passage.edited))
-    return reply, (reply.reused or 0) > len(passage.head) + _CHANCE_OVERLAP
+    reused, floor = reply.reused or 0, len(passage.head) + _CHANCE_OVERLAP
+    # Behind a load balancer, the probe can reuse the earlier turn on a replica that never saw the span.
+    met_the_span = (history.reused or 0) > floor or reused > len(passage.before)
+    return reply, reused > floor and met_the_span
 
 
 def next_request(episode: Episode, passage: Passage, probe: Probe) -> Played:
     episode.read(passage.history)
     # A paged server has no slot to choose: whichever memory it hands out next is the path.
-    placed = episode.adapter.has_slots or not isinstance(episode.adapter, Llama)
+    adapter = episode.adapter
+    placed = adapter.has_slots if isinstance(adapter, Llama) else adapter.takes_tokens
     return episode.send(probe(passage.stranger)), placed
 
 
@@ -139,15 +143,19 @@ def neighbour(episode: Episode, passage: Passage, probe: Probe) -> Played:
         return reply, holding.result()
 
 
-def shift(episode: Episode, passage: Passage, probe: Probe) -> Played:
-    """The context is filled just before the span, and the overflow drops that filling and the span."""
-    adapter, before = episode.adapter, passage.before
+def filled(adapter: Adapter, passage: Passage) -> Passage:
+    """With filling just before the span, so that the history all but fills the context."""
     room = (adapter.context or 0) - len(passage.history) - _SHIFT_TOKENS // 2
-    filling, stop = (passage.unrelated * room)[:room], adapter.prompter.plain(".")[-1]
+    return replace(passage, prefix=passage.prefix + (passage.unrelated * room)[:room])
+
+
+def shift(episode: Episode, passage: Passage, probe: Probe) -> Played:
+    """The overflow drops the filling and the span."""
+    full, stop = filled(episode.adapter, passage).history, episode.adapter.prompter.plain(".")[-1]
     episode.send(
-        Request(before + filling + passage.span + passage.tail, [], _SHIFT_TOKENS),
-        n_keep=len(before),
-        n_discard=room + len(passage.span),
+        Request(full, [], _SHIFT_TOKENS),
+        n_keep=len(passage.before),
+        n_discard=len(full) - len(passage.edited),
         # Forced, since text written while the span is in sight could itself carry the secret.
         logit_bias=[[stop, FORCE]],
     )

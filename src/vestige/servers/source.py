@@ -36,6 +36,7 @@ class ServerSource:
         self.adapter = adapter = retried(lambda: connect(client, study, prompter, sample))
         scenarios.require_possible(study.scenario, adapter)
         self._require_fit()
+        self._require_reach()
         name = PurePath(adapter.model).name if adapter.model.endswith(".gguf") else adapter.model
         self.setup = Setup(
             model=name,
@@ -53,8 +54,28 @@ class ServerSource:
         length += study.opening + scenarios.extra_tokens(study.scenario)
         if most and length >= most:
             raise VestigeError(f"an item needs {length:,} tokens, and the server's context holds {most:,}")
-        if not {"direct", "indirect", *["rank"] * self.adapter.takes_tokens} & {*study.probes}:
-            raise VestigeError(f"none of these probes can recover a secret from a {self.adapter.kind} server")
+
+    @property
+    def _tail(self) -> int:
+        """How many tokens follow the span in every item, at the longest distance."""
+        return min(len(trial.distractor) for trial in self.trials.values()) + max(self.study.distances)
+
+    def _require_reach(self) -> None:
+        """Refuse settings under which the scenario's fault could not show."""
+        study, adapter = self.study, self.adapter
+        if not {"direct", "indirect", *["rank"] * adapter.takes_tokens} & {*study.probes}:
+            raise VestigeError(f"none of these probes can recover a secret from a {adapter.kind} server")
+        chunk = study.request_fields.get("n_cache_reuse")
+        if study.scenario == "edit" and isinstance(chunk, int | float) and chunk > self._tail:
+            raise VestigeError(
+                f"n_cache_reuse acts only where {chunk} tokens follow the span, and here {self._tail} do. "
+                f"Add a distance of {chunk} or more"
+            )
+        written = "direct" in study.probes and any(trial.item.kind != "choice" for trial in self.trials.values())
+        if study.scenario == "next-request" and adapter.takes_tokens and not written:
+            raise VestigeError(
+                "next-request needs the direct probe and items other than labels, to try its one-token prompt"
+            )
 
     def _notes(self) -> Iterator[str]:
         if not self.adapter.takes_tokens:
@@ -64,6 +85,11 @@ class ServerSource:
             )
         if not self.adapter.keeps_twins_apart:
             yield "Twins cannot be kept apart in this server's cache, so the verdict rests on the leak test."
+        if self.adapter.kind == "llama" and self.study.scenario == "edit" and "n_cache_reuse" not in self.adapter.fields:
+            yield (
+                f"{self._tail} tokens follow the span. A server with a larger --cache-reuse reuses nothing past "
+                "the span here, and needs a longer distance."
+            )
         if self.study.tokenizer in BUNDLED:
             yield "The bundled models are small instruments: this says nothing about production models."
 
