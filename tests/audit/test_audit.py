@@ -202,14 +202,20 @@ def test_a_redaction_that_reuses_its_buffers_still_leaks():
     assert cells(audit(redaction=Slots().redact, probes="rank"))[0].top1 == 8
 
 
-def test_a_finished_folder_is_refused_once_the_redaction_acts_differently():
+def test_a_run_is_resumed_only_while_it_is_unfinished_and_the_redaction_acts_alike():
     faults = []
 
     def redact(request):
         restore(request, faults[0] if faults else keep_nothing)
 
     settings = {"redaction": redact, "prepare": keep_checkpoint, "n": 2, "probes": "twin", "out": "run"}
-    assert [audit(**settings).verdict for _ in range(2)] == ["erased"] * 2
+    assert audit(**settings).verdict == "erased"
+    with pytest.raises(vestige.VestigeError, match="holds a finished run"):
+        audit(**settings)
+    Path("run/summary.json").unlink()
+    again = audit(**settings)
+    assert again.verdict == "erased" and "resumed" in " ".join(again.summary.notes)
+    Path("run/summary.json").unlink()
     faults.append(keep_a_thousandth)
     with pytest.raises(vestige.VestigeError, match="no longer gives the same rows"):
         audit(**settings)

@@ -183,6 +183,21 @@ def test_a_failure_stops_the_run_and_it_resumes(toy, monkeypatch, failure, cause
     assert not any(KEY in path.read_text() for path in Path("run").iterdir())
 
 
+@pytest.mark.parametrize("change", ["model", "cache"])
+def test_a_run_does_not_resume_on_a_changed_server(toy, change):
+    server = toy()
+    audit(server, 1)
+    Path("run/summary.json").unlink()
+    before = Path("run/rows.jsonl").read_bytes()
+    if change == "model":
+        server.bias = 2
+    else:
+        server.fault = "edit"
+    with pytest.raises(VestigeError, match=f"holds another run: .*its {change}"):
+        audit(server, 1)
+    assert Path("run/rows.jsonl").read_bytes() == before
+
+
 def test_another_tokenizer_is_refused(toy):
     server = toy()
     server.intercept = lambda path, body: (200, {"tokens": [1, 2]}) if path == "/tokenize" else None

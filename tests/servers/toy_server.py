@@ -36,7 +36,7 @@ class Toy(ThreadingHTTPServer):
 
     def __init__(self, owner="vllm", fault=None, block=16):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.owner, self.fault, self.block = owner, fault, block
+        self.owner, self.fault, self.block, self.bias = owner, fault, block, 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.cache, self.previous, self.streaming, self.shifted = defaultdict(list), [], None, []
         self.requests, self.intercept = [], lambda path, body: None
@@ -83,7 +83,7 @@ class Toy(ThreadingHTTPServer):
         wanted = body.get("logprob_token_ids") or body.get("token_ids_logprob") or biased
         scores = {token: -9.0 * (decode([token]) != pin[:1]) for token in wanted}
         if wanted:
-            scores[wanted[0]] -= self.drift
+            scores[wanted[0]] -= self.drift + self.bias
         usage = {"prompt_tokens": len(tokens), "prompt_tokens_details": {"cached_tokens": reused}}
         if self.fault == "silent":
             del usage["prompt_tokens_details"]

@@ -15,11 +15,11 @@ from vestige.analysis.summary import Cell, Summary
 from vestige.errors import VestigeError
 from vestige.files import digest
 from vestige.items.item import Item
+from vestige.measure.resume import resumed
 from vestige.report.publish import publish
 from vestige.report.terminal import plain
 from vestige.runs import folder
 from vestige.runs.records import Manifest, Row, Setup
-from vestige.study.arm_names import is_function
 from vestige.study.materials import Materials
 from vestige.study.registration import Registration, protocol
 from vestige.study.study import Study
@@ -65,32 +65,6 @@ def _default_folder(manifest: Manifest) -> Path:
     return next(path for path in paths if not folder.is_finished(path))
 
 
-def _measures_alike(old: Row, new: Row | None, tolerance: float) -> bool:
-    if new is None:
-        return False
-    if old.twins is None or new.twins is None:
-        scores = zip(old.logprobs or (), new.logprobs or (), strict=True)
-        return all(abs((a or 0) - (b or 0)) <= tolerance for a, b in scores)
-    return all(difference.identical == new.twins[name].identical for name, difference in old.twins.items())
-
-
-def _require_unchanged(path: Path, source: Source, items: list[Item], rows: list[Row]) -> None:
-    """A hash covers a user's redaction, but not what it imports or reads. So one item is measured again."""
-    own = [row for row in rows if row.item == rows[0].item and is_function(row.arm)]
-    # One that is not deterministic cannot be checked this way, and cannot be `erased` either.
-    if not own or any(not row.twins["repeat"].identical for row in own if row.twins):
-        return
-    again = source.rows([item for item in items if item.id == rows[0].item])
-    found = {(row.distance, row.arm, row.probe): row for some in again for row in some}
-    # A candidate's score is a sum over some 20 tokens.
-    tolerance = 20 * source.setup.tolerance
-    for row in own:
-        if not _measures_alike(row, found.get((row.distance, row.arm, row.probe)), tolerance):
-            raise VestigeError(
-                f"{path} holds another run: {row.arm} no longer gives the same rows. Choose another folder"
-            )
-
-
 def _measure(path: Path, source: Source, todo: list[Item], total: int, console: Console) -> None:
     columns = ("Items", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
     done = total - len(todo)
@@ -123,9 +97,7 @@ def run(
         path.mkdir(parents=True, exist_ok=True)
         with folder.locked(path):
             manifest, rows = folder.take_up(path, manifest)
-            if study.server and folder.is_finished(path):
-                raise VestigeError(f"{path} holds a finished run, and the server may have changed. Choose a new folder")
-            _require_unchanged(path, source, materials.items, rows)
+            manifest = resumed(path, manifest, source.setup, source.rows, materials.items, rows)
             folder.begin(path, manifest, materials.items, rows)
             if done := {row.item for row in rows}:
                 console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))

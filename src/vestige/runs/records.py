@@ -114,6 +114,8 @@ class Setup(BaseModel):
     """Every arm's name in the rows, and the name in the study that it came from."""
     layer_order: list[int] = []
     """Attention layers, the most important first, where an arm needs that."""
+    canary: list[float] = []
+    """A server's scores after a fixed prompt. Its model can change while its name does not."""
     skipped: dict[str, str] = {}
     gates: list[Gate] = []
     tolerance: float = 1e-3

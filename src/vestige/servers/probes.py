@@ -43,6 +43,14 @@ def _shares(reply: Reply, tokens: tuple[int, ...]) -> list[float]:
     return [float(share) for share in log_softmax([reply.scores[token] for token in tokens])]
 
 
+def canary(adapter: Adapter) -> list[float]:
+    """How a few tokens share the probability after a fixed prompt that holds no secret."""
+    prompter = adapter.prompter
+    scored = tuple(dict.fromkeys(prompter.plain(text)[-1] for text in (" the", " a", " room", " two", *"3.,x")))
+    prompt = prompter.prompts(["Notes: the meeting is in"], [""])[0][0].ids
+    return _shares(Episode(adapter).send(Request(prompt, [], 1, scored)), scored)
+
+
 @dataclass(frozen=True)
 class Prober:
     study: Study

@@ -18,7 +18,7 @@ from vestige.runs.records import Row, Setup
 from vestige.servers import scenarios
 from vestige.servers.client import Client, retried
 from vestige.servers.detect import connect
-from vestige.servers.probes import Prober
+from vestige.servers.probes import Prober, canary
 from vestige.study.materials import Materials
 from vestige.study.study import Study
 
@@ -38,6 +38,7 @@ class ServerSource:
         self._require_fit()
         self._require_reach()
         name = PurePath(adapter.model).name if adapter.model.endswith(".gguf") else adapter.model
+        scores = adapter.takes_tokens and {"rank", "twin"} & {*study.probes}
         self.setup = Setup(
             model=name,
             fingerprint=digest([adapter.model, adapter.context, prompter.tokenizer.get_vocab(), sample]),
@@ -45,6 +46,7 @@ class ServerSource:
             versions={"vestige": __version__, "python": platform.python_version(), **adapter.versions},
             redaction=study.scenario,
             arms={arm: arm for arm in ("visible", "deleted", study.scenario)},
+            canary=retried(lambda: canary(adapter)) if scores else [],
             notes=list(self._notes()),
         )
 
@@ -85,7 +87,11 @@ class ServerSource:
             )
         if not self.adapter.keeps_twins_apart:
             yield "Twins cannot be kept apart in this server's cache, so the verdict rests on the leak test."
-        if self.adapter.kind == "llama" and self.study.scenario == "edit" and "n_cache_reuse" not in self.adapter.fields:
+        if (
+            self.adapter.kind == "llama"
+            and self.study.scenario == "edit"
+            and "n_cache_reuse" not in self.adapter.fields
+        ):
             yield (
                 f"{self._tail} tokens follow the span. A server with a larger --cache-reuse reuses nothing past "
                 "the span here, and needs a longer distance."
