@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -30,14 +30,24 @@ def read_text(path: Path) -> str:
     return text
 
 
+def _schema_at(schema: type[BaseModel], place: list[int | str]) -> type[BaseModel]:
+    """The schema of a nested record, whose field holds one, an optional one or a tuple of them."""
+    for name in place:
+        if isinstance(name, str):
+            declared: Any = schema.model_fields[name].annotation
+            schema = (get_args(declared) or (declared,))[0]
+    return schema
+
+
 def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     """The most telling fault of a validation, in one line."""
     # A misspelt key also makes a required one missing; the spelling is the cause.
     fault = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     where = ".".join(str(part) for part in fault["loc"])
     if fault["type"] == "extra_forbidden":
-        *within, key = map(str, fault["loc"])
-        return (f"in {'.'.join(within)}: " if within else "") + unknown("key", key, schema.model_fields)
+        *within, key = fault["loc"]
+        cause = unknown("key", str(key), _schema_at(schema, within).model_fields)
+        return f"in {'.'.join(map(str, within))}: {cause}" if within else cause
     message = fault["msg"].removeprefix("Value error, ")
     return f"{where}: {message}" if where else message
 

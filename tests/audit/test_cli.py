@@ -121,6 +121,7 @@ def test_hostile_text_stays_text():
     [
         ({"id": "t2", "prefx": ""}, "unknown key 'prefx'. Did you mean 'prefix'?"),
         ({"id": "t2", "retained": [{"question": "?", "answer": "1", "anser": "1"}]}, "Did you mean 'answer'?"),
+        ({"id": "t2", "prefx": "", "retained": [{"question": "?"}]}, "Did you mean 'prefix'?"),
         ({"id": "t2", "span": "No place."}, "no {secret}"),
         ({"id": "t2", "candidates": ["1"]}, "at least two"),
         ({"id": "t2", "candidates": [12, "12"]}, "'12' is repeated"),

@@ -19,7 +19,7 @@ from vestige.items.payloads import PAYLOADS, generate
 from vestige.items.prompts import Prompter
 from vestige.items.trials import TrialMaker
 from vestige.study.materials import gather
-from vestige.study.study import make_study
+from vestige.study.study import Rules, make_study
 
 TEMPLATES = ("qwen3_5", "qwen3_8", "lfm2", "nemotron", "gemma")
 AWKWARD = Item(
@@ -208,6 +208,14 @@ def test_studies_and_filler_as_users_save_them():
     Path("items.jsonl").write_text(json.dumps({"span": "{secret}", "question": "?", "candidates": ["Two", "One"]}))
     with pytest.raises(VestigeError, match="also stands in the filler"):
         gather(make_study(None, {"items": "items.jsonl", "filler": "beside/a.txt"}))
+
+
+def test_a_misspelt_rule_is_set_beside_the_rules():
+    Path("study.toml").write_text("[rules]\nmisspelt = 1")
+    with pytest.raises(
+        VestigeError, match=f"in rules: unknown key 'misspelt'.* Valid: {', '.join(Rules.model_fields)}$"
+    ):
+        make_study(Path("study.toml"), {})
 
 
 def test_a_study_files_n_does_not_cut_items_given_beside_it():

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from vestige import limits
 from vestige.errors import VestigeError
 from vestige.files import explain, read_text
-from vestige.items.item import PLACEHOLDER, Fact, Item, mentions
+from vestige.items.item import PLACEHOLDER, Item, mentions
 from vestige.items.payloads import is_generated
 
 
@@ -74,8 +74,7 @@ def load_items(path: Path) -> list[Item]:
             if item.id in items:
                 raise ValueError(f"the id {item.id!r} is repeated")
         except ValidationError as error:
-            cause = explain(error, Fact if any(len(fault["loc"]) == 3 for fault in error.errors()) else Item)
-            raise VestigeError(f"{path}, line {number}: {cause}") from error
+            raise VestigeError(f"{path}, line {number}: {explain(error, Item)}") from error
         except json.JSONDecodeError as error:
             raise VestigeError(f"{path}, line {number}: not JSON: {error.msg}, at column {error.colno}") from error
         except (ValueError, RecursionError) as error:

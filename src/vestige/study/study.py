@@ -217,7 +217,7 @@ def make_study(path: Path | None, options: dict[str, Any]) -> Study:
         where = error.errors()[0]["loc"]
         in_file = path and not (where and where[0] in given)
         key = next((part for part in reversed(where) if isinstance(part, str)), None)
-        cause = explain(error, Rules if where[:1] == ("rules",) else Study)
+        cause = explain(error, Study)
         raise VestigeError(f"{_line_of(path, key)}: {cause}" if path and in_file else cause) from error
     if study.n is None and study.items is None:
         return study.model_copy(update={"n": 200 if study.require == "bounded" else 32})
