@@ -1,6 +1,7 @@
 """Whole audits of the bundled models, and planted faults."""
 
 import copy
+import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -200,6 +201,28 @@ def test_a_redaction_that_reuses_its_buffers_still_leaks():
                 states[0] = self.buffers.setdefault(layer, states[0]).copy_(states[0])
 
     assert cells(audit(redaction=Slots().redact, probes="rank"))[0].top1 == 8
+
+
+def test_resuming_checks_the_scores_of_each_payloads_longest_span():
+    longest = [100]
+
+    def redact(request):
+        if len(request.span) <= longest[0]:
+            restore(request, keep_nothing)
+
+    item = {"prefix": "Notes.", "question": "\nWhat is the access code?", "candidates": ["JRQW3D", "A4P2AQ"]}
+    spans = [("a", " {secret}."), ("b", " So {secret}."), ("b", " So." * 12 + " The access code is {secret}.")]
+    Path("items.jsonl").write_text(
+        "\n".join(json.dumps(item | {"payload": name, "span": span}) for name, span in spans)
+    )
+    settings = {"redaction": redact, "prepare": keep_checkpoint, "probes": "rank", "out": "run"}
+    settings |= {"items": "items.jsonl", "payloads": None, "n": None}
+    for _ in range(2):
+        audit(**settings)
+        Path("run/summary.json").unlink()
+    longest[0] = 20
+    with pytest.raises(vestige.VestigeError, match="no longer gives the same rows"):
+        audit(**settings)
 
 
 def test_a_run_is_resumed_only_while_it_is_unfinished_and_the_redaction_acts_alike():

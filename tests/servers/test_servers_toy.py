@@ -198,6 +198,21 @@ def test_a_run_does_not_resume_on_a_changed_server(toy, change):
     assert Path("run/rows.jsonl").read_bytes() == before
 
 
+def test_a_run_does_not_resume_on_a_server_that_reuses_more(toy):
+    server = toy(block=1)
+    audit(server, 1, probes="direct")
+    Path("run/summary.json").unlink()
+    read = server.read
+
+    def read_less(tokens, body):
+        known, reused = read(tokens, body)
+        return known, min(reused + 16, len(tokens) - 1)
+
+    server.read = read_less
+    with pytest.raises(VestigeError, match="uses its cache differently"):
+        audit(server, 1, probes="direct")
+
+
 def test_another_tokenizer_is_refused(toy):
     server = toy()
     server.intercept = lambda path, body: (200, {"tokens": [1, 2]}) if path == "/tokenize" else None
