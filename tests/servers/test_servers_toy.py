@@ -84,6 +84,18 @@ def test_a_sound_server_is_bounded_and_never_erased(toy, owner, scenario):
     assert "replica" not in " ".join(result.summary.advice)
 
 
+@pytest.mark.parametrize(("fields", "noted"), [({}, True), ({"n_cache_reuse": 16}, False)])
+def test_the_servers_own_cache_reuse_is_noted_unless_the_request_sets_it(toy, fields, noted):
+    summary = audit(toy("llamacpp"), 1, probes="direct", distances=32, request_fields=fields).summary
+    assert ("larger --cache-reuse" in " ".join(summary.notes)) == noted
+
+
+def test_nothing_is_bounded_without_the_rank_probe(toy):
+    summary = audit(toy(block=1), ENOUGH_TO_BOUND, probes="direct").summary
+    assert summary.verdict == "inconclusive"
+    assert "the rank probe, which did not run" in summary.model_dump_json()
+
+
 def test_a_copy_from_before_the_shift_is_still_cached(toy):
     result = audit(toy("llamacpp", "keeps-unshifted", block=1), 2, scenario="shift", probes="direct")
     assert result.summary.server.cached.answer == "yes"
