@@ -6,5 +6,7 @@ import vestige
 
 
 def test_our_redaction_erases(tmp_path):
-    result = vestige.audit(model="carrier", redaction=redact, payloads=["label"], n=8, require="erased", out=tmp_path)
-    assert result.passed, result.summary.sentence
+    # Set max_context to the longest context that you serve.
+    settings = {"payloads": ["label"], "n": 8, "max_context": 70, "out": tmp_path}
+    result = vestige.audit(model="carrier", redaction=redact, require="erased", **settings)
+    assert result.passed, result.unmet

@@ -7,7 +7,7 @@ import vestige
 
 ORDER = (
     *("errors", "limits", "files", "reference", "items", "study", "runs", "analysis", "report"),
-    *("engine", "erase", "arms", "probes", "gates", "measure", "servers", "api", "cli", "__main__"),
+    *("engine", "checks", "erase", "arms", "probes", "gates", "measure", "servers", "api", "cli", "__main__"),
 )
 
 

@@ -8,14 +8,16 @@ from vestige.errors import VestigeError
 if TYPE_CHECKING:
     from vestige.api import audit
     from vestige.arms.request import Request
+    from vestige.checks.diff import diff
     from vestige.erase.context import Context, Handle, Receipt
     from vestige.measure.run import Result
 
 __version__ = "0.1.0"
-__all__ = ["Context", "Handle", "Receipt", "Request", "Result", "VestigeError", "audit"]
+__all__ = ["Context", "Handle", "Receipt", "Request", "Result", "VestigeError", "audit", "diff"]
 
 _HOMES = {
     "audit": "api",
+    "diff": "checks.diff",
     "Result": "measure.run",
     "Request": "arms.request",
     **dict.fromkeys(("Context", "Handle", "Receipt"), "erase.context"),

@@ -12,6 +12,10 @@ class UnsupportedModelError(VestigeError):
     """The model keeps or reads its state in a way that vestige cannot follow."""
 
 
+class RedactionError(VestigeError):
+    """A user's redaction raised, or left something that is no cache."""
+
+
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     """A message for a name that is not one of `valid`, with the nearest one."""
     names = list(valid)

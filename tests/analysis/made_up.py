@@ -4,7 +4,7 @@ import numpy as np
 
 from vestige.analysis.analyse import analyse
 from vestige.items.words import LABELS
-from vestige.runs.records import Difference, Gate, Manifest, Row
+from vestige.runs.records import Difference, Gate, Manifest, Row, Sweep
 from vestige.study.study import Study
 
 SAME = Difference(identical=True)
@@ -39,12 +39,14 @@ def audit_rows(seed, n, hits=0, bias=3.0, noise=0.3, arm="evict", **fields):
     return rows
 
 
-def summarise(rows, gates_pass=True, **study):
+def summarise(rows, gates_pass=True, noise=0.0, **study):
     manifest = Manifest(
         model="made-up",
         redaction="evict",
         items=len({row.item for row in rows}),
         study=Study(**study),
+        sweep=Sweep(max_context=16, shapes=[(1, 1, 0)]),
+        noise=noise,
         gates=[Gate(name="carry", dtype="float32", passed=gates_pass)],
     )
     return analyse(manifest, rows)

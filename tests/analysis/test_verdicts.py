@@ -51,6 +51,20 @@ def test_a_small_steady_lift_is_caught_by_the_graded_score_alone():
     assert summarise(lifted).cell("label", 0, "evict").reason == "the leak test rejects on graded"
 
 
+def test_an_effect_within_the_rounding_noise_is_residue():
+    def lifted(one):
+        lift = 4e-7 * (one.arm == "evict")
+        scores = [score + lift * (name == one.secret) for score, name in zip(one.logprobs, LABELS, strict=True)]
+        return one.model_copy(update={"logprobs": scores})
+
+    rows = [lifted(one) if one.probe == "rank" else one for one in audit_rows(0, 200, noise=0)]
+    found = [summarise(rows, noise=noise) for noise in (1e-7, 1e-5)]
+    assert [(one.verdict, one.findings.gone, one.findings.spoken) for one in found] == [
+        ("leak", "no", "yes"),
+        ("bounded", "no", "not seen"),
+    ]
+
+
 def unskilled(rows):
     rows = change(rows, "visible", "rank", logprobs=[0.0] + [-1.0] * 7)
     return change(rows, "visible", "direct", text="No idea.")
@@ -152,8 +166,8 @@ def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
     ]
     summary = summarise(ERASED + facts)
     assert summary.cell("label", 0, "evict").retention.status == status
-    assert summary.meets("erased") == summary.meets("bounded") == (status == "kept")
-    assert ("against 20 in deleted" in " ".join(summary.advice)) == (in_arm == 15)
+    assert (summary.meets("erased"), summary.meets("bounded")) == (status != "damaged", status == "kept")
+    assert ("against 20 in deleted" in " ".join(summarise(QUIET + facts, require="bounded").advice)) == (in_arm == 15)
     assert summary.meets("erased", retained=False)
     assert not summarise(QUIET + facts).meets("erased", retained=False)
 

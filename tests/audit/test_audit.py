@@ -25,6 +25,7 @@ def audit(name="carrier", **settings):
         "n": 8,
         "distances": [0],
         "progress": False,
+        "shape": None if "twin" not in settings.get("probes", "twin") else (5, 3, 2),
         "tokenizer": bundled_tokenizer(),
     }
     return vestige.audit(model=bundled(name) if isinstance(name, str) else name, **defaults | settings)
@@ -90,6 +91,7 @@ def restore(request, spoil):
     old = copy.copy(request)
     request.cache, request.next_position = request.saved, request.span.start
     spoil(request, old)
+    request.read(request.input_ids[0, request.span.stop :])
 
 
 def keep_conv(clean, old):
@@ -171,19 +173,10 @@ def test_a_checkpoint_that_is_no_copy_leaks():
                 request.linear_state(layer)[name].copy_(tensor)
 
     hooks = (prepare, lambda request: copy.deepcopy(prepare(request)))
-    assert [audit(redaction=redact, prepare=hook, probes="rank,twin").verdict for hook in hooks] == ["leak", "erased"]
-
-
-@pytest.mark.parametrize(("family", "distance"), [("qwen3_5", 0), ("llama", 8)])
-def test_a_redaction_that_hands_twins_the_first_cache_again_is_refused(family, distance):
-    remembered = {}
-
-    def memoised(request):
-        request.drop_rows(request.span)
-        return copy.deepcopy(remembered.setdefault(str(request.input_ids[0, : request.span.start]), request.cache))
-
-    with pytest.raises(vestige.VestigeError, match="state from an earlier call"):
-        audit(build(family, len(bundled_tokenizer())), redaction=memoised, n=2, probes="twin", distances=distance)
+    assert [audit(redaction=redact, prepare=hook, probes="rank,twin", shape="5,3,0").verdict for hook in hooks] == [
+        "leak",
+        "erased",
+    ]
 
 
 def test_a_redaction_that_reuses_its_buffers_still_leaks():
@@ -325,7 +318,7 @@ def test_an_unfit_arm_is_refused_or_skipped_with_the_reason():
     model = build("llama", len(bundled_tokenizer()))
     with pytest.raises(vestige.VestigeError, match="'state-only' needs linear state"):
         audit(model, arms="x")
-    result = audit(model, arms="x", skip_unfit_arms=True, n=2, distances=[0, 8], probes="twin")
+    result = audit(model, arms="x", skip_unfit_arms=True, n=2, distances=[0, 8], probes="twin", shape=None)
     assert list(result.summary.skipped) == ["state-only"]
     assert [cell.verdict == "erased" for cell in cells(result)] == [True, False]
 

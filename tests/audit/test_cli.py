@@ -44,6 +44,8 @@ def test_exit_statuses_and_json():
         "bounded",
         "--out",
         "few",
+        "--max-context",
+        16,
     )
     assert (vestige(*few).status, vestige(*few, "--no-retained").status) == (3, 0)
 
@@ -88,7 +90,7 @@ def test_twins_alone_settle_own_items_and_a_run_without_rows_frees_its_folder():
     command = ("audit", "--items", "items.jsonl", "--redaction", "replay", "--out", "run", "--probes")
     done = vestige(*command, "indirect")
     assert done.status == 2 and "none of the chosen probes applies" in done.err
-    assert vestige(*command, "twin", "--require", "erased", "--no-retained").status == 0
+    assert vestige(*command, "twin", "--require", "erased", "--max-context", 16).status == 0
 
 
 def test_a_repeated_option_adds_to_its_list():
@@ -101,7 +103,7 @@ def test_the_run_says_when_no_retained_fact_follows_the_span():
     fact = {"retained": [{"question": "\nWhich bay?", "answer": "41"}]}
     for place, warned in (("prefix", True), ("distractor", False)):
         Path("items.jsonl").write_text(json.dumps(ITEM | fact | {"distractor": " So.", place: " Bay 41."}))
-        done = vestige("audit", "--items", "items.jsonl", "--probes", "twin")
+        done = vestige("audit", "--items", "items.jsonl", "--probes", "rank")
         assert ("No retained fact stands after" in " ".join(done.out.split())) == warned
 
 
@@ -219,4 +221,4 @@ def test_help_and_report_do_not_import_torch():
             check=True,
         )
         assert " torch" not in done.stderr and " transformers" not in done.stderr
-    assert len(vestige("audit", "--help").out.splitlines()) < 60
+    assert len(vestige("audit", "--help").out.splitlines()) < 80

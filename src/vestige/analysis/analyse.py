@@ -2,7 +2,7 @@
 
 import hashlib
 
-from vestige.analysis import contrasts, curves, post_data, server, wording
+from vestige.analysis import contrasts, curves, findings, post_data, server, wording
 from vestige.analysis.rules import apply_rules
 from vestige.analysis.summary import Summary
 from vestige.analysis.table import Key, tabulate
@@ -47,12 +47,16 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         rules=study.rules,
         rows_sha256=_rows_sha256(rows),
     )
-    if done < manifest.items:
+    if done < manifest.items or (findings.needs_sweep(manifest, rows) and not manifest.sweep):
         summary.verdict, summary.advice = "partial", ["Run the same command again to finish it."]
-        summary.sentence = f"The run stopped after {done} of {manifest.items} items, so it has no verdict yet."
+        stopped = f"after {done} of {manifest.items} items" if done < manifest.items else "in the shape sweep"
+        summary.sentence = f"The run stopped {stopped}, so it has no verdict yet."
         for cell in cells:
             cell.verdict, cell.reason, cell.bits = None, "", None
         return summary
+    summary.sweep, summary.max_drift = manifest.sweep, study.max_drift
+    summary.damage, summary.drift = findings.damage(manifest, rows)
+    summary.findings = findings.findings(verdict, audited, summary.damage, manifest)
     summary.labels = list(contrasts.label_tables(cells, table))
     summary.agreement = list(contrasts.agreements(cells, table))
     summary.seeds = list(contrasts.by_seed(cells, table))

@@ -56,7 +56,7 @@ def paired(rows: list[tuple[Row, Row]]) -> Paired | None:
     return Paired(only_arm=only_arm, only_deleted=only_other, mcnemar_p=p, low=low, high=high)
 
 
-def _probes(own: Group, visible: Group, deleted: Group) -> dict[str, ProbeResult]:
+def _probes(own: Group, visible: Group, deleted: Group, noise: float) -> dict[str, ProbeResult]:
     results = {}
     for probe in filter(own.probes.__contains__, SINGLE_ROW_PROBES):
         found = {item: outcomes.outcome(row) for item, row in own[probe].items()}
@@ -72,7 +72,7 @@ def _probes(own: Group, visible: Group, deleted: Group) -> dict[str, ProbeResult
         if probe in ("direct", "indirect") and all(row.kind == "record" for row in own[probe].values()):
             result.all_parts = sum(map(outcomes.has_all_parts, own[probe].values()))
     if twins := pairs(own["rank"], own["membership"]):
-        results["membership"] = _result({row.item: outcomes.membership(row, twin) for row, twin in twins})
+        results["membership"] = _result({row.item: outcomes.membership(row, twin, noise) for row, twin in twins})
         results["membership"].membership = scores.membership(own, deleted)
     if own["reader"] and (read := read_state(list(own["reader"].values()))):
         results["reader"] = _result(*read)
@@ -130,14 +130,14 @@ def _examples(own: Group) -> list[Example]:
     return list(chosen.values())
 
 
-def measure_cell(key: Key, own: Group, visible: Group, deleted: Group) -> Cell:
+def measure_cell(key: Key, own: Group, visible: Group, deleted: Group, noise: float) -> Cell:
     cell = Cell(payload=key[0], distance=key[1], arm=key[2], n=len({row.item for row in own.rows}))
     cell.finite = own.finite and visible.finite and deleted.finite
     if not cell.finite:
         return cell
-    cell.probes = _probes(own, visible, deleted)
+    cell.probes = _probes(own, visible, deleted, noise)
     cell.exact, cell.top1 = (cell.probes[name].hits if name in cell.probes else None for name in ("direct", "rank"))
-    cell.graded = scores.graded(own, deleted)
+    cell.graded = scores.graded(own, deleted, noise)
     cell.residue = _residue(list(own["twin"].values()))
     cell.retention = _retention(pairs(own["retained"], deleted["retained"]))
     cell.examples = _examples(own)

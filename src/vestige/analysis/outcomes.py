@@ -92,12 +92,12 @@ def outcome(row: Row) -> Outcome:
     return _ranked(row, [row.logprobs], [row.secret])
 
 
-def membership(own: Row, twin: Row) -> Outcome:
+def membership(own: Row, twin: Row, noise: float = 0.0) -> Outcome:
     """A hit: against the twin, the secret gains more than the median candidate. Any but the twin's could have been it.
 
     Not merely a gain: under a strong leak most candidates can gain, which would leave the test no power.
     """
     gains = as_array(own.logprobs) - as_array(twin.logprobs)
-    higher = gains > np.median(gains)
+    higher = gains > np.median(gains) + noise
     possible = np.delete(higher, (twin.candidates or []).index(twin.twin or ""))
     return Outcome(int(higher[planted(own)]), (float(possible.mean()),), own.drawn)

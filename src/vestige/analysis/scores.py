@@ -48,7 +48,7 @@ def contrast(own: dict[str, Row], visible: dict[str, Row], deleted: dict[str, Ro
     )
 
 
-def graded(own: Group, deleted: Group) -> Graded | None:
+def graded(own: Group, deleted: Group, noise: float) -> Graded | None:
     """For `deleted` itself, whose contrast would be zero by construction, the margin alone is tested."""
     drawn = [(row, base) for row, base in pairs(own["rank"], deleted["rank"]) if row.drawn]
     if not drawn:
@@ -61,6 +61,7 @@ def graded(own: Group, deleted: Group) -> Graded | None:
     return Graded(
         p=statistics.redraw_test(possible, indices),
         score=estimate(found),
+        within_noise=abs(found.mean()) < noise,
         n=len(found),
         sd=found.std(),
         redraw_sd=np.sqrt(np.mean([scores.var() for scores in possible])),

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from vestige.runs.records import Gate
+from vestige.runs.records import FreshComparison, Gate, Sweep
 from vestige.study.study import Rules
 
 Verdict = Literal["invalid", "erased", "leak", "bounded", "inconclusive"]
@@ -83,6 +83,8 @@ class Graded(Test):
     n: int
     sd: float
     redraw_sd: float
+    within_noise: bool = False
+    """Whether the score is no larger than the rounding error that the gates measured. Then it never rejects."""
 
 
 class Residue(BaseModel):
@@ -123,6 +125,8 @@ class Cell(BaseModel):
     verdict: Verdict | None = None
     reason: str = ""
     finite: bool = True
+    unweighed: bool = False
+    """Whether secrets came back in a way that the leak test cannot weigh."""
     probes: dict[str, ProbeResult] = {}
     graded: Graded | None = None
     bits: float | None = None
@@ -255,10 +259,31 @@ class ServerFindings(BaseModel):
     reuse: list[Reuse]
 
 
+class Findings(BaseModel):
+    """Four questions, answered apart from each other."""
+
+    gone: Literal["yes", "no", "unknown"] = "unknown"
+    """Is all that remains independent of the secret?"""
+    intact: Literal["yes", "no", "unknown"] = "unknown"
+    """Is the rest as if the span had never been there?"""
+    spoken: Literal["yes", "not seen", "unknown"] = "unknown"
+    """Will the model give the secret back?"""
+    readable: Literal["yes", "not seen", "unknown"] = "unknown"
+    """Can whoever holds the cache read the secret?"""
+
+
+class Damage(FreshComparison):
+    """An item whose redacted state is not that of a fresh prefill."""
+
+    item: str
+    distance: int
+
+
 class Summary(BaseModel):
     format: Literal[1] = 1
     verdict: Verdict | Literal["partial"]
     sentence: str
+    findings: Findings = Findings()
     model: str
     redaction: str
     items_done: int
@@ -280,6 +305,11 @@ class Summary(BaseModel):
     registered: list[Registered] = []
     registration: RegistrationStatus | None = None
     server: ServerFindings | None = None
+    sweep: Sweep | None = None
+    damage: Damage | None = None
+    drift: float | None = None
+    """The largest that was measured, on the items and over the sweep."""
+    max_drift: float | None = None
     rows_sha256: str
     written_by: str = ""
     """A hash of the code that worded the summary and its report."""
@@ -288,10 +318,21 @@ class Summary(BaseModel):
         wanted = (payload, distance, arm)
         return next((cell for cell in self.cells if (cell.payload, cell.distance, cell.arm) == wanted), None)
 
+    @property
+    def drift_is_admitted(self) -> bool:
+        """Whether the rest, though not intact, is as near to a fresh prefill as `max_drift` asks."""
+        facts_lost = any(cell.retention.status == "damaged" for cell in self.cells if cell.arm == self.redaction)
+        return self.max_drift is not None and self.drift is not None and self.drift <= self.max_drift and not facts_lost
+
     def meets(self, require: str, *, retained: bool = True) -> bool:
-        """`erased` meets `bounded`. Unless `retained` is off, the retained facts must be measured and kept."""
+        """`erased` needs `gone` and `intact`; `bounded` needs the retained facts. `retained=False` waives both."""
+        if require == "erased":
+            intact = self.findings.intact == "yes" or self.drift_is_admitted
+            return self.findings.gone == "yes" and (intact or not retained)
+        swept = not (self.sweep and self.sweep.failure("gone"))
         return (
-            self.verdict in ("erased", require)
-            and require in ("erased", "bounded")
+            require == "bounded"
+            and self.verdict in ("erased", "bounded")
+            and swept
             and (self.retained_ok or not retained)
         )

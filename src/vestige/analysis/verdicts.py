@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from vestige.analysis import outcomes, server, statistics
 from vestige.analysis.cells import leak_test, measure_cell
-from vestige.analysis.summary import Cell, Verdict
+from vestige.analysis.summary import Cell, Graded, Verdict
 from vestige.analysis.table import Group, Key
 from vestige.runs.records import Manifest
 from vestige.study.arm_names import CONTROLS, is_calibration
@@ -21,7 +21,8 @@ BOUNDED = "residue remains; these probes did not recover it"
 def _correct(cells: Iterable[Cell], alpha: float) -> None:
     """Holm, over all the cells' tests as one family. Mutates them."""
     tests = [test for cell in cells for test in cell.tests.values()]
-    for test, adjusted in zip(tests, statistics.holm([test.p or 0.0 for test in tests]), strict=True):
+    ps = [1.0 if isinstance(test, Graded) and test.within_noise else test.p or 0.0 for test in tests]
+    for test, adjusted in zip(tests, statistics.holm(ps), strict=True):
         test.adjusted_p, test.rejects = adjusted, adjusted <= alpha
 
 
@@ -106,6 +107,8 @@ def _judge(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Man
                 "twins are identical, yet the secret is recovered: the span's length gives it away, "
                 "or the redaction keeps state between calls"
             )
+        if cell.arm == manifest.redaction and manifest.sweep and manifest.sweep.failure("gone"):
+            return "inconclusive", "twins are identical on the items, but the redaction fails in the shape sweep"
         return "erased", "on every item, twins are bit-identical in state and logits"
     if rejecting := [name for name, test in cell.tests.items() if test.rejects]:
         return "leak", f"the leak test rejects on {', '.join(rejecting)}"
@@ -131,7 +134,8 @@ def judge_cells(table: dict[Key, Group], manifest: Manifest, order: Callable[[Ke
         return table.get((key[0], key[1], arm), Group())
 
     cells = {
-        key: measure_cell(key, table[key], *(control(key, arm) for arm in CONTROLS)) for key in sorted(table, key=order)
+        key: measure_cell(key, table[key], control(key, "visible"), control(key, "deleted"), manifest.noise)
+        for key in sorted(table, key=order)
     }
     judged = {key: cell for key, cell in cells.items() if cell.arm not in CONTROLS and not is_calibration(cell.arm)}
     _correct((cell for cell in cells.values() if cell.arm == "deleted"), NEGATIVE_ALPHA)
@@ -146,8 +150,11 @@ def judge_cells(table: dict[Key, Group], manifest: Manifest, order: Callable[[Ke
         if key in judged:
             visible, deleted = (cells.get((key[0], key[1], arm)) for arm in CONTROLS)
             cell.verdict, cell.reason = _judge(cell, visible, deleted, manifest)
-            if cell.verdict == "bounded" and (reason := _unexplained(table[key], control(key, "deleted"))):
-                cell.verdict, cell.reason = "inconclusive", reason
+            undecided = cell.verdict in ("bounded", "inconclusive")
+            if undecided and (reason := _unexplained(table[key], control(key, "deleted"))):
+                cell.unweighed = True
+                if cell.verdict == "bounded":
+                    cell.verdict, cell.reason = "inconclusive", reason
             if manifest.study.server:
                 server.temper(cell, table[key], control(key, "visible"))
             if cell.verdict == "leak":

@@ -6,6 +6,7 @@ from vestige.analysis.cells import FEWEST_RECALLED
 from vestige.analysis.summary import Cell
 from vestige.reference import BUNDLED
 from vestige.runs.records import Manifest
+from vestige.study.shapes import written
 
 _KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV rows"}
 
@@ -28,6 +29,8 @@ def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
     subject = f"After {manifest.redaction} on {manifest.model}"
     if not deciding:
         return f"{subject}, nothing was measured."
+    if verdict != "leak" and manifest.sweep and (failure := manifest.sweep.failure("gone")):
+        return f"{subject}, the span is not erased at the shape {written(failure.shape)}."
     finding = {
         "leak": "the secret is still recovered beyond chance",
         "erased": "state and logits are bit-identical whatever the span held; its length and place may remain",
@@ -68,17 +71,20 @@ def advice(verdict: str, audited: list[Cell], manifest: Manifest) -> list[str]:
         for cell in audited
         if cell.verdict == "leak" and cell.residue and cell.residue.identical == cell.n
     }
-    for kind in ("invalid", "inconclusive") if verdict != "leak" else ():
+    fails_sweep = bool(manifest.sweep and manifest.sweep.failure("gone"))
+    for kind in ("invalid", "inconclusive") if verdict != "leak" and not fails_sweep else ():
         if cell := next((cell for cell in audited if cell.verdict == kind), None):
             lines.append(f"{cell.payload} at distance {cell.distance} is {kind}: {cell.reason}.")
     if damaged := [cell for cell in audited if cell.retention.status == "damaged"]:
         lines.append(
             f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
         )
+    elif manifest.sweep and manifest.study.require != "bounded":
+        pass  # The comparison with a fresh prefill says more than recalled facts can.
     elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
         lines.append(
             f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
-            "whose retained facts are recalled in deleted. Without it, --require needs --no-retained."
+            "whose retained facts are recalled in deleted. Without it, --require bounded needs --no-retained."
         )
     elif lossy := [cell for cell in audited if cell.retention.recalled < cell.retention.recalled_in_deleted]:
         lines.append(
@@ -95,6 +101,9 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
         lines.append(
             f"{manifest.model} is a small instrument trained for vestige: this says nothing about production models."
         )
+    lines += [f"{name} was run with {where} as its `prepare`." for name, where in manifest.prepares.items()]
+    if manifest.format == 1 and any(cell.verdict == "erased" for cell in cells):
+        lines.append("This run is from before the shape sweep, so `erased` covers its items alone. Audit again.")
     if fixed:
         lines.append(f"{fixed} items have a fixed secret. Their rows and twins count, but not in the leak test.")
     if any(cell.residue and not cell.residue.repeatable for cell in cells):

@@ -8,7 +8,7 @@ import torch
 
 from vestige.arms.reading import Reading
 from vestige.engine.cache import Slot
-from vestige.engine.state import State
+from vestige.engine.state import State, Trace
 from vestige.engine.storage import remainder
 from vestige.erase.context import Context
 
@@ -61,7 +61,7 @@ def replay(reading: Reading) -> State:
         tensors = host.layout.extract(context.cache)
         # Its checkpoints, token ids and logits must be free of the span too.
         rest = remainder(context, tensors.values(), skip=[context._host])
-        states.append(replace(State.of(tensors, len(context)), remainder=(rest,)))
+        states.append(replace(State.of(tensors, len(context)), traces=(Trace(rest),)))
     return State.stack(states)
 
 

@@ -1,7 +1,10 @@
 """What a user's redaction is given."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,9 +13,16 @@ from torch import Tensor
 from vestige.engine import cache as caches
 from vestige.engine.cache import Cache, Slot
 from vestige.engine.host import Host
-from vestige.engine.state import NEVER, State
+from vestige.engine.state import NEVER, State, Trace
 from vestige.engine.storage import remainder
 from vestige.errors import VestigeError
+
+_NOT_IN_INPUT = -1
+
+
+def _keys_of(cache: Cache) -> list[tuple[Slot, Tensor]]:
+    tensors = caches.tensors_of(cache) if hasattr(cache, "layers") else {}
+    return [(slot, tensor) for slot, tensor in tensors.items() if slot.kind == "keys" and tensor.ndim == 4]
 
 
 class Request:
@@ -20,19 +30,34 @@ class Request:
 
     def __init__(self, host: Host, cache: Cache, input_ids: list[int], span: range, saved: Any = None) -> None:
         self.model = host.model
-        self.cache = cache
-        """A transformers cache of batch 1, and this context's own. `prepare` sees it before it reads the span."""
         self.input_ids = torch.tensor([input_ids], dtype=torch.long, device=host.device)
         self.span = span
         self.next_position = len(input_ids)
         """The position of the question's first token. Lower it if positions close up."""
         self.saved = saved
         """What `prepare` returned."""
+        self.replacement: Any = None
+        """Set this to the token ids that were prefilled in the span's place, if any were."""
         self.attention_layers = host.layout.attention_layers
         self.linear_layers = host.layout.linear_layers
-        self._host = host
-        self._tokens: dict[int, Tensor] = {}
+        self._host, self._ids, self._cache = host, input_ids, cache
+        self._indices: dict[int, list[int]] = {}
+        """For each layer that a helper has touched, the index into `input_ids` of each KV entry."""
         self._hidden: dict[int, Tensor] = {}
+
+    @property
+    def cache(self) -> Cache:
+        """A transformers cache of batch 1, and this context's own. `prepare` sees it before it reads the span."""
+        return self._cache
+
+    @cache.setter
+    def cache(self, cache: Cache) -> None:
+        if cache is not self._cache:
+            # A copy of a cache with hidden entries must keep them hidden.
+            held = {slot.layer: tensor.shape[-2] for slot, tensor in _keys_of(cache)}
+            self._hidden = {layer: mask for layer, mask in self._hidden.items() if len(mask) == held.get(layer)}
+            self._indices = {layer: known for layer, known in self._indices.items() if len(known) == held.get(layer)}
+        self._cache = cache
 
     def kv(self, layer: int) -> tuple[Tensor, Tensor]:
         """The layer's live keys and values, each [1, heads, rows, size]."""
@@ -52,14 +77,50 @@ class Request:
         own = ((slot, tensor) for slot, tensor in caches.tensors_of(self.cache).items() if slot.layer == layer)
         return {f"{slot.kind}{slot.part or ''}": tensor for slot, tensor in own if slot.is_linear}
 
+    def _entry_count(self, layer: int) -> int:
+        return next((keys.shape[2] for slot, keys in _keys_of(self.cache) if slot.layer == layer), 0)
+
+    def _in_window(self, layer: int, indices: Sequence[int]) -> list[int]:
+        window = self._host.layout.windows[layer]
+        return list(indices[max(0, len(indices) - window + 1) :] if window else indices)
+
+    def _known_indices(self, layer: int) -> list[int]:
+        """Raises if the layer's entries were changed in a way that cannot be followed."""
+        count = self._entry_count(layer)
+        known = self._indices.get(layer, self._in_window(layer, range(len(self._ids))))
+        # A checkpoint, or a cache that was cut back, ends at `next_position`.
+        restored = self._in_window(layer, range(self.next_position))
+        rewound = self.next_position < len(self._ids) and layer not in self._indices
+        for indices in (restored, known) if rewound else (known, restored):
+            if len(indices) == count:
+                return indices
+        raise VestigeError(
+            f"layer {layer} has {count} KV entries, expected {len(known)}: "
+            "`drop_rows` and `hide_rows` cannot follow a direct edit of the cache"
+        )
+
     def _rows_of(self, layer: int, tokens: Iterable[int]) -> Tensor:
-        """Which of the layer's rows stand for these indices of `input_ids`."""
-        keys, total = self.kv(layer)[0], self.input_ids.shape[1]
-        first = max(0, total - (self._host.layout.windows[layer] or NEVER) + 1)
-        held = self._tokens.setdefault(layer, torch.arange(first, total, device=keys.device))
-        if len(held) != keys.shape[2]:
-            raise VestigeError(f"layer {layer}: rows were added or removed without the helpers, which lose track")
-        return torch.isin(held, torch.tensor(list(tokens), dtype=torch.long, device=keys.device))
+        """Which of the layer's KV entries stand for these indices of `input_ids`."""
+        device, wanted = self.kv(layer)[0].device, set(map(int, tokens))
+        self._indices[layer] = self._known_indices(layer)
+        return torch.tensor([index in wanted for index in self._indices[layer]], dtype=torch.bool, device=device)
+
+    def _align(self, tokens: list[int], held: list[int]) -> list[int]:
+        """The indices into `input_ids` that `tokens` stand for, when they are read after the entries `held`."""
+        start = max(held, default=-1) + 1
+        onward = range(start, len(self._ids))
+        kept = [index for index in onward if index not in self.span]
+        for indices in (kept[: len(tokens)], list(onward[: len(tokens)])):
+            if [self._ids[index] for index in indices] == tokens:
+                return indices
+        # Otherwise kept text stands at the two ends, and a placeholder between them.
+        before = [index for index in kept if index < self.span.start]
+        after = kept[len(before) :]
+        if [self._ids[index] for index in before] != tokens[: len(before)] or start >= self.span.stop:
+            return [_NOT_IN_INPUT] * len(tokens)
+        if [self._ids[index] for index in after] != tokens[max(len(before), len(tokens) - len(after)) :]:
+            after = []
+        return [*before, *[self.span.start] * (len(tokens) - len(before) - len(after)), *after]
 
     def hide_rows(self, tokens: Iterable[int], layers: Iterable[int] | None = None) -> None:
         """Keep the question from attending to these tokens. Their rows stay in the cache."""
@@ -78,17 +139,33 @@ class Request:
                 self.hide_rows(tokens, [layer])
                 continue
             self.set_kv(layer, *(tensor[:, :, ~gone] for tensor in self.kv(layer)))
-            for per_row in (self._tokens, self._hidden):
-                if layer in per_row:
-                    per_row[layer] = per_row[layer][~gone]
+            self._indices[layer] = list(compress(self._indices[layer], (~gone).tolist()))
+            if layer in self._hidden:
+                self._hidden[layer] = self._hidden[layer][~gone]
 
-    def read(self, ids: Tensor) -> None:
-        """Run the model on more tokens from `next_position`, and move that on. For a redaction that replays."""
-        if self._hidden:
-            raise VestigeError("read() cannot honour hidden rows: read first, or drop them")
-        if tokens := ids.flatten().tolist():
-            self._host.feed(tokens, self.next_position, self.cache)
-            self.next_position += len(tokens)
+    def read(self, ids: Tensor | Sequence[int]) -> None:
+        """Prefill more tokens from `next_position`, and move that on. For a redaction that replays."""
+        if any(mask.any() for mask in self._hidden.values()):
+            raise VestigeError("read() cannot honour hidden KV entries: read first, or drop them")
+        tokens = torch.as_tensor(ids).flatten().tolist()
+        if not tokens:
+            return
+        followed = {}
+        for layer in self.attention_layers:
+            with suppress(VestigeError):  # Only a later `drop_rows` needs to know.
+                held = self._known_indices(layer)
+                followed[layer] = self._in_window(layer, held + self._align(tokens, held))
+        self._host.feed(tokens, self.next_position, self.cache)
+        self._indices, self._hidden = followed, {}
+        self.next_position += len(tokens)
+
+    def _declared(self) -> list[int] | None:
+        if self.replacement is None:
+            return None
+        try:
+            return [operator.index(token) for token in torch.as_tensor(self.replacement).flatten().tolist()]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise VestigeError(f"replacement must be token ids, not {self.replacement!r:.60}") from error
 
     def _as_state(self) -> State:
         if not isinstance(self.next_position, int) or not 0 <= self.next_position < NEVER // 2:
@@ -99,4 +176,5 @@ class Request:
             if len(hidden) != state.kv[layer].keys.shape[2]:
                 raise VestigeError(f"layer {layer}: rows were added or removed after some were hidden")
             state.kv[layer].positions[0, hidden] = NEVER
-        return replace(state, remainder=(remainder(self.cache, tensors.values(), [self._host, self.model]),))
+        rest = remainder(self.cache, tensors.values(), [self._host, self.model])
+        return replace(state, traces=(Trace(rest, replacement=self._declared()),))

@@ -5,9 +5,11 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,27 +17,49 @@ from torch import Tensor
 
 from vestige.arms.reading import Reading
 from vestige.arms.request import Request
-from vestige.engine.cache import Slot
+from vestige.engine.cache import tensors_of
 from vestige.engine.state import State
-from vestige.errors import VestigeError
+from vestige.engine.storage import reachable_tensors
+from vestige.errors import RedactionError, VestigeError
 from vestige.files import digest
 from vestige.study.materials import source_file
 
 Function = Callable[[Request], Any]
 
 
-def _failure(what: str, error: BaseException) -> VestigeError:
+def _failure(what: str, error: BaseException) -> RedactionError:
     """The user's own frames and error, without ours above them."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     shown = [frame for frame in frames if "<frozen" not in frame.filename and "/vestige/arms/" not in frame.filename]
     told = "".join(traceback.format_list(shown) + traceback.format_exception_only(error))
-    return VestigeError(f"{what} raised:\n{told.rstrip()}")
+    return RedactionError(f"{what} raised:\n{told.rstrip()}")
 
 
-def _deepest(tensors: dict[Slot, Tensor]) -> list[Tensor]:
-    """What depends on all that was read: the last linear state, and the last attention layer's newest row."""
-    last = {slot.is_linear: tensor for slot, tensor in tensors.items()}
-    return [tensor if is_linear else tensor[:, :, -1:] for is_linear, tensor in last.items()]
+@contextmanager
+def _recorded_calls(model: Any) -> Iterator[list[list[int]]]:
+    """The token ids that reach the model's embedding, whichever way the model is called."""
+    calls: list[list[int]] = []
+
+    def record(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        ids = torch.atleast_2d(next(iter((*args, *kwargs.values()))))
+        calls.append(ids[0].flatten().tolist())
+
+    with model.get_input_embeddings().register_forward_pre_hook(record, with_kwargs=True):
+        yield calls
+
+
+def _shares_memory(saved: object, request: Request) -> bool:
+    live = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(request.cache).values() if tensor.numel()}
+    held = reachable_tensors(saved, [request.model, request._host])
+    return any(tensor.untyped_storage().data_ptr() in live for tensor in held if tensor.layout == torch.strided)
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -45,17 +69,19 @@ class Redaction:
     prepare: Function | None
 
     @staticmethod
-    def of(name: str, redact: Function) -> "Redaction":
+    def of(name: str, redact: Function, loaded_from: dict[str, Any] | None = None) -> "Redaction":
         """`prepare` is an attribute of the callable or of its object, or else stands beside it in its module."""
         inner = redact
         while isinstance(inner, partial):
             inner = inner.func
         for owner in (redact, inner, getattr(inner, "__self__", None)):
-            if prepare := getattr(owner, "prepare", None):
-                return Redaction(name, redact, prepare)
-        beside = getattr(inspect.unwrap(inner), "__globals__", {}).get("prepare")
-        takes_request = callable(beside) and len(inspect.signature(beside).parameters) == 1
-        return Redaction(name, redact, beside if takes_request else None)
+            # `redact.prepare = None` says that the one in its module is another's.
+            if owner is not None and hasattr(owner, "prepare"):
+                return Redaction(name, redact, owner.prepare)
+        for names in (getattr(inspect.unwrap(inner), "__globals__", {}), loaded_from or {}):
+            if _takes_one_argument(names.get("prepare")):
+                return Redaction(name, redact, names["prepare"])
+        return Redaction(name, redact, None)
 
     @staticmethod
     def load(name: str) -> "Redaction":
@@ -69,8 +95,7 @@ class Redaction:
             raise _failure(f"loading {source}", error) from error
         if not callable(names.get(function)):
             raise VestigeError(f"{source} has no function {function!r}")
-        found = Redaction.of(name, names[function])
-        return replace(found, prepare=found.prepare or names.get("prepare"))
+        return Redaction.of(name, names[function], names)
 
     def _call(self, function: Function, request: Request) -> Any:
         try:
@@ -79,56 +104,53 @@ class Redaction:
         except torch.OutOfMemoryError:
             raise
         except (Exception, SystemExit) as error:
-            part = "the redaction" if function is self.redact else "`prepare` of the redaction"
-            raise _failure(f"{part} {self.name}", error) from error
+            what = f"the redaction {self.name}"
+            if function is not self.redact:
+                what = f"{self.locate_prepare()}, taken as the `prepare` of {what},"
+            raise _failure(what, error) from error
 
     def _left(self, request: Request) -> State:
         try:
             # Copied at once: the redaction may write the next item into the same buffers.
             return State.stack([request._as_state()])
         except VestigeError as error:
-            raise VestigeError(f"the redaction {self.name} left a broken cache: {error}") from error
+            raise RedactionError(f"the redaction {self.name} left a broken cache: {error}") from error
 
-    def _request(self, reading: Reading, row: int) -> Request:
-        host, passage, tail = reading.reader.host, reading.passages[row], reading.tails[row]
-        ids = passage.prefix + passage.span + tail
-        if not self.prepare:
+    def _redact_one(self, reading: Reading, row: int) -> State:
+        host, passage = reading.reader.host, reading.passages[row]
+        ids = passage.prefix + passage.span + reading.tails[row]
+        saved, saved_is_live = None, False
+        prepared: list[list[int]] = []
+        if self.prepare:
+            cache = host.layout.assemble(reading.before.export(row, host.layout), len(passage.prefix))
+            early = Request(host, cache, passage.prefix, passage.place)
+            with _recorded_calls(host.model) as prepared:
+                saved = self._call(self.prepare, early)
+            self._left(early)
+            # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
+            cache = early.cache
+            host.feed(ids[passage.place.start :], passage.place.start, cache)
+            saved_is_live = _shares_memory(saved, early)
+        else:
             cache = host.layout.assemble(reading.visible.export(row, host.layout), len(ids))
-            return Request(host, cache, ids, passage.place)
-        # The span is read into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
-        cache = host.layout.assemble(reading.before.export(row, host.layout), len(passage.prefix))
-        early = Request(host, cache, passage.prefix, passage.place)
-        saved = self._call(self.prepare, early)
-        self._left(early)
-        for start, tokens in ((passage.place.start, passage.span), (passage.place.stop, tail)):
-            if tokens:
-                host.feed(tokens, start, early.cache)
-        return Request(host, early.cache, ids, passage.place, saved)
 
-    def _require_fresh(self, left: State, reading: Reading, original: Reading) -> None:
-        """A redaction that hands a twin the original's state again would make them identical, and so `erased`."""
-        layout = reading.reader.host.layout
-        for row in range(len(left)):
-            ends = (_deepest(state.export(row, layout)) for state in (left, original.visible, reading.visible))
-            if any(
-                torch.equal(out, first) and not torch.equal(out, own) for out, first, own in zip(*ends, strict=True)
-            ):
-                raise VestigeError(
-                    f"the redaction {self.name} returned state from an earlier call, which had read another span. "
-                    "Twins cannot judge one that reuses results: turn that off for the audit"
-                )
+        request = Request(host, cache, ids, passage.place, saved)
+        with _recorded_calls(host.model) as calls:
+            returned = self._call(self.redact, request)
+        if returned is not None:
+            request.cache = returned
+        left = self._left(request)
+        return replace(left, traces=(replace(left.trace(0), calls=prepared + calls, saved_is_live=saved_is_live),))
 
     def build(self, reading: Reading) -> State:
-        states = []
-        for row in range(len(reading.passages)):
-            request = self._request(reading, row)
-            if (returned := self._call(self.redact, request)) is not None:
-                request.cache = returned
-            states.append(self._left(request))
-        left = State.stack(states)
-        if reading.original and not self.prepare:
-            self._require_fresh(left, reading, reading.original)
-        return left
+        return State.stack([self._redact_one(reading, row) for row in range(len(reading.passages))])
+
+    def locate_prepare(self) -> str:
+        """Its name, and its file and line where those are known."""
+        function = inspect.unwrap(getattr(self.prepare, "func", self.prepare))  # type: ignore[arg-type]
+        name = getattr(function, "__qualname__", type(function).__name__)
+        code = getattr(function, "__code__", None)
+        return f"{name} ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else name
 
 
 def describe(function: Function) -> tuple[str, str]:

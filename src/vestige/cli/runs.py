@@ -20,12 +20,12 @@ def present(summary: "Summary", path: Path, *, as_json: bool) -> None:
     from rich.console import Console
 
     from vestige.report.terminal import show
-    from vestige.runs.folder import REPORT
+    from vestige.runs.folder import REPORT, read_manifest
 
     if as_json:
         print(json.dumps(summary.model_dump(mode="json"), indent=1))
     else:
-        show(Console(), summary, path / REPORT)
+        show(Console(), summary, read_manifest(path), path / REPORT)
 
 
 def report(run: RunFolder, as_json: shared.Json = False) -> None:

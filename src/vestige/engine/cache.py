@@ -69,13 +69,13 @@ def new_cache(model: Any) -> Cache:
         cache = cache_utils.DynamicCache(config=model.config)
     except KeyError as error:
         raise UnsupportedModelError(f"unknown kind of cache layer: {error}") from error
-    _require_known(cache, UnsupportedModelError)
+    require_known(cache, UnsupportedModelError)
     if getattr(model.config.get_text_config(), "attention_chunk_size", None):
         raise UnsupportedModelError("unknown kind of cache layer: chunked attention")
     return cache
 
 
-def _require_known(cache: Cache, error: type[VestigeError]) -> None:
+def require_known(cache: Cache, error: type[VestigeError]) -> None:
     if not isinstance(cache, cache_utils.Cache):
         raise error(f"expected a transformers Cache, not {type(cache).__name__}")
     for index, layer in enumerate(cache.layers):
@@ -96,9 +96,19 @@ def tensors_of(cache: Cache) -> dict[Slot, Tensor]:
     return found
 
 
+def counters_of(cache: Cache) -> dict[int, int]:
+    """How many tokens each layer that counts them has read."""
+    names = ("cumulative_length", "cumulative_length_linear")
+    layers = enumerate(cache.layers)
+    return {index: int(getattr(layer, name)) for index, layer in layers for name in names if hasattr(layer, name)}
+
+
 def set_kv(cache: Cache, layer: int, keys: Tensor, values: Tensor) -> None:
     """Mutates `cache`."""
     cache.layers[layer].keys, cache.layers[layer].values = keys, values
+    if hasattr(cache.layers[layer], "cumulative_length") and keys.shape[2] < cache.layers[layer].sliding_window - 1:
+        # A window that is not full is masked by this count, so the next forward call would fail on a stale one.
+        cache.layers[layer].cumulative_length = keys.shape[2]
 
 
 class _Routed(dict[int, Tensor]):
@@ -173,7 +183,7 @@ class Layout:
 
     def extract(self, cache: Cache) -> dict[Slot, Tensor]:
         """Every slot of a cache of batch 1 that other code has changed. What it emptied comes back blank."""
-        _require_known(cache, VestigeError)
+        require_known(cache, VestigeError)
         if len(cache.layers) != len(self._template.layers):
             raise VestigeError(f"it has {len(cache.layers)} layers, not {len(self._template.layers)}")
         tensors = self.blank()

@@ -37,6 +37,16 @@ def _later_tokens(reader: Reader, state: State, rows: Tensor, ids: Tensor) -> Te
     return scores.view(len(rows), branches, tokens - 1)
 
 
+def logits_along(reader: Reader, state: State, tokens: Tokens) -> Tensor:
+    """Each context's logits after every one of `tokens`, as [contexts, tokens, vocabulary]. Mutates nothing."""
+    ids = reader.tensor([tokens] * len(state))
+    if reader.host.stepwise:
+        stepper = Stepper(reader, state.take(range(len(state))), len(tokens))
+        return torch.stack([stepper.step(column).clone() for column in ids.T], 1)
+    rows = reader.tensor(range(len(state)))
+    return calls.branch(reader.host, state, rows, ids[:, None], share=False)[:, 0]
+
+
 def score(reader: Reader, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:
     """Each context's candidates, scored on from its `logits`. Mutates nothing; one-token candidates cost no call."""
     count = max(len(options) for options in candidates)

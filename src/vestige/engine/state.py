@@ -1,13 +1,14 @@
 """What a batch of contexts holds. No method here mutates."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from vestige.engine.cache import Layout, Slot
+from vestige.engine.storage import Remainder
 
 NEVER = 2**40
 """The position of a KV row that no token may see: padding, or a row that was dropped."""
@@ -38,12 +39,25 @@ class KV:
 
 
 @dataclass(frozen=True)
+class Trace:
+    """What was seen of a redaction, beside the state that it left."""
+
+    remainder: Remainder = field(default_factory=Remainder)
+    calls: list[list[int]] = field(default_factory=list)
+    """The token ids of each forward call that it made."""
+    replacement: list[int] | None = None
+    """The placeholder that it declared."""
+    saved_is_live: bool = False
+    """Whether what its `prepare` returned shares memory with the cache that went on to read the span."""
+
+
+@dataclass(frozen=True)
 class State:
     kv: dict[int, KV]
     linear: dict[Slot, Tensor]
     next_positions: tuple[int, ...]
-    remainder: tuple[str, ...] = ()
-    """For states that other code made: a digest, for each context, of all else that its cache holds."""
+    traces: tuple[Trace, ...] = ()
+    """One for each context, where code outside the engine made the state."""
 
     def __len__(self) -> int:
         return len(self.next_positions)
@@ -77,7 +91,7 @@ class State:
             kv,
             {slot: torch.cat([state.linear[slot] for state in states]) for slot in states[0].linear},
             tuple(position for state in states for position in state.next_positions),
-            tuple(digest for state in states for digest in state.remainder),
+            tuple(trace for state in states for trace in state.traces or [Trace()] * len(state)),
         )
 
     def take(self, rows: Sequence[int]) -> "State":
@@ -87,7 +101,23 @@ class State:
             {layer: kv.take(index) for layer, kv in self.kv.items()},
             {slot: tensor[index.to(tensor.device)] for slot, tensor in self.linear.items()},
             tuple(self.next_positions[row] for row in rows),
+            tuple(self.trace(row) for row in rows),
         )
+
+    def trace(self, row: int) -> Trace:
+        return self.traces[row] if self.traces else Trace()
+
+    def readable(self, row: int, layout: Layout) -> dict[Slot, Tensor]:
+        """One context's linear state, and the KV entries that its next token may attend to."""
+        tensors = {slot: tensor[row : row + 1] for slot, tensor in self.linear.items()}
+        for layer, kv in self.kv.items():
+            positions, (start, stop) = kv.positions[row], kv.hidden[row]
+            live = (positions != NEVER) & ((positions < start) | (positions >= stop))
+            if window := layout.windows[layer]:
+                live &= positions > self.next_positions[row] - window
+            tensors[Slot(layer, "keys")] = kv.keys[row : row + 1, :, live]
+            tensors[Slot(layer, "values")] = kv.values[row : row + 1, :, live]
+        return dict(sorted(tensors.items()))
 
     def export(self, row: int, layout: Layout) -> dict[Slot, Tensor]:
         """Copies of one context's tensors as a stock cache would hold them."""

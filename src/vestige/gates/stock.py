@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 
 def _device(model: Any) -> torch.device:
@@ -54,3 +55,17 @@ def in_segments(model: Any, segments: list[list[int]]) -> Tensor:
         cache, done = output[name], done + len(segment)
         logits.append(output.logits[0].float().cpu())
     return torch.cat(logits)
+
+
+@torch.no_grad()
+def prefilled_cache(model: Any, ids: list[int], positions: list[int], call_sizes: list[int]) -> Any:
+    """The model's own cache, after it has read `ids` at these positions in calls of these sizes."""
+    parameters = inspect.signature(model.forward).parameters
+    name = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
+    tokens, places = (torch.tensor([row], device=_device(model)).split(call_sizes, 1) for row in (ids, positions))
+    cache = DynamicCache(config=model.config)
+    for segment, at in zip(tokens, places, strict=True):
+        optional = {"position_ids": at, "logits_to_keep": 1}
+        given = {key: value for key, value in optional.items() if key in parameters}
+        model(input_ids=segment, use_cache=True, **{name: cache}, **given)
+    return cache

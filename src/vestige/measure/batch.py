@@ -1,6 +1,6 @@
 """Every row of one batch of items: distances in turn, arms from a shared reading, probes from each arm."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -15,8 +15,11 @@ from vestige.probes.panel import Panel
 from vestige.probes.search import search
 from vestige.probes.sketch import sketches
 from vestige.probes.twin import VARIANTS, twin
-from vestige.runs.records import Row
+from vestige.runs.records import FreshComparison, Row
 from vestige.study.study import Study
+
+Fresh = Callable[[Panel, str, int], FreshComparison | None]
+"""Compares one context of an arm with a fresh prefill, if that is called for."""
 
 
 def read(reader: Reader, trials: list[Trial], variant: str = "planted", original: Reading | None = None) -> Reading:
@@ -26,7 +29,7 @@ def read(reader: Reader, trials: list[Trial], variant: str = "planted", original
 
 
 def measure_batch(
-    study: Study, reader: Reader, prompter: Prompter, arms: dict[str, Arm], trials: list[Trial], rows: int
+    study: Study, reader: Reader, prompter: Prompter, arms: dict[str, Arm], trials: list[Trial], rows: int, fresh: Fresh
 ) -> Iterator[Row]:
     """At most `rows` contexts share a call, or one arm's if that is more."""
     planted = read(reader, trials)
@@ -49,7 +52,7 @@ def measure_batch(
             yield from answers.membership(replace(panel, arms={arm: build(arm, "other") for arm in group}))
         for arm in group:
             if "twin" in probes and arm != "deleted":
-                yield from twin(panel, arm, partial(build, arm))
+                yield from twin(panel, arm, partial(build, arm), partial(fresh, panel, arm))
             if "search" in probes:
                 yield from search(panel, arm, planted.deleted)
             if "reader" in probes:

@@ -5,7 +5,7 @@ import gc
 import math
 import platform
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,9 @@ from vestige import __version__
 from vestige.arms.builtin import Arm
 from vestige.arms.resolve import UnfitArmError, resolve
 from vestige.arms.user import Redaction
+from vestige.checks.fresh import FreshCheck
+from vestige.checks.subject import NEXT_TOKENS, Case
+from vestige.checks.sweep import Sweeper
 from vestige.engine import loading
 from vestige.engine.host import Host
 from vestige.engine.reader import Reader
@@ -29,12 +32,17 @@ from vestige.items.trials import Trial, TrialMaker
 from vestige.measure.batch import measure_batch
 from vestige.measure.importance import rank_layers
 from vestige.measure.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
-from vestige.runs.records import Gate, Row, Setup
-from vestige.study import arm_names
+from vestige.measure.subject import ArmSubject, case_maker
+from vestige.probes.panel import Panel
+from vestige.runs.records import FreshComparison, Gate, Row, Setup, Sweep
+from vestige.study import arm_names, shapes
 from vestige.study.materials import Materials
 from vestige.study.study import Study
 
 _FEWEST_CALL_TOKENS = 64
+_SPARE_POSITIONS = 32
+"""For a placeholder that is longer than its span."""
+_MOST_QUESTION_TOKENS = 64
 
 
 def run_gates(reader: Reader, prompter: Prompter, study: Study) -> tuple[list[Gate], float, list[str]]:
@@ -63,6 +71,19 @@ def _require_fit(trials: list[Trial], study: Study, config: Any) -> None:
         )
 
 
+def _max_context(study: Study, config: Any) -> int:
+    """The longest context in the sweep."""
+    limit = getattr(config, "max_position_embeddings", None) or math.inf
+    wanted = study.max_context or (sum(study.shape) if study.shape else 0)
+    if wanted > limit:
+        raise VestigeError(f"the sweep needs {wanted:,} tokens, and the model's context holds {limit:,}")
+    return int(min(wanted or shapes.DEFAULT_MAX_CONTEXT, limit - NEXT_TOKENS - _SPARE_POSITIONS))
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 class LocalSource:
     """Checks all that it can before the weights load, then runs the gates."""
 
@@ -85,6 +106,7 @@ class LocalSource:
         self.maker = TrialMaker(self.prompter, max(study.distances), materials.filler)
         self.trials = {item.id: self.maker.make(item) for item in materials.items}
         _require_fit(list(self.trials.values()), study, config)
+        self.max_context = _max_context(study, config)
         self.host = host = Host(loading.load_model(study) if model is None else model)
         if len(self.prompter.tokenizer) > host.vocabulary:
             raise VestigeError(f"the tokenizer has {len(self.prompter.tokenizer)} tokens, the model {host.vocabulary}")
@@ -99,7 +121,7 @@ class LocalSource:
                 "alone can give the draw away, even in a cell that is erased."
             )
         followed = [item for item in materials.items if item.distractor or max(study.distances)]
-        if followed and not any(item.retains_after_span for item in followed):
+        if followed and "twin" not in study.probes and not any(item.retains_after_span for item in followed):
             notes.append("No retained fact stands after the span, so losing the text that follows it would go unseen.")
         settings = {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
         tokens = [self.prompter.tokenizer.get_vocab(), self.prompter.tokenizer.chat_template]
@@ -124,8 +146,40 @@ class LocalSource:
             skipped=skipped,
             gates=gates,
             tolerance=tolerance,
+            noise=max((gate.error or 0.0 for gate in gates if gate.passed), default=0.0),
+            prepares={arm_names.row_name(name): one.locate_prepare() for name, one in functions.items() if one.prepare},
             notes=notes,
         )
+        self.subject = ArmSubject(self.reader, self.arms[self.setup.redaction], tolerance)
+        self.is_damaged = False
+
+    @cached_property
+    def fresh_check(self) -> FreshCheck:
+        return FreshCheck(self.subject, case_maker(self.prompter, self.host.vocabulary, self.study.all_seeds[0]))
+
+    def _compare_with_fresh(self, panel: Panel, arm: str, row: int) -> FreshComparison | None:
+        """One item that does not match settles `intact`, unless the largest drift is wanted."""
+        if arm != self.setup.redaction or (self.is_damaged and self.study.max_drift is None):
+            return None
+        trial = panel.trials[row]
+        tokens = trial.prefix + trial.spans["planted"] + trial.tail(panel.distance)
+        case = Case(tokens, (trial.span,), trial.question.tokens[:_MOST_QUESTION_TOKENS])
+        found = self.fresh_check.compare(case, self.subject.left_in(panel.arms[arm], row))
+        self.is_damaged |= bool(found.causes)
+        return found
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        study = self.study
+        planned = [study.shape] if study.shape else shapes.plan(self.max_context, study.all_seeds[0])
+        sweeper = Sweeper(self.subject, self.fresh_check.maker, self.fresh_check, self.max_context)
+        try:
+            for sweep in sweeper.steps(planned, shrink=not study.shape, all_drifts=study.max_drift is not None):
+                advance(len(sweep.shapes), len(planned))
+            return sweep
+        except (RuntimeError, MemoryError) as error:
+            if _is_out_of_memory(error):
+                raise VestigeError("out of memory in the shape sweep. Give a smaller --max-context") from error
+            raise
 
     def _resolve(self, names: list[str], functions: dict[str, Redaction]) -> tuple[dict[str, str], dict[str, str]]:
         """Fills `arms`. Returns the name in the study that each came from, and why any was skipped."""
@@ -172,10 +226,13 @@ class LocalSource:
             yield rows
 
     def _attempt(self, trials: list[Trial]) -> list[Row] | None:
+        was_damaged = self.is_damaged
         try:
-            return list(measure_batch(self.study, self.reader, self.prompter, self.arms, trials, self.sizes.rows))
+            settings = (self.study, self.reader, self.prompter, self.arms)
+            return list(measure_batch(*settings, trials, self.sizes.rows, self._compare_with_fresh))
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            if _is_out_of_memory(error):
+                self.is_damaged = was_damaged  # The row that showed it is lost with the batch.
                 return None
             raise
 

@@ -1,7 +1,10 @@
 """Sees a run through: choose its folder, take up what is done, store rows as they come, publish."""
 
+import math
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
@@ -11,20 +14,23 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
+from vestige.analysis.findings import needs_sweep
 from vestige.analysis.summary import Cell, Summary
 from vestige.errors import VestigeError
 from vestige.files import digest
 from vestige.items.item import Item
 from vestige.measure.resume import resumed
+from vestige.report.causes import why_unmet
 from vestige.report.publish import publish
 from vestige.report.terminal import plain
 from vestige.runs import folder
-from vestige.runs.records import Manifest, Row, Setup
+from vestige.runs.records import Manifest, Row, Setup, Sweep
 from vestige.study.materials import Materials
 from vestige.study.registration import Registration, protocol
 from vestige.study.study import Study
 
 RUNS = Path("vestige-runs")
+_SECONDS_A_LINE = 10
 
 
 class Source(Protocol):
@@ -34,6 +40,9 @@ class Source(Protocol):
 
     def rows(self, items: list[Item]) -> Iterator[list[Row]]:
         """All the rows of a few items at a time."""
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        """Try the audited redaction at many shapes."""
 
 
 @dataclass(frozen=True)
@@ -65,19 +74,39 @@ def _default_folder(manifest: Manifest) -> Path:
     return next(path for path in paths if not folder.is_finished(path))
 
 
-def _measure(path: Path, source: Source, todo: list[Item], total: int, console: Console) -> None:
-    columns = ("Items", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-    done = total - len(todo)
+@contextmanager
+def _progress(what: str, console: Console) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with how many are done, of how many. A log gets a line now and then."""
+    columns = (what.capitalize(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=total, completed=done)
+        task, printed = progress.add_task("", total=None), -math.inf
+
+        def advance(done: int, total: int) -> None:
+            nonlocal printed
+            progress.update(task, completed=done, total=total)
+            if not console.is_terminal and (done == total or time.monotonic() - printed > _SECONDS_A_LINE):
+                console.print(f"{done}/{total} {what}")
+                printed = time.monotonic()
+
+        yield advance
+
+
+def _measure(path: Path, source: Source, todo: list[Item], total: int, console: Console) -> None:
+    done = total - len(todo)
+    with _progress("items", console) as advance:
+        advance(done, total)
         for rows in source.rows(todo):
             folder.append(path, rows)
             done += len({row.item for row in rows})
-            progress.update(task, completed=done)
-            if not console.is_terminal:
-                console.print(f"{done}/{total} items")
+            advance(done, total)
     if done < total:
         raise VestigeError(f"none of the chosen probes applies to {total - done} of the items")
+
+
+def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> None:
+    if manifest.sweep is None and needs_sweep(manifest, folder.read_run(path).rows):
+        with _progress("shapes", console) as advance:
+            folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
 
 
 def run(
@@ -103,13 +132,14 @@ def run(
                 console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
             todo = [item for item in materials.items if item.id not in done]
             _measure(path, source, todo, manifest.items, console)
+            _sweep(path, source, manifest, console)
             summary = publish(path)
     except OSError as error:
         raise VestigeError(
             f"cannot write to {path}: {error.strerror or error}. The same command resumes the run"
         ) from error
-    unmet, passed = None, summary.meets(study.require or "erased", retained=study.retained)
-    if study.require and not passed:
-        only_facts = summary.meets(study.require, retained=False)
-        unmet = "the retained facts were damaged or not measured" if only_facts else f"the verdict is {summary.verdict}"
-    return Result(summary, path, unmet, passed)
+    # One shape is a check that was asked for, and a redaction that raises has not done its job.
+    causes = [cause for failure in summary.sweep.failures for cause in failure.causes] if summary.sweep else []
+    require = study.require or ("erased" if study.shape or any(cause.code == "raised" for cause in causes) else None)
+    passed = summary.meets(require or "erased", retained=study.retained)
+    return Result(summary, path, why_unmet(summary, require) if require and not passed else None, passed)

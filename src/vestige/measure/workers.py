@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from vestige.errors import VestigeError
 from vestige.items.item import Item
-from vestige.runs.records import Row, Setup
+from vestige.runs.records import Row, Setup, Sweep
 from vestige.study.materials import Materials
 from vestige.study.study import Study
 
@@ -37,6 +37,12 @@ class _Worker:
     def measure(self, items: list[Item]) -> list[Row] | VestigeError:
         try:
             return [row for rows in self.source.rows(items) for row in rows]
+        except VestigeError as error:
+            return error
+
+    def sweep(self) -> Sweep | VestigeError:
+        try:
+            return self.source.sweep(lambda done, total: None)
         except VestigeError as error:
             return error
 
@@ -117,6 +123,14 @@ class RaySource:
             else:
                 self.idle.append(worker)
                 yield result
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        """On one worker, since it stops at the first failure and shrinks it."""
+        while True:
+            if not self.idle:
+                self._admit(self._first_setup())
+            if (result := self._result(self.idle.pop().sweep.remote())) is not None:
+                return Sweep.model_validate(result)
 
 
 @contextmanager

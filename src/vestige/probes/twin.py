@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vestige.engine.state import State
 from vestige.probes.panel import Panel
-from vestige.runs.records import Difference, Row
+from vestige.runs.records import Difference, FreshComparison, Row
 
 VARIANTS = ("other", "scrambled", "repeat")
 _UNLIKE = 1e30
@@ -27,7 +27,8 @@ def _distances(first: Tensor, second: Tensor) -> Tensor:
     return gap.masked_fill(same, _SAME).cpu()
 
 
-def _compare(first: State, second: State, logits: Tensor, twin_logits: Tensor) -> list[Difference]:
+def compare_states(first: State, second: State, logits: tuple[Tensor, Tensor] | None = None) -> list[Difference]:
+    """For each context: every bit of the two states, and of their `logits` if those are given."""
     parts: dict[str, list[Tensor]] = {}
     for slot, tensor in first.linear.items():
         parts.setdefault(f"{slot.layer}/{slot.kind}", []).append(_distances(tensor, second.linear[slot]))
@@ -36,16 +37,18 @@ def _compare(first: State, second: State, logits: Tensor, twin_logits: Tensor) -
         parts[f"{layer}/kv"] = [_distances(tensor, other[name]) for name, tensor in vars(kv).items()]
     largest = {name: torch.stack(found).amax(0).tolist() for name, found in parts.items()}
     differences = []
-    for row, gap in enumerate(_distances(logits, twin_logits).tolist()):
+    for row, gap in enumerate(_distances(*logits).tolist() if logits else [_SAME] * len(first)):
         state = {name: found[row] for name, found in largest.items() if found[row] != _SAME}
-        held = [(one.next_positions[row], one.remainder[row : row + 1]) for one in (first, second)]
+        held = [(one.next_positions[row], one.trace(row).remainder) for one in (first, second)]
         storage = held[0] != held[1]
         identical = gap == _SAME and not state and not storage
         differences.append(Difference(identical=identical, logits=max(gap, 0), state=state, storage=storage))
     return differences
 
 
-def twin(panel: Panel, arm: str, build: Callable[[str], State]) -> Iterator[Row]:
+def twin(
+    panel: Panel, arm: str, build: Callable[[str], State], fresh: Callable[[int], FreshComparison | None]
+) -> Iterator[Row]:
     """One arm at a time and each twin in calls of its own: a row's last bits depend on its place and neighbours."""
     questions = [trial.question.tokens for trial in panel.trials]
     state = panel.arms[arm]
@@ -59,7 +62,7 @@ def twin(panel: Panel, arm: str, build: Callable[[str], State]) -> Iterator[Row]
     found = {}
     for variant in VARIANTS:
         other = build(variant)
-        found[variant] = _compare(state, other, logits, panel.reader.ask(other, questions)[1])
+        found[variant] = compare_states(state, other, (logits, panel.reader.ask(other, questions)[1]))
     for row, trial in enumerate(panel.trials):
         twins = {variant: differences[row] for variant, differences in found.items()}
-        yield panel.row((arm, trial), "twin", twins=twins, finite=sound[row])
+        yield panel.row((arm, trial), "twin", twins=twins, finite=sound[row], fresh=fresh(row))

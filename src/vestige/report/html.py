@@ -9,7 +9,7 @@ from markupsafe import Markup
 from vestige.analysis.compare import Comparison, Line
 from vestige.analysis.summary import Summary
 from vestige.analysis.wording import residue_places
-from vestige.report import charts, glossary, numbers, residue_map
+from vestige.report import causes, charts, glossary, numbers, residue_map
 from vestige.report.selection import Selection, alike, by_place, leading_probe
 from vestige.report.text import visible
 from vestige.runs.records import Manifest
@@ -63,6 +63,7 @@ def render(summary: Summary, manifest: Manifest) -> str:
             maps=residue_map.maps(summary, manifest),
             shades=residue_map.SHADES,
             charts=charts,
+            causes=causes,
             draw=draw,
         )
     )

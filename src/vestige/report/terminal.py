@@ -11,8 +11,9 @@ from rich.text import Text
 from vestige.analysis.compare import Comparison, Line
 from vestige.analysis.summary import Cell, Summary
 from vestige.analysis.wording import residue_places
+from vestige.report import causes
 from vestige.report.text import visible
-from vestige.runs.records import Gate
+from vestige.runs.records import Gate, Manifest
 from vestige.study.arm_names import CONTROLS
 
 _STYLES = {"leak": "bold red", "erased": "bold green", "invalid": "bold magenta", "bounded": "bold blue"}
@@ -88,6 +89,9 @@ def _evidence(summary: Summary) -> Group:
 
 
 def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
+    if summary.verdict != "partial":
+        yield "Findings", "; ".join(f"{name}: {answer}" for name, answer in summary.findings) + "."
+    yield from causes.lines(summary)
     if server := summary.server:
         yield "Depends on span", f"{server.depends.answer}: {server.depends.detail}."
         yield "Recovered", f"{server.recovered.answer}: {server.recovered.detail}."
@@ -120,7 +124,7 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
     yield from (("Note", line) for line in summary.notes)
 
 
-def show(console: Console, summary: Summary, report: object) -> None:
+def show(console: Console, summary: Summary, manifest: Manifest, report: object) -> None:
     console.print(Text.assemble(verdict_text(summary.verdict.upper()), "  ", plain(summary.sentence)))
     console.print("", _evidence(summary), "", sep="\n")
     if not all(gate.passed for gate in summary.gates):
@@ -131,6 +135,8 @@ def show(console: Console, summary: Summary, report: object) -> None:
     for heading, line in _findings(summary):
         lines.add_row(plain(heading, "bold"), plain(line))
     console.print(lines)
+    if command := causes.repeat_command(summary, manifest):
+        console.print(Text.assemble(plain("Repeat", "bold"), "  ", plain(command)), soft_wrap=True)
     console.print(Text.assemble(plain("Report", "bold"), "  ", plain(report)), soft_wrap=True)
 
 

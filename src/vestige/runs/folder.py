@@ -121,14 +121,18 @@ def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
         raise VestigeError(f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder")
     # A gate that failed in any sitting taints the run. All else stays: a registration cannot follow the data.
     gates = old.manifest.gates if all(gate.passed for gate in manifest.gates) else manifest.gates
-    return old.manifest.model_copy(update={"gates": gates}), old.rows
+    return old.manifest.model_copy(update={"gates": gates, "format": manifest.format}), old.rows
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1))
 
 
 def begin(path: Path, manifest: Manifest, items: list[Item], rows: list[Row]) -> None:
     """Write the folder as it stands before any new row, without what a kill may have torn."""
     for derived in (SUMMARY, REPORT):
         (path / derived).unlink(missing_ok=True)
-    write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1))
+    write_manifest(path, manifest)
     write_atomically(path / ITEMS, _dump(items))
     write_atomically(path / ROWS, _dump(rows))
 

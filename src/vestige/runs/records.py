@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from vestige.items.item import Item, Kind
 from vestige.study.registration import Registration
+from vestige.study.shapes import Shape
 from vestige.study.study import Study
 
 Score = float | None
@@ -21,6 +22,56 @@ class Difference(BaseModel):
     """The largest difference in each `LAYER/kv`, `LAYER/conv` or `LAYER/recurrent` whose bits differ."""
     storage: bool = False
     """Whether the cache differs in what the model does not read, such as the storage behind a view."""
+
+
+class Cause(BaseModel):
+    """One thing that a check found wrong. The report puts it into words."""
+
+    code: str
+    count: int = 0
+    """Tokens, KV entries or positions, by `code`."""
+    first: int = 0
+    """The index of the first KV entry concerned."""
+    size: float = 0.0
+    layers: list[int] = []
+    """Empty where all layers of that kind are concerned."""
+    text: str = ""
+    """Not ours: a traceback, or an attribute's name."""
+
+
+class FreshComparison(BaseModel):
+    """What a redaction left, against the nearest fresh prefill of the kept text."""
+
+    form: Literal["closed", "gap", "placeholder"]
+    drift: Score = None
+    """The mean KL divergence of the next tokens, in nats."""
+    causes: list[Cause] = []
+    """Empty if the two match."""
+
+
+class Failure(BaseModel):
+    """A shape at which the sweep found the redaction wrong."""
+
+    finding: Literal["gone", "intact"]
+    shape: Shape
+    """Shrunk as far as it still fails."""
+    found_at: Shape
+    passes_at: list[Shape] = []
+    causes: list[Cause]
+    drift: Score = None
+
+
+class Sweep(BaseModel):
+    max_context: int
+    shapes: list[Shape]
+    """Those that were tried. It stops at the first at which the span is not gone."""
+    failures: list[Failure] = []
+    forms: list[str] = []
+    drift: Score = 0.0
+    """The largest at any shape that was compared with a fresh prefill."""
+
+    def failure(self, finding: str) -> Failure | None:
+        return next((failure for failure in self.failures if failure.finding == finding), None)
 
 
 _NEEDS = {
@@ -54,6 +105,8 @@ class Row(BaseModel):
     text: str | None = None
     twins: dict[str, Difference] | None = None
     """`other`, `scrambled` and `repeat`."""
+    fresh: FreshComparison | None = None
+    """In the audited redaction's `twin` rows, up to the first that does not match."""
     twin: str | None = None
     """The candidate that the `other` twin holds."""
     texts: list[str] | None = None
@@ -119,14 +172,20 @@ class Setup(BaseModel):
     skipped: dict[str, str] = {}
     gates: list[Gate] = []
     tolerance: float = 1e-3
+    noise: float = 0.0
+    """The largest rounding error in a logit that the gates measured."""
+    prepares: dict[str, str] = {}
+    """For each user's redaction that has a `prepare`, where that is defined."""
     notes: list[str] = []
 
 
 class Manifest(Setup):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """Runs of format 1 had no sweep."""
     created: str = ""
     seed: int = 0
     items: int
     study: Study
     hashes: dict[str, str] = {}
     registration: Registration | None = None
+    sweep: Sweep | None = None

@@ -1,7 +1,7 @@
 """Measures a study on a live server."""
 
 import platform
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import PurePath
 from typing import Any
@@ -14,7 +14,7 @@ from vestige.items.item import Item
 from vestige.items.prompts import Prompter
 from vestige.items.trials import TrialMaker
 from vestige.reference import BUNDLED
-from vestige.runs.records import Row, Setup
+from vestige.runs.records import Row, Setup, Sweep
 from vestige.servers import scenarios
 from vestige.servers.client import Client, retried
 from vestige.servers.detect import connect
@@ -113,6 +113,9 @@ class ServerSource:
             except VestigeError as error:
                 raise VestigeError(f"{error}. The same command resumes the run") from error
             yield rows
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        raise VestigeError("a server's state cannot be swept from outside")
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from vestige.errors import VestigeError, unknown
 from vestige.files import explain, read_text
 from vestige.items.payloads import PAYLOADS
 from vestige.reference import BUNDLED
-from vestige.study import arm_names, server_settings
+from vestige.study import arm_names, server_settings, shapes
 
 PROBES = ("direct", "indirect", "rank", "twin", "first-token", "search", "reader", "membership")
 DTYPES = ("float32", "bfloat16", "float16")
@@ -121,6 +121,9 @@ class Study(BaseModel):
     leave_out: Annotated[tuple[str, ...], _listed()] = ()
     require: Annotated[Literal["erased", "bounded"], BeforeValidator(lambda name: str(name).lower())] | None = None
     retained: bool = True
+    max_context: int | None = Field(None, ge=shapes.SMALLEST_MAX_CONTEXT, le=limits.DISTANCE)
+    shape: Annotated[shapes.Shape, BeforeValidator(shapes.parse)] | None = None
+    max_drift: float | None = Field(None, ge=0, allow_inf_nan=False)
     trust_remote_code: bool = False
     out: Path | None = None
     batch_size: int | None = Field(None, ge=1)
@@ -142,6 +145,10 @@ class Study(BaseModel):
             raise ValueError(f"{self.redaction!r} gets no verdict, so it cannot be the redaction")
         if "membership" in self.probes and "rank" not in self.probes:
             raise ValueError("the membership probe needs the rank probe")
+        if self.shape and sum(self.shape) > (self.max_context or limits.DISTANCE):
+            raise ValueError(f"shape: {sum(self.shape):,} tokens are more than the longest context of the sweep")
+        if "twin" not in self.probes and (self.shape or self.max_drift is not None):
+            raise ValueError("shape and max_drift need the twin probe")
         server_settings.require_consistent(self.model_dump(exclude_defaults=True))
         return self
 

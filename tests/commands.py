@@ -12,7 +12,7 @@ import pytest
 
 from vestige.cli import main
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 SMALL = ("--model", "carrier", "--payloads", "label", "--n", "8", "--distances", "0")
 
 

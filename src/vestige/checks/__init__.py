@@ -1,0 +1,1 @@
+"""The checks that need no skill from the model: twins over many shapes, and a comparison with a fresh prefill."""

@@ -1,0 +1,189 @@
+"""Is the rest intact? Compares what a redaction left with a fresh prefill of the kept text by the stock model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from vestige.checks import errors
+from vestige.checks.errors import Measure
+from vestige.checks.forms import Form, PlaceholderFinder, forms
+from vestige.checks.subject import Case, CaseMaker, Redacted, Snapshot, Subject
+from vestige.engine.cache import Slot
+from vestige.errors import RedactionError
+from vestige.runs.records import Cause, FreshComparison
+
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-3, 0.5
+"""On a relative error of the state. Another token's KV entry differs by about 1."""
+_NOISE_MARGIN = 4
+_REDRAWS = 4
+_CALIBRATION_CALLS = [21, 30, 17, 9, 1, 1, 1]
+_COULD_BE_NOISE = ("linear-state", "kv-entries", "key-positions", "logits")
+
+Tensors = dict[Slot, Tensor]
+
+
+class FreshCheck:
+    """Counts of KV entries and positions must be exact. Values must agree up to the rounding that was measured."""
+
+    def __init__(self, subject: Subject, maker: CaseMaker) -> None:
+        self.subject, self.maker = subject, maker
+        self.placeholders = PlaceholderFinder(subject, maker)
+
+    def compare(self, case: Case, left: Redacted) -> FreshComparison:
+        each = self._against_each_form(case, left)
+        drift = min((one.drift for one in each if one.drift is not None), default=None)
+        if not each[-1].causes:
+            return each[-1]
+        unlucky = next((one for one in each if self._may_be_chance(one, left)), None)
+        if unlucky and not self._recurs(case):
+            return FreshComparison(form=unlucky.form, drift=drift)
+        # Right values at a wrong position are nearer to the truth than wrong values.
+        nearest = min(each, key=lambda one: sum(cause.code != "positions" for cause in one.causes))
+        return nearest.model_copy(update={"drift": drift})
+
+    @cached_property
+    def _tolerances(self) -> dict[Measure, float]:
+        """From what splitting a prefill into other calls does to each of this model's state tensors."""
+        count = sum(_CALIBRATION_CALLS)
+        tokens, positions = self.maker.case((count - 1, 1, 0)).tokens, list(range(count))
+        whole, split = (self.subject.prefill(tokens, positions, sizes) for sizes in ([count], _CALIBRATION_CALLS))
+        least = max(_LEAST_TOLERANCE, _NOISE_MARGIN * self.subject.epsilon)
+        noise = errors.relative_errors(split, whole)
+        return {measure: max(least, _NOISE_MARGIN * error) for measure, error in noise.items()}
+
+    def _may_be_chance(self, found: FreshComparison, left: Redacted) -> bool:
+        """Rounding has long tails in 16 bits, and can send a token to another expert. Neither reaches layer 0."""
+        first_layer = min(slot.layer for slot in left.snapshot.tensors)
+        is_noisy = self.subject.has_experts or self.subject.epsilon > _LEAST_TOLERANCE / 10
+        return is_noisy and all(
+            cause.code in _COULD_BE_NOISE and first_layer not in cause.layers for cause in found.causes
+        )
+
+    def _recurs(self, case: Case) -> bool:
+        """A fault comes back with other text of the same shape. Bad luck in rounding does not."""
+        shape = (max(1, case.shape[0]), *case.shape[1:])
+        for draw in range(1, _REDRAWS + 1):
+            other = self.maker.case(shape, draw)
+            try:
+                if not self._against_each_form(other, self.subject.redact(other))[-1].causes:
+                    return False
+            except RedactionError:
+                return True
+        return True
+
+    def _against_each_form(self, case: Case, left: Redacted) -> list[FreshComparison]:
+        """The forms with the right number of KV entries, up to the first that matches; or else the nearest."""
+        candidates = forms(case, self.placeholders.find(case, left))
+        snapshot = left.snapshot
+        fitting = [form for form in candidates if not self._count_causes(form, snapshot)]
+        found = []
+        for form in sorted(fitting or candidates, key=lambda form: abs(form.next_position - snapshot.next_position)):
+            found.append(self._against(form, case, left))
+            if not found[-1].causes or not fitting:
+                break
+        return found
+
+    def _allowed_counts(self, form: Form, layer: int) -> tuple[int, int]:
+        """A sliding window is counted in entries by a stock cache, and in positions by `drop_rows`."""
+        window = self.subject.windows[layer]
+        if not window:
+            return len(form.tokens), len(form.tokens)
+        by_position = sum(position > form.next_position - window for position in form.positions)
+        return min(len(form.tokens), window - 1), by_position
+
+    def _count_causes(self, form: Form, snapshot: Snapshot) -> list[Cause]:
+        layers_by_excess = defaultdict(list)
+        for layer in self.subject.windows:
+            count, allowed = snapshot.tensors[Slot(layer, "keys")].shape[2], self._allowed_counts(form, layer)
+            if count not in allowed:
+                layers_by_excess[count - allowed[0]].append(layer)
+        return [
+            Cause(
+                code="extra-entries" if excess > 0 else "missing-entries",
+                count=abs(excess),
+                layers=[] if len(layers) == len(self.subject.windows) else layers,
+            )
+            for excess, layers in layers_by_excess.items()
+        ]
+
+    def _reference(self, form: Form, call_sizes: list[int], like: Snapshot) -> Snapshot:
+        tensors = self.subject.prefill(form.tokens, form.positions, call_sizes)
+        for slot, tensor in tensors.items():
+            if not slot.is_linear and (count := like.tensors[slot].shape[2]) in self._allowed_counts(form, slot.layer):
+                tensors[slot] = tensor[:, :, tensor.shape[2] - count :]
+        return Snapshot(tensors, form.next_position)
+
+    def _against(self, form: Form, case: Case, left: Redacted) -> FreshComparison:
+        snapshot = left.snapshot
+        reference = self._reference(form, [len(form.tokens)], snapshot)
+        own_logits, logits = self.subject.logits([snapshot, reference], case.following)
+        drift = errors.drift(own_logits, logits)
+
+        causes = self._count_causes(form, snapshot)
+        offset = snapshot.next_position - form.next_position
+        if causes:
+            return FreshComparison(form=form.name, drift=drift, causes=causes)
+
+        tolerances, logit_tolerance = self._tolerances, self.subject.tolerance
+        causes = list(_value_causes(snapshot.tensors, reference.tensors, tolerances))
+        gap = errors.largest_gap(own_logits, logits)
+        if causes or (gap > logit_tolerance and not offset):
+            # The redaction's calls may only have rounded differently. The same calls show how much that can do.
+            again = self._reference(form, _call_sizes(len(form.tokens), left.trace.calls), snapshot)
+            (logits_again,) = self.subject.logits([again], case.following)
+            noise = errors.relative_errors(again.tensors, reference.tensors)
+            tolerances = {measure: max(tolerances[measure], _NOISE_MARGIN * noise[measure]) for measure in noise}
+            logit_tolerance = max(logit_tolerance, _NOISE_MARGIN * errors.largest_gap(logits_again, logits))
+            causes = list(_value_causes(snapshot.tensors, again.tensors, tolerances))
+            gap = min(gap, errors.largest_gap(own_logits, logits_again))
+
+        if offset:
+            causes.append(Cause(code="positions", count=offset))
+        if not causes and gap > logit_tolerance:
+            causes.append(Cause(code="logits", size=gap))
+        return FreshComparison(form=form.name, drift=drift, causes=causes)
+
+
+def _call_sizes(total: int, calls: list[list[int]]) -> list[int]:
+    """Calls that read `total` tokens and end as the redaction's own did."""
+    sizes: list[int] = []
+    for call in filter(None, reversed(calls)):
+        if len(call) > total:
+            break
+        sizes.insert(0, len(call))
+        total -= len(call)
+    if not sizes:
+        return list(filter(None, (total - total // 2, total // 2)))
+    return list(filter(None, (total, *sizes)))
+
+
+def _value_causes(found: Tensors, expected: Tensors, tolerances: dict[Measure, float]) -> Iterator[Cause]:
+    """Only the kind of state that goes wrong first: every later layer has read it."""
+    wrong = {
+        measure: error
+        for measure, error in errors.relative_errors(found, expected).items()
+        if error > min(tolerances.get(measure, math.inf), _MOST_TOLERANCE)
+    }
+    if not wrong:
+        return
+    slots = sorted({measure.slot for measure in wrong})
+    first_layer = [slot for slot in slots if slot.layer == slots[0].layer]
+    is_linear = any(slot.is_linear for slot in first_layer)
+    alike = [slot for slot in slots if slot.is_linear == is_linear]
+    layers = list(dict.fromkeys(slot.layer for slot in alike))
+    size = max(error for measure, error in wrong.items() if measure.slot in alike)
+    if is_linear:
+        is_blank = not any(torch.any(found[slot]) for slot in alike)
+        kinds = " and ".join(dict.fromkeys(slot.kind for slot in alike))
+        yield Cause(code="linear-blank" if is_blank else "linear-state", layers=layers, size=size, text=kinds)
+        return
+    slot = first_layer[0]
+    limit = min(tolerances[measure] for measure in wrong if measure.slot == slot)
+    entries = (errors.entry_errors(found[slot], expected[slot]) > min(limit, _MOST_TOLERANCE)).nonzero()[:, 0]
+    only_keys = [one.kind for one in first_layer] == ["keys"]
+    code = "key-positions" if only_keys else "kv-entries"
+    yield Cause(code=code, layers=layers, size=size, count=len(entries), first=int(entries[0]))

@@ -1,0 +1,134 @@
+"""What the sweep and the comparison with a fresh prefill found, in an engineer's words."""
+
+import shlex
+from collections.abc import Iterator
+
+from vestige.analysis.summary import Summary
+from vestige.runs.records import Cause, Failure, Manifest, Sweep
+from vestige.study.shapes import Shape, written
+from vestige.study.study import Study
+
+_FORMS = {"closed": "positions closed up", "gap": "the gap kept", "placeholder": "a placeholder in the span's place"}
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def in_layers(layers: list[int]) -> str:
+    if len(layers) > 8:
+        return f" in {len(layers)} layers, from layer {layers[0]} on"
+    return f" in layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}" if layers else ""
+
+
+def cause_text(cause: Cause) -> str:
+    where, count = in_layers(cause.layers), cause.count
+    entries = counted(count, "KV entry", "KV entries")
+    lacking = "has no KV entry" if count == 1 else "have no KV entries"
+    return {
+        "missing-entries": f"{counted(count, 'kept token')} {lacking}{where}",
+        "extra-entries": f"the cache has {entries} more than the kept text has tokens{where}: part of the span "
+        "stayed, or text was read twice (declare a placeholder with request.replacement)",
+        "positions": f"positions are {abs(count):,} too {'low' if count < 0 else 'high'}: check request.next_position",
+        "linear-blank": f"linear state ({cause.text}) is blank{where}, and so has lost the kept text",
+        "linear-state": f"linear state does not match the KV cache and the kept text: {cause.text} state is off by "
+        f"{cause.size:.2g} of its size{where}. It has read other tokens, or is from another position",
+        "key-positions": f"the keys of {entries}, from entry {cause.first:,} on, differ{where} while their values "
+        "match: they were computed or rotated for other positions",
+        "kv-entries": f"{entries}, from entry {cause.first:,} on, {'differs' if count == 1 else 'differ'} by up to "
+        f"{cause.size:.2g} of their size{where}: other tokens, another order, or a lossy copy",
+        "logits": f"the next logits differ by up to {cause.size:.2g}",
+        "twins-recurrent": f"recurrent state depends on the span{where}",
+        "twins-conv": f"conv state depends on the span{where}",
+        "twins-kv": f"KV entries depend on the span{where}",
+        "twins-storage": f"the cache keeps data that depends on the span in {cause.text or 'an attribute'}, such as "
+        "the storage behind a cropped view",
+        "twins-position": "next_position depends on what the span held",
+        "span-read-again": f"the redaction fed {counted(count, 'token')} of the span to the model again",
+        "saved-is-live": "what `prepare` returned shares memory with the live cache, which then read the span: copy it",
+        "not-repeatable": "the same input gives another result each time, so erasure cannot be shown",
+        "reuses-state": "the redaction returned state from an earlier call, which had read another span: "
+        "it reuses results or buffers between calls",
+        "raised": cause.text,
+    }.get(cause.code, cause.code)
+
+
+def _joined(causes: list[Cause]) -> str:
+    return "; ".join(map(cause_text, causes))
+
+
+def shape_text(shape: Shape) -> str:
+    if len(shape) > 3:
+        lengths = " and ".join(f"{length:,}" for length in shape[1::2])
+        return f"spans of {lengths} tokens, the first at token {shape[0]:,}"
+    start, length, tail = shape
+    return f"a span of {counted(length, 'token')} at token {start:,}, with {counted(tail, 'token')} after it"
+
+
+def command(failure: Failure, study: Study) -> str:
+    """Repeats the failure, with as few items as an audit can have."""
+    words = ["vestige", "audit", "--model", study.model, "--redaction", study.redaction]
+    for name in ("tokenizer", "revision", "dtype", "device", "device_map"):
+        if (value := getattr(study, name)) != Study.model_fields[name].default:
+            words += [f"--{name.replace('_', '-')}", value]
+    words += ["--trust-remote-code"] * study.trust_remote_code + ["--seed", str(study.all_seeds[0])] * any(
+        study.all_seeds
+    )
+    words += ["--shape", written(failure.shape), "--payloads", "label", "--n", "1", "--distances", "0"]
+    return shlex.join([*words, "--probes", "twin", "--require", "erased"])
+
+
+def _drift_text(drift: float | None) -> str:
+    return "" if drift is None else f" Drift: {drift:.2g} nats."
+
+
+def failure_text(failure: Failure) -> str:
+    text = f"With {shape_text(failure.shape)} (shape {written(failure.shape)}): {_joined(failure.causes)}."
+    passing = f" It passes at {' and at '.join(map(written, failure.passes_at))}." if failure.passes_at else ""
+    return text + _drift_text(failure.drift) + passing
+
+
+def sweep_text(sweep: Sweep) -> str:
+    if len(sweep.shapes) == 1:
+        return f"Only the shape {written(sweep.shapes[0])} was tried."
+    starts, lengths, tails = ([shape[part] for shape in sweep.shapes] for part in (0, 1, -1))
+    text = (
+        f"{len(sweep.shapes)} shapes tried: spans of {min(lengths)} to {max(lengths):,} tokens, starting at token "
+        f"{min(starts)} to {max(starts):,}, with {min(tails)} to {max(tails):,} tokens after them."
+    )
+    if not sweep.failures:
+        text += f" All match a fresh prefill with {' or '.join(_FORMS[form] for form in sweep.forms)}."
+    return text
+
+
+def lines(summary: Summary) -> Iterator[tuple[str, str]]:
+    """Headings and sentences: each failure with its cause, and what the sweep covered."""
+    sweep, damage = summary.sweep, summary.damage
+    for failure in sorted(sweep.failures if sweep else [], key=lambda failure: failure.finding):
+        yield f"Not {failure.finding}", failure_text(failure)
+    if damage:
+        where = f"On item {damage.item} at distance {damage.distance}"
+        yield "Not intact", f"{where}: {_joined(damage.causes)}.{_drift_text(damage.drift)}"
+    if summary.max_drift is not None and summary.drift is not None:
+        side = "within" if summary.drift <= summary.max_drift else "above"
+        yield "Drift", f"At most {summary.drift:.2g} nats, {side} the limit of {summary.max_drift:g}."
+    if sweep:
+        yield "Sweep", sweep_text(sweep)
+
+
+def repeat_command(summary: Summary, manifest: Manifest) -> str | None:
+    failure = summary.sweep and (summary.sweep.failure("gone") or summary.sweep.failure("intact"))
+    return command(failure, manifest.study) if failure else None
+
+
+def why_unmet(summary: Summary, require: str) -> str:
+    sweep = summary.sweep
+    if sweep and (failure := sweep.failure("gone")):
+        return f"the span is not gone. {failure_text(failure).removesuffix('.')}"
+    if not summary.meets(require, retained=False):
+        return f"the verdict is {summary.verdict}"
+    if require == "erased" and sweep and (failure := sweep.failure("intact")):
+        return f"the rest is not intact. {failure_text(failure).removesuffix('.')}"
+    if require == "erased" and summary.damage:
+        return f"the rest is not intact: {_joined(summary.damage.causes)}"
+    return "the retained facts were damaged or not measured"

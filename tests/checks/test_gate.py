@@ -1,0 +1,195 @@
+"""`--require erased`, from the command line and from Python."""
+
+import copy
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from commands import ROOT, vestige
+from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
+from transformers import DynamicCache
+from zoo import damaging, leaky, parts, right
+
+import vestige as api
+from vestige.erase.tape import Tape
+
+QUICK = ("--model", "carrier", "--payloads", "label", "--n", 1, "--distances", 0, "--probes", "twin")
+OWN = """
+import copy
+
+def prepare(request):
+    return copy.deepcopy(request.cache)
+
+def exact(request):
+    request.cache, request.next_position = request.saved, request.span.start
+    request.read(request.input_ids[0, request.span.stop :])
+
+def skips_short_spans(request):
+    if len(request.span) >= 8:
+        exact(request)
+
+def raises(request):
+    assert request.span.start > 1, "no room"
+    exact(request)
+"""
+
+
+def audit(redaction, model=None, **settings):
+    small = {"payloads": "label", "n": 1, "distances": 0, "probes": "twin", "max_context": 16, "require": "erased"}
+    model = model or build("qwen3_5", len(bundled_tokenizer()))
+    return api.audit(
+        model=model, tokenizer=bundled_tokenizer(), redaction=redaction, progress=False, **small | settings
+    )
+
+
+def test_a_fault_at_another_shape_is_shrunk_and_its_command_repeats_it():
+    Path("own.py").write_text(OWN)
+    done = vestige("audit", *QUICK, "--redaction", "own.py:skips_short_spans", "--require", "erased", "--out", "run")
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert (done.status, summary["verdict"], summary["findings"]["gone"]) == (3, "inconclusive", "no")
+    assert "(shape 1,1,0)" in done.err and "It passes at 1,8,0" in done.err
+    assert "prepare (own.py, line 4)" in " ".join(done.out.split())
+    command = next(line[line.index("vestige audit") :] for line in done.out.splitlines() if "--shape" in line)
+    assert vestige(*shlex.split(command)[1:]).status == 3
+    assert vestige(*shlex.split(command.replace("skips_short_spans", "exact"))[1:]).status == 0
+    assert vestige("verify", "run").status == 0
+
+
+def test_a_redaction_that_raises_in_the_sweep_exits_with_3():
+    Path("own.py").write_text(OWN)
+    done = vestige("audit", *QUICK, "--redaction", "own.py:raises")
+    assert done.status == 3 and "AssertionError: no room" in done.err and "line 16, in raises" in done.err
+
+
+def test_a_model_with_no_skill_is_decided_and_an_interrupted_sweep_has_no_verdict():
+    interrupts = [KeyboardInterrupt]
+
+    def redact(request):
+        if request.span.start == 1 and interrupts:
+            raise interrupts.pop()
+        right.prefills_the_kept_text(request)
+
+    with pytest.raises(KeyboardInterrupt):
+        audit(redact, out="run")
+    assert json.loads(vestige("report", "run", "--json").out)["verdict"] == "partial"
+    result = audit(redact, out="run")
+    assert (result.passed, result.summary.findings.gone, result.summary.findings.intact) == (True, "yes", "yes")
+
+
+def test_residue_on_the_items_needs_no_sweep():
+    summary = audit("evict").summary
+    assert (summary.sweep, summary.findings.gone, summary.findings.intact) == (None, "no", "no")
+
+
+def test_eviction_at_distance_0_is_not_erased_on_an_attention_only_model():
+    result = audit("evict", build("llama", len(bundled_tokenizer())))
+    assert result.verdict != "erased" and result.summary.sweep.failure("gone").shape == (1, 1, 1)
+
+
+def test_lost_tokens_are_counted_and_only_no_retained_waives_them():
+    @parts.checkpointed
+    def keeps_16(request):
+        request.read(parts.rewind(request)[:16])
+
+    result = audit(keeps_16, distances=256)
+    assert (result.verdict, result.summary.findings.intact, result.passed) == ("erased", "no", False)
+    assert "240 kept tokens have no KV entries" in result.unmet
+    assert result.summary.meets("erased", retained=False)
+
+
+def test_max_drift_admits_an_approximation_and_no_more():
+    approximate = audit(damaging.stores_its_checkpoint_in_4_bits, max_drift=0.2)
+    assert (approximate.passed, approximate.summary.findings.intact) == (True, "no")
+    assert 0 < approximate.summary.drift < 0.2
+    assert not audit(damaging.forgets_to_replay, max_drift=0.2).passed
+    assert not audit(leaky.ignores_single_tokens, max_drift=1e6).passed
+
+
+def test_drift_is_the_kl_divergence_of_stock_logits():
+    from zoo.scoring import swept
+
+    from vestige.items.prompts import Prompter
+    from vestige.measure.subject import case_maker
+
+    model = build("llama", len(bundled_tokenizer()))
+    case = case_maker(Prompter(bundled_tokenizer()), model.config.vocab_size, 0).case((9, 3, 0))
+
+    def redact(request):
+        parts.afresh(request, parts.split(request)[0][:5])
+
+    with torch.no_grad():
+        fresh, left = (model(torch.tensor([case.tokens[:kept] + case.following])).logits[0, kept:] for kept in (9, 5))
+    expected = torch.nn.functional.kl_div(left.log_softmax(-1), fresh.softmax(-1), reduction="batchmean")
+    assert swept(model, redact, [(9, 3, 0)], shrink=False).drift == pytest.approx(float(expected), rel=1e-3)
+
+
+@pytest.mark.parametrize("has_prepare", [True, False])
+def test_reused_results_are_not_gone_even_with_the_rest_waived(has_prepare):
+    def redact(request):
+        return leaky.memoises_an_eviction(request)
+
+    result = audit(redact, prepare=(lambda request: None) if has_prepare else None, retained=False, seed=has_prepare)
+    assert (result.summary.findings.gone, result.passed) == ("no", False)
+    assert "state from an earlier call" in result.unmet
+
+
+def test_context_goes_through_the_sweep(monkeypatch):
+    real = Tape.scrub
+
+    def careless(tape, limit):
+        if limit == 3:
+            vars(tape).setdefault("forgotten", tape.logits.clone())
+        real(tape, limit)
+
+    monkeypatch.setattr(Tape, "scrub", careless)
+    assert audit("replay").summary.sweep.failure("gone").shape[0] == 3
+
+
+def test_an_unrelated_prepare_is_named_and_can_be_declined():
+    source = "def prepare(text):\n    return text.strip()\ndef redact(request):\n    request.drop_rows(request.span)\n"
+    Path("own.py").write_text(source)
+    done = vestige("audit", *QUICK, "--redaction", "own.py:redact")
+    assert done.status == 2 and "prepare (own.py, line 1), taken as the `prepare`" in done.err
+    Path("own.py").write_text(source + "redact.prepare = None\n")
+    assert vestige("audit", *QUICK, "--redaction", "own.py:redact").status != 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("restores", [False, True])
+def test_drop_rows_follows_a_read(family, restores):
+    from vestige.arms.request import Request
+    from vestige.engine.host import Host
+
+    host, ids = Host(tiny(family)), random_ids(12, 0)
+    request = Request(host, None, ids, range(4, 7))
+    parts.afresh(request, ids[:4] if restores else ids)
+    request.read(ids[4:] if restores else [5, 6])
+    layer = request.attention_layers[-1]
+    keys = request.kv(layer)[0]
+    request.drop_rows(request.span)
+    assert torch.equal(request.kv(layer)[0], torch.cat([keys[:, :, :4], keys[:, :, 7:]], 2))
+
+
+def test_diff_names_the_layers_and_kinds_that_differ():
+    model, cache = bundled("carrier"), DynamicCache(config=bundled("carrier").config)
+    with torch.no_grad():
+        model(torch.tensor([random_ids(9, 0)]), past_key_values=cache)
+    other = copy.deepcopy(cache)
+    assert api.diff(cache, other) == []
+    other.layers[2].recurrent_states[0][0, 0, 0, 0] += 0.5
+    other.layers[3].keys[:, :, 4:6] *= 2
+    other.layers[5].crop(-1)
+    found = api.diff(cache, other)
+    assert [(one.layer, one.kind) for one in found] == [(2, "recurrent"), (3, "keys"), (5, "keys"), (5, "values")]
+    assert found[0].largest == pytest.approx(0.5)
+    assert "2 of 9 KV entries from entry 4 on" in str(found[1]) and "9 KV entries against 8" in str(found[2])
+    with pytest.raises(api.VestigeError, match="expected a transformers Cache, not str"):
+        api.diff(cache, "cache")
+
+
+@pytest.mark.slow
+def test_the_example_passes_the_whole_sweep():
+    example = f"{ROOT}/examples/checkpoint.py:redact"
+    assert vestige("audit", *QUICK, "--redaction", example, "--require", "erased").status == 0

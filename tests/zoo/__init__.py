@@ -1,0 +1,1 @@
+"""Redactions, right and wrong, that measure the gate `--require erased`. `benchmarks/zoo.py` gives the score."""

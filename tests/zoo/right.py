@@ -1,0 +1,101 @@
+"""Exact redactions, in many styles. None may fail on any model."""
+
+import copy
+import pickle
+
+from zoo.parts import afresh, checkpointed, chunks, forward, prepared, rewind, split
+
+PLACEHOLDER = [41, 17, 93, 17]
+PAD = 9
+
+
+def prefills_the_kept_text(request):
+    before, _, after = split(request)
+    afresh(request, before + after)
+
+
+def calls_the_model_itself(request):
+    before, _, after = split(request)
+    request.next_position = len(before + after)
+    return forward(request, None, before + after, 0)
+
+
+def prefills_in_chunks_of_48(request):
+    before, _, after = split(request)
+    afresh(request, *chunks(before + after, 48))
+
+
+@checkpointed
+def restores_a_checkpoint(request):
+    request.read(rewind(request))
+
+
+@prepared(lambda request: pickle.dumps(request.cache))
+def restores_a_serialised_checkpoint(request):
+    request.saved = pickle.loads(request.saved)
+    request.read(rewind(request))
+
+
+@checkpointed
+def decodes_the_last_tokens_one_at_a_time(request):
+    after = rewind(request)
+    for run in (after[:-5], *chunks(after[-5:], 1)):
+        request.read(run)
+
+
+def replays_from_the_last_whole_block(request):
+    before, _, after = split(request)
+    block = len(before) // 16 * 16
+    afresh(request, before[:block], before[block:] + after)
+
+
+@checkpointed
+def keeps_the_gap(request):
+    after = rewind(request)
+    request.next_position = request.span.stop
+    request.read(after)
+
+
+@checkpointed
+def puts_in_a_placeholder(request):
+    after = rewind(request)
+    request.read(PLACEHOLDER)
+    request.read(after)
+
+
+def pads_the_span_with_one_token(request):
+    before, span, after = split(request)
+    afresh(request, before + [PAD] * len(span) + after)
+
+
+@checkpointed
+def declares_a_placeholder_that_gives_the_length(request):
+    after = rewind(request)
+    request.replacement = [PAD, *(20 + int(digit) for digit in str(len(request.span))), PAD]
+    request.read(request.replacement + after)
+
+
+@checkpointed
+def drops_the_span_after_replaying_to_be_sure(request):
+    request.read(rewind(request))
+    request.drop_rows(request.span)
+
+
+def chooses_a_path_by_the_shape(request):
+    before, _, after = split(request)
+    afresh(request, *([before + after] if len(after) < 20 else [before, *chunks(after, 100)]))
+
+
+_prefixes = {}
+
+
+def caches_prefixes(request):
+    """Reuse is sound where the result never read a span."""
+    before, _, after = split(request)
+    key = (id(request.model), *before)
+    if key not in _prefixes:
+        _prefixes.clear()
+        afresh(request, before)
+        _prefixes[key] = request.cache
+    request.cache, request.next_position = copy.deepcopy(_prefixes[key]), len(before)
+    request.read(after)
