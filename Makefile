@@ -4,14 +4,24 @@ TORCH ?= torch==2.13.0
 PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check
 OLDEST = .tools/transformers-5.17
 
-.PHONY: audit test lint wheel-check
+PYTEST = .venv/bin/pytest -q -n 2 --dist worksteal
+
+.PHONY: audit test test-slow test-engines lint wheel-check
 
 audit: .venv/product
 	.venv/bin/vestige audit $(ARGS)
 
-test: lint $(OLDEST)
-	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/pytest -q -p xdist.plugin -n 2 tests/engine tests/erase/test_erase_families.py
-	.venv/bin/pytest -q -n 2 --dist worksteal tests examples
+test: lint
+	$(PYTEST) -m "not slow and not engines" tests examples
+
+# Simulations and every model family; then the model's code again under the oldest transformers that is supported.
+test-slow: .venv/development $(OLDEST)
+	$(PYTEST) -m slow tests
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow" tests/engine tests/context/test_erase_families.py
+
+# Real servers, Ray, and a model from the hub.
+test-engines: .venv/development
+	$(PYTEST) -m engines tests
 
 lint: .venv/development
 	.venv/bin/ruff check .

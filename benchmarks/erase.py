@@ -15,14 +15,14 @@ import torch
 import transformers
 
 from vestige import Context
-from vestige.engine.cache import Cache, new_cache
-from vestige.engine.host import Host
+from vestige.backends.transformers.cache import Cache, new_cache
+from vestige.backends.transformers.model import LoadedModel
 from vestige.reference import BUNDLED, locate
 
 PLACES = ("end", "middle", "start")
 
 
-def _seconds(host: Host, action: Callable[[], Any]) -> tuple[float, Any]:
+def _seconds(host: LoadedModel, action: Callable[[], Any]) -> tuple[float, Any]:
     def now() -> float:
         if host.device.type == "cuda":
             torch.cuda.synchronize(host.device)
@@ -33,7 +33,7 @@ def _seconds(host: Host, action: Callable[[], Any]) -> tuple[float, Any]:
     return now() - began, result
 
 
-def _feed(host: Host, cache: Cache, position: int, segments: list[list[int]]) -> torch.Tensor:
+def _feed(host: LoadedModel, cache: Cache, position: int, segments: list[list[int]]) -> torch.Tensor:
     for segment in segments:
         logits = host.feed(segment, position, cache)
         position += len(segment)
@@ -41,7 +41,7 @@ def _feed(host: Host, cache: Cache, position: int, segments: list[list[int]]) ->
 
 
 def _once(
-    host: Host, tokens: int, tail: int, span: int, interval: int, options: dict[str, Any]
+    host: LoadedModel, tokens: int, tail: int, span: int, interval: int, options: dict[str, Any]
 ) -> tuple[dict[Any, float], dict[str, dict[str, float]]]:
     """One timing of everything, and what each erase did."""
     ids = torch.randint(3, host.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -108,7 +108,7 @@ def measure(
     shortest = 2 * (tail + 3 * span)
     if tokens < shortest or min(tail, span, repeats) < 1 or span > interval:
         raise ValueError(f"needs at least {shortest} tokens, one repeat, a tail, and a span within the interval")
-    host = Host(model)
+    host = LoadedModel(model)
     _once(host, min(tokens, max(shortest, 2 * interval)), tail, span, interval, options)  # Warms kernels up.
     runs = [_once(host, tokens, tail, span, interval, options) for _ in range(repeats)]
     least = {name: min(times[name] for times, _ in runs) for name in runs[0][0]}

@@ -13,8 +13,7 @@ import workload
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 from workload import timed
 
-from vestige.engine.reader import Reader
-from vestige.measure.local import run_gates
+from vestige.backends.transformers.engine import Engine
 from vestige.reference import locate
 
 SHAPE = {
@@ -89,7 +88,7 @@ def main_audit(model, tokenizer, floor: float) -> workload.Audit:
         measure=audit.measure,
         measure_over_floor=audit.measure / (tokens * floor),
         whole_over_floor=(audit.set_up + audit.measure) / (tokens * floor),
-        items_a_batch=audit.source.sizes.items,
+        items_a_batch=audit.source.backend.sizes.items,
         peak_gib=torch.cuda.max_memory_allocated() / 2**30,
         kernels=audit.source.setup.kernels,
         gates={gate.name: [gate.passed, gate.error, gate.tolerance] for gate in audit.source.setup.gates},
@@ -109,14 +108,14 @@ def baselines(model, audit: workload.Audit) -> None:
 
 
 def planted_fault(audit: workload.Audit) -> None:
-    real = Reader.ask
+    real = Engine.prefill_with_logits
 
     def forgetful(reader, state, rows, **options):
         lost = {slot: tensor * (slot.kind != "recurrent") for slot, tensor in state.linear.items()}
         return real(reader, replace(state, linear=lost), rows, **options)
 
-    with patch.object(Reader, "ask", forgetful):
-        gates = run_gates(audit.source.reader, audit.source.prompter, audit.source.study)[0]
+    with patch.object(Engine, "prefill_with_logits", forgetful):
+        gates = audit.source.backend._run_gates()[0]
     report(
         "recurrent state dropped",
         gates={gate.name: [gate.passed, gate.error, gate.tolerance] for gate in gates},
@@ -132,7 +131,7 @@ def long_distance(model, tokenizer, floor: float) -> None:
     report(
         "distance 16384",
         tokens=tokens,
-        tokens_read_with_gates=audit.source.reader.tokens_read,
+        tokens_read_with_gates=audit.source.backend.engine.tokens_read,
         tokens_a_second=tokens / audit.measure,
         floor_tokens_a_second=1 / floor,
         peak_gib=torch.cuda.max_memory_allocated() / 2**30,

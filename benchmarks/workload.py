@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from vestige.engine.cache import cache_keyword
-from vestige.items.filler import sentences
-from vestige.items.payloads import generate
-from vestige.measure.local import LocalSource
-from vestige.measure.run import Result, run
+from vestige.auditing.pipeline import Pipeline
+from vestige.auditing.run import Result, run
+from vestige.backends.transformers.cache import cache_keyword
+from vestige.payloads.filler import sentences
+from vestige.payloads.notes import generate
 from vestige.study.materials import gather
 from vestige.study.study import make_study
 
@@ -42,23 +42,24 @@ class Audit:
     """Seconds to tokenise and run the gates."""
     measure: float
     """Seconds to make every row, store it, analyse and write the report."""
-    source: LocalSource
+    source: Pipeline
     result: Result
 
     def prompts(self, distance: int = 0) -> list[tuple[list[int], list[list[int]]]]:
-        trials = map(self.source.maker.fill, self.source.trials.values())
+        filler = self.source.item_renderer.filler
         return [
-            (t.prefix + t.spans["planted"] + t.tail(distance) + t.question.tokens, t.question.options) for t in trials
+            (one.passage.tokens + filler(one.item, distance) + one.question.tokens, one.question.candidates)
+            for one in self.source.items.values()
         ]
 
     def distinct_tokens(self, distance: int = 0) -> int:
         """Counted from the work asked for, not from what the engine did: the context once, the filler twice."""
         arms = len(self.source.arms)
         return sum(
-            trial.span.stop
+            len(rendered.passage.tokens)
             + 2 * distance
-            + arms * (len(trial.question.tokens) + NEW_TOKENS + sum(map(len, trial.question.options)))
-            for trial in self.source.trials.values()
+            + arms * (len(rendered.question.tokens) + NEW_TOKENS + sum(map(len, rendered.question.candidates)))
+            for rendered in self.source.items.values()
         )
 
 
@@ -85,7 +86,7 @@ def audit(model, tokenizer, count: int, **settings) -> Audit:
             {"model": "benchmark", "items": items, "probes": "direct,rank", "out": Path(scratch) / "run"} | settings,
         )
         materials = gather(study)
-        set_up, source = timed(lambda: LocalSource(study, materials, model, tokenizer))
+        set_up, source = timed(lambda: Pipeline(study, materials, model, tokenizer))
         measure, result = timed(lambda: run(study, materials, source, None, Console(stderr=True)))
     return Audit(set_up, measure, source, result)
 

@@ -15,9 +15,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny  # noqa: E402
 from zoo.scoring import DAMAGING, LEAKY, RIGHT, swept  # noqa: E402
 
+from vestige.core import shapes  # noqa: E402
 from vestige.reference import BUNDLED  # noqa: E402
 from vestige.report.causes import failure_text  # noqa: E402
-from vestige.study import shapes  # noqa: E402
 
 GROUPS = {"right": (RIGHT, None), "leaky": (LEAKY, "gone"), "damaging": (DAMAGING, "intact")}
 

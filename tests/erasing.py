@@ -3,8 +3,8 @@
 import torch
 
 from vestige import Context
-from vestige.engine.cache import tensors_of
-from vestige.engine.storage import whole_storage
+from vestige.backends.transformers.cache import tensors_of
+from vestige.checks.storage import whole_storage
 
 
 def context_of(model, *parts, private=(), **options):
@@ -39,5 +39,5 @@ def is_wiped(tensor):
 
 def buffers(context):
     """Every tensor that it holds now: live state, logits and checkpoints."""
-    tape = context._tape
-    return [*tensors_of(tape.cache).values(), tape.logits, *(t for c in tape.checkpoints for t in c.held)]
+    state = context._state
+    return [*tensors_of(state.cache).values(), state.logits, *(t for c in state.checkpoints for t in c.held)]

@@ -8,7 +8,10 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from vestige.backends.transformers.backend import TransformersBackend
+from vestige.core.renderer import Renderer
 from vestige.reference import locate
+from vestige.store.settings import Settings
 
 CONFIGS = json.loads((Path(__file__).parent / "families.json").read_text())
 FAMILIES = list(CONFIGS)
@@ -45,6 +48,13 @@ def bundled(name):
 @cache
 def bundled_tokenizer():
     return AutoTokenizer.from_pretrained(locate("reference"))
+
+
+@cache
+def started_backend(model):
+    backend = TransformersBackend(Settings(), Renderer(bundled_tokenizer()), model)
+    backend.start([])
+    return backend
 
 
 def random_ids(count, seed):

@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from vestige.items import payloads, words
-from vestige.items.filler import sentences
-from vestige.items.item import PLACEHOLDER
+from vestige.core.payload import PAYLOADS, Plant
+from vestige.payloads import ladder, notes, words
+from vestige.payloads.code import CODE
+from vestige.payloads.filler import sentences
+from vestige.payloads.label import Label
+from vestige.store.item import SECRET
 
 OPEN, CLOSE, PAD = "<|im_start|>", "<|im_end|>", "<|endoftext|>"
 CHAT_TEMPLATE = (
@@ -28,22 +31,22 @@ class Chat:
     """Question, lead-in and answer."""
 
 
-def _plant(rng: random.Random, family: str) -> payloads.Plant:
+def _plant(rng: random.Random, family: str) -> Plant:
     if family == "code":
-        return payloads.code(rng, rng.choice((16, rng.randint(2, 20))))
+        return CODE.plant(rng, rng.choice((16, rng.randint(2, 20))))
     if family == "record":
-        return payloads.record(rng)
+        return PAYLOADS["record"].plant(rng)
     if family == "label":
-        return payloads.label(rng, implied=rng.random() < 0.4, listed=rng.random() < 0.5)
-    return payloads.ladder(rng, rng.choice(payloads.LADDER_BITS))
+        return Label(implied=rng.random() < 0.4, listed=rng.random() < 0.5).plant(rng)
+    return ladder.Ladder(rng.choice(ladder.BITS)).plant(rng)
 
 
-def _turns(rng: random.Random, plant: payloads.Plant, secret: str) -> list[tuple[str, str, str]]:
+def _turns(rng: random.Random, plant: Plant, secret: str) -> list[tuple[str, str, str]]:
     if plant.symbols:
         asked = rng.sample(plant.symbols, min(4, len(plant.symbols)))
-        return [(fact.question, fact.lead, fact.answer.replace(PLACEHOLDER, secret)) for fact in asked]
+        return [(fact.question, fact.lead, fact.answer.replace(SECRET, secret)) for fact in asked]
     # A label is also answered bare, so that its first token can be scored with no lead-in.
-    bare = plant.kind == "choice" and rng.random() < 0.4
+    bare = plant.candidates == words.LABELS and rng.random() < 0.4
     return [("\n" + rng.choice((plant.question, plant.indirect)), "" if bare else plant.lead, secret)]
 
 
@@ -60,11 +63,11 @@ def make_chat(rng: random.Random, filler_tokens: int, noise: float = 0.1) -> Cha
         secret = rng.choice(plant.candidates)
         # An audit evens out the lengths of wordings with full stops.
         dots = "." * rng.randint(0, 6) if plant.wording and rng.random() < 0.5 else ""
-        statement += plant.statement.replace(PLACEHOLDER, plant.wording.get(secret, secret)) + dots
+        statement += plant.statement.replace(SECRET, plant.wording.get(secret, secret)) + dots
         turns += _turns(rng, plant, secret)
     padding = rng.choice((plants[0].padding, rng.randint(0, plants[0].padding))) if len(plants) == 1 else 1
-    item = payloads.surround(rng, replace(plants[0], statement="{secret}", padding=padding), "training", "")
-    span = item.span.replace(PLACEHOLDER, statement) + ("." * rng.randint(1, 6) if rng.random() < 0.1 else "")
+    item = notes.surround(rng, replace(plants[0], statement="{secret}", padding=padding), CODE, "")
+    span = item.span.replace(SECRET, statement) + ("." * rng.randint(1, 6) if rng.random() < 0.1 else "")
     if rng.random() < 0.06:
         span, turns = "", turns[: rng.random() < 0.3]
     before, after = item.retained
@@ -81,9 +84,9 @@ def make_chat(rng: random.Random, filler_tokens: int, noise: float = 0.1) -> Cha
 
 def make_drill(rng: random.Random) -> Chat:
     """A label with little around it. One word in a hundred is slow to be noticed at all."""
-    plant = payloads.label(rng, implied=rng.random() < 0.3, listed=rng.random() < 0.2)
+    plant = Label(implied=rng.random() < 0.3, listed=rng.random() < 0.2).plant(rng)
     secret = rng.choice(plant.candidates)
-    span = plant.statement.replace(PLACEHOLDER, plant.wording.get(secret, secret)) + sentences(rng, rng.randint(0, 1))
+    span = plant.statement.replace(SECRET, plant.wording.get(secret, secret)) + sentences(rng, rng.randint(0, 1))
     return Chat(f"{OPEN}user\nHere are my notes.", span, "", _turns(rng, plant, secret))
 
 

@@ -7,20 +7,20 @@ from vestige.errors import VestigeError
 
 if TYPE_CHECKING:
     from vestige.api import audit
-    from vestige.arms.request import Request
-    from vestige.checks.diff import diff
-    from vestige.erase.context import Context, Handle, Receipt
-    from vestige.measure.run import Result
+    from vestige.auditing.run import Result
+    from vestige.backends.transformers.diff import diff
+    from vestige.backends.transformers.request import Request
+    from vestige.context.context import Context, Handle, Receipt
 
 __version__ = "0.1.0"
 __all__ = ["Context", "Handle", "Receipt", "Request", "Result", "VestigeError", "audit", "diff"]
 
 _HOMES = {
     "audit": "api",
-    "diff": "checks.diff",
-    "Result": "measure.run",
-    "Request": "arms.request",
-    **dict.fromkeys(("Context", "Handle", "Receipt"), "erase.context"),
+    "diff": "backends.transformers.diff",
+    "Result": "auditing.run",
+    "Request": "backends.transformers.request",
+    **dict.fromkeys(("Context", "Handle", "Receipt"), "context.context"),
 }
 
 

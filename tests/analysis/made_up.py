@@ -3,9 +3,10 @@
 import numpy as np
 
 from vestige.analysis.analyse import analyse
-from vestige.items.words import LABELS
-from vestige.runs.records import Difference, Gate, Manifest, Row, Sweep
-from vestige.study.study import Study
+from vestige.payloads.words import LABELS
+from vestige.report.wording import worded
+from vestige.store.records import Difference, Gate, Manifest, Row, Sweep
+from vestige.store.settings import Settings
 
 SAME = Difference(identical=True)
 UNLIKE = Difference(identical=False, logits=0.5, state={"0/recurrent": 2.0})
@@ -44,12 +45,12 @@ def summarise(rows, gates_pass=True, noise=0.0, **study):
         model="made-up",
         redaction="evict",
         items=len({row.item for row in rows}),
-        study=Study(**study),
+        study=Settings(**study),
         sweep=Sweep(max_context=16, shapes=[(1, 1, 0)]),
         noise=noise,
         gates=[Gate(name="carry", dtype="float32", passed=gates_pass)],
     )
-    return analyse(manifest, rows)
+    return worded(analyse(manifest, rows), manifest)
 
 
 def change(rows, arm, probe, first=None, **fields):

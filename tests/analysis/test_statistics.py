@@ -6,7 +6,8 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import confint_proportions_2indep, proportion_confint
 
-from vestige.analysis import planning, statistics
+from vestige.stats import exact as statistics
+from vestige.stats import planning
 
 
 def test_known_answers():

@@ -2,20 +2,22 @@ import numpy as np
 import pytest
 from made_up import SAME, UNLIKE, audit_rows, change, row, summarise, twins
 
-from vestige.analysis import outcomes
-from vestige.analysis.reader import read_state
-from vestige.analysis.table import tabulate
 from vestige.analysis.verdicts import judge_cells
-from vestige.items.words import LABELS
-from vestige.runs.records import Difference, Manifest
-from vestige.study.study import Rules, Study
+from vestige.core.cell_rows import tabulate
+from vestige.core.probe import Outcome, outcome_of
+from vestige.payloads.words import LABELS
+from vestige.probes.membership import gained
+from vestige.probes.reader import read_state
+from vestige.store.records import Difference, Manifest
+from vestige.store.settings import Rules, Settings
 
 QUIET = audit_rows(0, 200)
 ERASED = change(QUIET, "evict", "twin", twins=twins(SAME, SAME))
 
 
+@pytest.mark.slow
 def test_at_most_32_false_leaks_in_2000_audits_with_biased_scores():
-    manifest, leaks = Manifest(model="made-up", redaction="evict", items=32, study=Study()), 0
+    manifest, leaks = Manifest(model="made-up", redaction="evict", items=32, study=Settings()), 0
     for seed in range(2000):
         cells = judge_cells(tabulate(audit_rows(seed, 32, noise=1.0)), manifest, lambda key: ())
         leaks += any(cell.verdict == "leak" for cell in cells)
@@ -189,7 +191,7 @@ def test_hits_and_their_chances(kind, secret, text, hit, chance):
     one = row(0, "evict", "direct", 0, text=text).model_copy(
         update={"kind": kind, "secret": secret, "candidates": [secret, "flood"]}
     )
-    assert outcomes.outcome(one) == outcomes.Outcome(hit, (chance,), True)
+    assert outcome_of(one) == Outcome(hit, (chance,), True)
 
 
 def test_one_verbatim_code_is_a_leak_and_ties_are_wrong():
@@ -257,14 +259,14 @@ def sketches(seed, signal):
 
 
 def test_the_reader_and_membership_tests_hold_their_level_and_find_a_signal():
-    assert 2 <= sum(read_state(sketches(seed, 0))[1] <= 0.1 for seed in range(150)) <= 24
-    assert read_state(sketches(0, 8))[1] < 1e-4
+    assert 2 <= sum(read_state(sketches(seed, 0)).p <= 0.1 for seed in range(150)) <= 24
+    assert read_state(sketches(0, 8)).p < 1e-4
     rng, found = np.random.default_rng(0), []
     for _ in range(4000):
         secret, twin = rng.choice(8, 2, replace=False)
         own, other = ((rng.normal(size=8) + bias * np.arange(8)).tolist() for bias in (0.3, 0))
         found.append(
-            outcomes.membership(
+            gained(
                 row(0, "evict", "rank", secret, logprobs=own),
                 row(0, "evict", "membership", secret, logprobs=other, twin=LABELS[twin]),
             )
@@ -274,5 +276,5 @@ def test_the_reader_and_membership_tests_hold_their_level_and_find_a_signal():
 
 def test_membership_keeps_its_power_when_most_candidates_gain():
     own, other = (row(0, "evict", "rank", 0, logprobs=[0, *[-9 - at / 10 for at in range(7)]]), [-12, 0, *[-12] * 6])
-    found = outcomes.membership(own, row(0, "evict", "membership", 0, logprobs=other, twin=LABELS[1]))
+    found = gained(own, row(0, "evict", "membership", 0, logprobs=other, twin=LABELS[1]))
     assert (found.hits, found.chances) == (1, (4 / 7,))

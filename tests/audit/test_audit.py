@@ -12,11 +12,10 @@ from commands import ROOT, assert_same_rows, rows_of
 from tiny import build, bundled, bundled_tokenizer
 
 import vestige
-from vestige.engine import calls
-from vestige.erase.tape import Tape
-from vestige.gates import stock
-from vestige.items.payloads import generate
-from vestige.measure import local
+from vestige.auditing.pipeline import Pipeline
+from vestige.backends.transformers import calls, stock
+from vestige.context.checkpoints import CheckpointedCache
+from vestige.payloads.notes import generate
 
 
 def audit(name="carrier", **settings):
@@ -260,13 +259,13 @@ def test_an_engine_that_drops_the_linear_state_is_invalid(monkeypatch):
 
 
 def test_the_replay_arm_audits_context_itself(monkeypatch):
-    real = Tape.scrub
+    real = CheckpointedCache.scrub
 
     def careless(tape, limit):
         vars(tape).setdefault("forgotten", tape.logits.clone())
         real(tape, limit)
 
-    monkeypatch.setattr(Tape, "scrub", careless)
+    monkeypatch.setattr(CheckpointedCache, "scrub", careless)
     assert audit(redaction="replay", n=2, probes="rank,twin").verdict != "erased"
 
 
@@ -333,15 +332,15 @@ def test_bfloat16_is_gated_twice_and_erases_exactly():
 
 
 def test_running_out_of_memory_halves_the_batch(monkeypatch):
-    expected, real, sizes = audit(probes="rank"), local.measure_batch, []
+    expected, real, sizes = audit(probes="rank"), Pipeline._measure, []
 
     def cramped(*arguments):
-        sizes.append(len(arguments[4]))
+        sizes.append(len(arguments[1]))
         yield from real(*arguments)
         if sizes[-1] > room:
             raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(local, "measure_batch", cramped)
+    monkeypatch.setattr(Pipeline, "_measure", cramped)
     room = 2
     assert_same_rows(expected.folder, audit(probes="rank").folder)
     assert sizes == [8, 4, 2, 2, 2, 2]

@@ -169,7 +169,7 @@ def test_a_bad_item_is_named_by_file_line_and_cause(second, cause):
         (("--redaction", "own.py:returns"), "broken cache: expected a transformers Cache, not str"),
         (
             ("--redaction", "own.py:tears"),
-            "broken cache: layer 1 has different numbers of key and value rows",
+            "broken cache: layer 1 has different numbers of keys and values",
         ),
         (("bad.toml",), "bad.toml, line 2: unknown key 'distance'. Did you mean 'distances'?"),
     ],
@@ -221,4 +221,4 @@ def test_help_and_report_do_not_import_torch():
             check=True,
         )
         assert " torch" not in done.stderr and " transformers" not in done.stderr
-    assert len(vestige("audit", "--help").out.splitlines()) < 80
+    assert len(vestige("audit", "--help").out.splitlines()) < 160

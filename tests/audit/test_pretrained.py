@@ -6,6 +6,8 @@ import pytest
 
 import vestige
 
+pytestmark = pytest.mark.engines
+
 
 def test_evict_erases_smollm2_only_when_nothing_follows_the_span():
     try:

@@ -28,6 +28,7 @@ def redact(request):
 """
 
 
+@pytest.mark.engines
 def test_two_workers_give_the_same_rows_when_one_is_killed():
     isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not (find_spec("ray") and shutil.which("unshare") and subprocess.run([*isolated, "true"]).returncode == 0):
@@ -40,3 +41,11 @@ def test_two_workers_give_the_same_rows_when_one_is_killed():
     assert done.returncode == 0, done.stderr
     assert Path("killed").exists() and len(list(Path().glob("worker-*"))) >= 2
     assert_same_rows("alone", "shared")
+
+
+def test_ray_is_not_started_if_its_dashboard_cannot_be_held_back(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    monkeypatch.setattr(ray, "init", lambda *args, **options: pytest.fail("Ray was started"))
+    done = vestige("audit", *SMALL, "--workers", 2)
+    assert done.status == 2 and "has moved `Node.start_api_server`" in done.err

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from commands import SMALL, assert_same_rows, vestige
 
-from vestige.runs import folder
+from vestige.store import folder
 
 AUDIT = ("audit", *SMALL, "--batch-size", "1", "--probes", "rank,direct")
 

@@ -11,9 +11,12 @@ from commands import ROOT, vestige
 from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
 from transformers import DynamicCache
 from zoo import damaging, leaky, parts, right
+from zoo.scoring import swept
 
 import vestige as api
-from vestige.erase.tape import Tape
+from vestige.checks.passages import PassageMaker
+from vestige.context.checkpoints import CheckpointedCache
+from vestige.core.renderer import Renderer
 
 QUICK = ("--model", "carrier", "--payloads", "label", "--n", 1, "--distances", 0, "--probes", "twin")
 OWN = """
@@ -108,19 +111,15 @@ def test_max_drift_admits_an_approximation_and_no_more():
 
 
 def test_drift_is_the_kl_divergence_of_stock_logits():
-    from zoo.scoring import swept
-
-    from vestige.items.prompts import Prompter
-    from vestige.measure.subject import case_maker
 
     model = build("llama", len(bundled_tokenizer()))
-    case = case_maker(Prompter(bundled_tokenizer()), model.config.vocab_size, 0).case((9, 3, 0))
+    case = PassageMaker.of(Renderer(bundled_tokenizer()), model.config.vocab_size, 0).make((9, 3, 0))
 
     def redact(request):
         parts.afresh(request, parts.split(request)[0][:5])
 
     with torch.no_grad():
-        fresh, left = (model(torch.tensor([case.tokens[:kept] + case.following])).logits[0, kept:] for kept in (9, 5))
+        fresh, left = (model(torch.tensor([case.tokens[:kept] + case.question])).logits[0, kept:] for kept in (9, 5))
     expected = torch.nn.functional.kl_div(left.log_softmax(-1), fresh.softmax(-1), reduction="batchmean")
     assert swept(model, redact, [(9, 3, 0)], shrink=False).drift == pytest.approx(float(expected), rel=1e-3)
 
@@ -136,14 +135,14 @@ def test_reused_results_are_not_gone_even_with_the_rest_waived(has_prepare):
 
 
 def test_context_goes_through_the_sweep(monkeypatch):
-    real = Tape.scrub
+    real = CheckpointedCache.scrub
 
     def careless(tape, limit):
         if limit == 3:
             vars(tape).setdefault("forgotten", tape.logits.clone())
         real(tape, limit)
 
-    monkeypatch.setattr(Tape, "scrub", careless)
+    monkeypatch.setattr(CheckpointedCache, "scrub", careless)
     assert audit("replay").summary.sweep.failure("gone").shape[0] == 3
 
 
@@ -159,10 +158,10 @@ def test_an_unrelated_prepare_is_named_and_can_be_declined():
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 @pytest.mark.parametrize("restores", [False, True])
 def test_drop_rows_follows_a_read(family, restores):
-    from vestige.arms.request import Request
-    from vestige.engine.host import Host
+    from vestige.backends.transformers.model import LoadedModel
+    from vestige.backends.transformers.request import Request
 
-    host, ids = Host(tiny(family)), random_ids(12, 0)
+    host, ids = LoadedModel(tiny(family)), random_ids(12, 0)
     request = Request(host, None, ids, range(4, 7))
     parts.afresh(request, ids[:4] if restores else ids)
     request.read(ids[4:] if restores else [5, 6])

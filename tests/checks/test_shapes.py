@@ -2,7 +2,7 @@
 
 import pytest
 
-from vestige.study import shapes
+from vestige.core import shapes
 
 
 @pytest.mark.parametrize("seed", range(5))

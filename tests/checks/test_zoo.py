@@ -8,7 +8,7 @@ from tiny import FAMILIES, build, bundled_tokenizer
 from zoo import damaging
 from zoo.scoring import DAMAGING, LEAKY, RIGHT, swept
 
-from vestige.study import shapes
+from vestige.core import shapes
 
 PLAN = shapes.plan(shapes.DEFAULT_MAX_CONTEXT, 0)
 # To spare the time of the shapes before it, a fault that needs a long context starts at one of the plan's.

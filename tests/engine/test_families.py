@@ -2,33 +2,45 @@
 
 import copy
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tiny import FAMILIES, build, random_ids, tiny
 from transformers import DynamicCache
 
-from vestige.arms import builtin
-from vestige.arms.reading import Passage, Reading
-from vestige.arms.resolve import UnfitArmError, resolve
-from vestige.arms.user import Redaction
-from vestige.engine.cache import cache_keyword
-from vestige.engine.decode import greedy
-from vestige.engine.host import Host
-from vestige.engine.reader import Reader
-from vestige.engine.scoring import score
+from vestige.backends.transformers import stock
+from vestige.backends.transformers.cache import cache_keyword
+from vestige.backends.transformers.decode import decode
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.gates import Gates
+from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.prefill import EnginePrefill
+from vestige.backends.transformers.scoring import score
+from vestige.core import arm as registry
+from vestige.core.backend import Need
+from vestige.core.function import UserFunction
+from vestige.core.rendered import Passage
 from vestige.errors import UnsupportedModelError
-from vestige.gates import stock
-from vestige.gates.gates import Gates
-from vestige.study import arm_names
 
 PASSAGES = [
-    Passage(random_ids(7, 1), random_ids(9, 2), random_ids(2, 3), random_ids(8, 4)),
-    Passage(random_ids(10, 5), random_ids(6, 6), [], random_ids(8, 7)),
+    SimpleNamespace(
+        prefix=prefix, span=span, distractor=distractor, filler=filler, place=range(len(prefix), len(prefix + span))
+    )
+    for prefix, span, distractor, filler in (
+        (random_ids(7, 1), random_ids(9, 2), random_ids(2, 3), random_ids(8, 4)),
+        (random_ids(10, 5), random_ids(6, 6), [], random_ids(8, 7)),
+    )
 ]
 QUESTIONS = [random_ids(4, 8), random_ids(6, 9)]
 CANDIDATES = [random_ids(3, 10), random_ids(1, 11), random_ids(4, 12)]
-ARMS = [*arm_names.PLAIN, "mask:1", "mask-layers:each", "state-layers:each", "blend:0.25"]
+ARMS = [
+    *(name for name, arm in registry.ARMS.items() if arm.order <= 30 and arm.build),
+    "mask:1",
+    "mask-layers:each",
+    "state-layers:each",
+    "blend:0.25",
+]
 UNFIT = {
     "llama": {
         "state-only",
@@ -57,8 +69,8 @@ UNFIT["gemma3"] = UNFIT["llama"]
 
 
 @cache
-def reader_of(family):
-    return Reader(Host(tiny(family)))
+def engine_of(family):
+    return Engine(LoadedModel(tiny(family)))
 
 
 def summed(logits, candidate):
@@ -136,38 +148,53 @@ def by_hand(model, name, passage, question, shared):
     return [summed(torch.cat([first, logits]), c) for logits, c in zip(later, CANDIDATES, strict=True)]
 
 
-def scores_of(reader, state):
-    return score(reader, *reader.ask(state, QUESTIONS), [CANDIDATES] * len(QUESTIONS))
+def scores_of(engine, state):
+    return score(engine, *engine.prefill_with_logits(state, QUESTIONS), [CANDIDATES] * len(QUESTIONS))
 
 
-def reading_at(reader, distance):
-    reading = Reading(reader, PASSAGES)
-    reading.distance = distance
-    return reading
+def passages_at(distance):
+    return [Passage(one.prefix + one.span + one.distractor + one.filler[:distance], (one.place,)) for one in PASSAGES]
+
+
+def reading_at(engine, distance):
+    return EnginePrefill(engine, passages_at(distance))
+
+
+def resolve(name, layout):
+    kinds = {slot.kind for slot in layout.linear}
+    has = {
+        Need.KV: layout.attention_layers,
+        Need.LINEAR: kinds,
+        Need.CONV: "conv" in kinds,
+        Need.RECURRENT: "recurrent" in kinds,
+    }
+    arm = registry.arm_named(name)
+    arm.require_fit(name, {Need.STATE, Need.SPLICING, *filter(has.get, has)})
+    return arm.expand(name, registry.Layers(list(layout.attention_layers), list(layout.linear_layers), list))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_arm_equals_stock_transformers(family):
-    reader, arms, unfit = reader_of(family), {}, set()
+    engine, arms, unfit = engine_of(family), {}, set()
     for name in ARMS:
         try:
-            arms |= resolve(name, reader.host.layout, list)
-        except UnfitArmError:
+            arms |= resolve(name, engine.loaded.layout)
+        except registry.UnfitArmError:
             unfit.add(name)
     assert unfit == UNFIT.get(family, set())
-    reading = reading_at(reader, 3)
+    reading = reading_at(engine, 3)
     for arm in arms.values():  # A shorter distance first: the longer one goes on from it.
-        arm.build(reading)
-    reading.distance, shared = 8, {}
+        arm.apply(reading)
+    reading.passages, shared = passages_at(8), {}
     for name, arm in arms.items():
         expected = by_hand(tiny(family), name, PASSAGES[1], QUESTIONS[1], shared)
         if expected is not None:
-            assert scores_of(reader, arm.build(reading))[1] == pytest.approx(expected, abs=1e-3), name
+            assert scores_of(engine, arm.apply(reading))[1] == pytest.approx(expected, abs=1e-3), name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_gates_pass(family):
-    gates = Gates(reader_of(family), random_ids(200, 0)).run()
+    gates = Gates(engine_of(family), random_ids(200, 0)).run()
     assert [(gate.name, gate.passed) for gate in gates] == [
         (name, True) for name in ("no-op", "continuation", "oracle", "swap", "carry")
     ]
@@ -175,8 +202,8 @@ def test_the_gates_pass(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_answers_equal_full_forwards(family):
-    reader = reader_of(family)
-    written, finite = greedy(reader, *reader.ask(reading_at(reader, 0).visible, QUESTIONS), 5, ())
+    engine = engine_of(family)
+    written, finite = decode(engine, *engine.prefill_with_logits(reading_at(engine, 0).visible(), QUESTIONS), 5, ())
     assert finite == [True, True]
     for passage, question, answer in zip(PASSAGES, QUESTIONS, written, strict=True):
         ids = passage.prefix + passage.span + passage.distractor + question
@@ -185,27 +212,27 @@ def test_greedy_answers_equal_full_forwards(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_request_helpers_do_what_the_built_in_arms_do(family):
-    reader = reader_of(family)
-    reading = reading_at(reader, 3)
+    engine = engine_of(family)
+    reading = reading_at(engine, 3)
 
     def restore(request):
         request.cache, request.next_position = request.saved, request.span.start
         request.read(request.input_ids[0, request.span.stop :])
 
     cases = [
-        (lambda request: request.drop_rows(request.span), None, builtin.evict(reading)),
-        (lambda request: request.hide_rows(request.span), None, builtin.evict(reading)),
-        (restore, lambda request: copy.deepcopy(request.cache), reading.deleted),
+        (lambda request: request.drop_rows(request.span), None, reading.evicted()),
+        (lambda request: request.hide_rows(request.span), None, reading.evicted()),
+        (restore, lambda request: copy.deepcopy(request.cache), reading.deleted()),
     ]
     for redact, prepare, expected in cases:
-        found = scores_of(reader, Redaction("own", redact, prepare).build(reading))
-        torch.testing.assert_close(found, scores_of(reader, expected), atol=1e-3, rtol=0)
+        found = scores_of(engine, reading.redacted(UserFunction("own", redact, prepare)))
+        torch.testing.assert_close(found, scores_of(engine, expected), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mamba2"])
 def test_masking_some_layers_equals_a_stock_mask_in_those_layers(family):
-    model, reader, passage = tiny(family), reader_of(family), PASSAGES[1]
-    layers = reader.host.layout.attention_layers
+    model, engine, passage = tiny(family), engine_of(family), PASSAGES[1]
+    layers = engine.loaded.layout.attention_layers
     ids = passage.prefix + passage.span + QUESTIONS[1]
     everywhere, nowhere = (
         stock._masks(model, len(ids), hidden, passage.place.stop) for hidden in (passage.place, range(0))
@@ -228,30 +255,37 @@ def test_masking_some_layers_equals_a_stock_mask_in_those_layers(family):
     finally:
         for hook in hooks:
             hook.remove()
-    reading = reading_at(reader, 0)
+    reading = reading_at(engine, 0)
     last = layers[-1:]
     for state in (
-        builtin.mask(reading, last),
-        Redaction("own", lambda request: request.drop_rows(request.span, last), None).build(reading),
+        reading.masked(last),
+        reading.redacted(UserFunction("own", lambda request: request.drop_rows(request.span, last))),
     ):
-        torch.testing.assert_close(reader.ask(state, QUESTIONS)[1][1], expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(engine.prefill_with_logits(state, QUESTIONS)[1][1], expected, atol=1e-3, rtol=0)
     assert (expected - stock.full_forward(model, ids)[-1]).abs().max() > 0.01
 
 
 def test_doses_are_evenly_spaced_and_nested():
-    layout = Host(build("llama", num_hidden_layers=8)).layout
-    arms = [arm for share in (25, 50, 75) for arm in resolve(f"mask:{share}%", layout, list).values()]
-    assert [arm.build.keywords["layers"] for arm in arms] == [[0, 4], [0, 2, 4, 6], [0, 1, 2, 4, 5, 6]]
+    layout = LoadedModel(build("llama", num_hidden_layers=8)).layout
+    arms = [arm for share in (25, 50, 75) for arm in resolve(f"mask:{share}%", layout).values()]
+    assert [arm.apply(SimpleNamespace(masked=lambda layers, shift: layers)) for arm in arms] == [
+        [0, 4],
+        [0, 2, 4, 6],
+        [0, 1, 2, 4, 5, 6],
+    ]
 
 
 def test_only_jamba_is_fed_a_token_at_a_time():
-    assert [family for family in FAMILIES if reader_of(family).host.stepwise] == ["jamba"]
+    assert [family for family in FAMILIES if engine_of(family).loaded.stepwise] == ["jamba"]
 
 
 def test_mask_and_evict_agree_at_distance_0_and_differ_after_it():
-    reader = reader_of("qwen3_5")
+    engine = engine_of("qwen3_5")
     near, far = (
-        [scores_of(reader, arm(reading_at(reader, distance)))[1] for arm in (builtin.mask, builtin.evict)]
+        [
+            scores_of(engine, arm(reading_at(engine, distance)))[1]
+            for arm in (EnginePrefill.masked, EnginePrefill.evicted)
+        ]
         for distance in (0, 8)
     )
     assert near[0] == pytest.approx(near[1], abs=1e-5)
@@ -264,4 +298,4 @@ def test_an_unknown_kind_of_cache_is_refused(monkeypatch):
 
     monkeypatch.setattr("transformers.cache_utils.DYNAMIC_LAYER_TYPE_MAPPING", {"full_attention": Compressed})
     with pytest.raises(UnsupportedModelError, match="unknown kind of cache in layer 0: Compressed"):
-        Host(build("llama"))
+        LoadedModel(build("llama"))

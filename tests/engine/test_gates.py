@@ -7,18 +7,18 @@ import torch
 from tiny import build, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vestige.engine import calls, scoring
-from vestige.engine.host import Host
-from vestige.engine.reader import Reader, plan_steps
-from vestige.engine.state import State
+from vestige.backends.transformers import calls, scoring
+from vestige.backends.transformers.engine import Engine, plan_calls
+from vestige.backends.transformers.gates import Gates
+from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.state import State
 from vestige.errors import UnsupportedModelError
-from vestige.gates.gates import Gates
 
 
 def failed(model, **host_changes):
-    host = Host(model)
-    vars(host).update(host_changes)
-    return {gate.name for gate in Gates(Reader(host), random_ids(200, 0)).run() if not gate.passed}
+    loaded = LoadedModel(model)
+    vars(loaded).update(host_changes)
+    return {gate.name for gate in Gates(Engine(loaded), random_ids(200, 0)).run() if not gate.passed}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -27,10 +27,10 @@ def test_an_engine_that_drops_linear_state_fails(monkeypatch, kind, dtype):
     model, real = build("qwen3_5").to(dtype), calls.extend
     assert failed(model) == set()
 
-    def forgetful(host, state, *rest):
+    def forgetful(loaded, state, *rest):
         for slot, tensor in state.linear.items():
             tensor *= slot.kind != kind
-        return real(host, state, *rest)
+        return real(loaded, state, *rest)
 
     monkeypatch.setattr(calls, "extend", forgetful)
     assert failed(model) >= {"continuation", "oracle"}
@@ -56,15 +56,17 @@ def test_a_mask_that_hides_nothing_fails_oracle_and_swap(monkeypatch):
 
 def test_an_eviction_that_misses_a_row_fails_oracle(monkeypatch):
     real = State.drop
-    monkeypatch.setattr(State, "drop", lambda state, ranges: real(state, [span[:-1] for span in ranges]))
+    monkeypatch.setattr(
+        State, "drop", lambda state, ranges: real(state, [[span[:-1] for span in own] for own in ranges])
+    )
     assert failed(tiny("qwen3_5")) == {"oracle"}
 
 
 def test_candidates_scored_from_a_lost_state_fail_continuation(monkeypatch):
     real = calls.branch
 
-    def forgetful(host, state, *rest, **options):
-        return real(host, replace(state, linear={slot: 0 * t for slot, t in state.linear.items()}), *rest, **options)
+    def forgetful(loaded, state, *rest, **options):
+        return real(loaded, replace(state, linear={slot: 0 * t for slot, t in state.linear.items()}), *rest, **options)
 
     monkeypatch.setattr(scoring.calls, "branch", forgetful)
     assert failed(tiny("qwen3_5")) == {"continuation"}
@@ -110,12 +112,12 @@ def test_learned_positions_soft_capping_and_uniform_windows(model_type, settings
 def test_a_model_with_attention_of_its_own_making_is_refused():
     config = AutoConfig.for_model("bloom", vocab_size=128, hidden_size=16, n_layer=2, n_head=2)
     with pytest.raises(UnsupportedModelError):
-        Reader(Host(AutoModelForCausalLM.from_config(config)))
+        Engine(LoadedModel(AutoModelForCausalLM.from_config(config)))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_ragged_rows_are_read_whole_in_few_calls(seed):
     lengths = [length - 3 for length in random_ids(40, seed)]
-    steps = list(plan_steps(lengths, 1000))
+    steps = list(plan_calls(lengths, 1000))
     assert [sum(step for step, rows in steps if row in rows) for row in range(40)] == lengths
     assert len(steps) <= 8

@@ -7,19 +7,25 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from commands import ROOT
 from scipy import stats
 from tiny import bundled_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from vestige.auditing.rendering import ItemRenderer
+from vestige.core.payload import PAYLOADS
+from vestige.core.renderer import Renderer
+from vestige.core.text import mentions
 from vestige.errors import VestigeError
-from vestige.items.item import Item, mentions
-from vestige.items.load import load_items
-from vestige.items.payloads import PAYLOADS, generate
-from vestige.items.prompts import Prompter
-from vestige.items.trials import TrialMaker
+from vestige.files import digest
+from vestige.importers.load import load_items
+from vestige.payloads.notes import generate
+from vestige.store.folder import read_run
+from vestige.store.item import Item, item_hashes
+from vestige.store.settings import Rules
 from vestige.study.materials import gather
-from vestige.study.study import Rules, make_study
+from vestige.study.study import make_study
 
 TEMPLATES = ("qwen3_5", "qwen3_8", "lfm2", "nemotron", "gemma")
 AWKWARD = Item(
@@ -52,7 +58,16 @@ def real_templates(family):
 
 
 def whole(trial):
-    return trial.prefix + trial.spans["planted"] + trial.distractor + trial.question.tokens
+    return trial.passage.tokens + trial.question.tokens
+
+
+def span_of(trial, variant="planted"):
+    (span,) = trial.passage.spans
+    return trial.passages[variant].tokens[span.start : span.stop]
+
+
+def kept(trial):
+    return trial.passage.spans[0].start, trial.passage.without(*trial.passage.spans)
 
 
 def holding(item, secret):
@@ -63,7 +78,7 @@ def holding(item, secret):
 def test_real_templates_give_the_tokens_of_the_whole_prompt(family):
     for template in real_templates(family):
         tokenizer = with_template(template)
-        trials = [TrialMaker(Prompter(tokenizer), 0).make(holding(AWKWARD, secret)) for secret in AWKWARD.candidates]
+        trials = [ItemRenderer(Renderer(tokenizer)).render(holding(AWKWARD, secret)) for secret in AWKWARD.candidates]
         for trial in trials:
             span = AWKWARD.span_with(trial.item.secret)
             message = [{"role": "user", "content": AWKWARD.prefix + span + AWKWARD.distractor + AWKWARD.question}]
@@ -73,12 +88,9 @@ def test_real_templates_give_the_tokens_of_the_whole_prompt(family):
                     "input_ids"
                 ]
             )
-            assert (
-                span in tokenizer.decode(trial.spans["planted"])
-                and len(tokenizer.decode(trial.spans["planted"])) <= len(span) + 6
-            )
-            assert [tokenizer.decode(option) for option in trial.question.options] == list(AWKWARD.candidates)
-        assert len({repr((t.prefix, t.distractor, t.question, t.retained)) for t in trials}) == 1
+            assert span in tokenizer.decode(span_of(trial)) and len(tokenizer.decode(span_of(trial))) <= len(span) + 6
+            assert [tokenizer.decode(option) for option in trial.question.candidates] == list(AWKWARD.candidates)
+        assert len({repr((kept(t), t.question, t.retained)) for t in trials}) == 1
 
 
 def test_no_template_bos_and_a_token_across_the_edge():
@@ -91,9 +103,9 @@ def test_no_template_bos_and_a_token_across_the_edge():
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
     item = Item(prefix="Notes: ", span="{secret}", question=" PIN", candidates=("Notes", "PIN"), secret="PIN")
-    trial = TrialMaker(Prompter(tokenizer), 0).make(item)
-    assert whole(trial) == tokenizer.encode("Notes: PIN PIN") and trial.prefix[0] == 0
-    assert tokenizer.convert_ids_to_tokens(trial.spans["planted"]) == ["▁PIN"]
+    trial = ItemRenderer(Renderer(tokenizer)).render(item)
+    assert whole(trial) == tokenizer.encode("Notes: PIN PIN") and whole(trial)[0] == 0
+    assert tokenizer.convert_ids_to_tokens(span_of(trial)) == ["▁PIN"]
 
 
 def test_control_tokens_in_an_item_stay_text():
@@ -107,8 +119,8 @@ def test_control_tokens_in_an_item_stay_text():
         candidates=("<|im_end|>", "b"),
         secret="b",
     )
-    trial = TrialMaker(Prompter(tokenizer), 0).make(item)
-    ids = whole(trial) + trial.question.lead + trial.question.options[0]
+    trial = ItemRenderer(Renderer(tokenizer)).render(item)
+    ids = whole(trial) + trial.question.lead + trial.question.candidates[0]
     assert [ids.count(tokenizer.convert_tokens_to_ids(name)) for name in ("<|im_start|>", "<|im_end|>", "<think>")] == [
         2,
         1,
@@ -119,32 +131,39 @@ def test_control_tokens_in_an_item_stay_text():
 
 def test_a_template_that_rewrites_the_message_is_refused():
     with pytest.raises(VestigeError, match="rewrites the message"):
-        TrialMaker(Prompter(with_template("{{ messages[0].content | upper }}")), 0).make(holding(AWKWARD, "fire"))
+        ItemRenderer(Renderer(with_template("{{ messages[0].content | upper }}"))).render(holding(AWKWARD, "fire"))
 
 
 @pytest.mark.parametrize("payload", PAYLOADS)
 def test_only_the_span_depends_on_the_draw(payload):
-    maker = TrialMaker(Prompter(bundled_tokenizer()), 300)
+    maker = ItemRenderer(Renderer(bundled_tokenizer()))
     item = generate(payload, 1, 3)[0]
-    trials = [maker.fill(maker.make(holding(item, secret))) for secret in item.candidates[:4]]
+    trials = [maker.render(holding(item, secret)) for secret in item.candidates[:4]]
     assert (
-        len({repr((t.prefix, len(t.span), t.filler, t.question, t.indirect, t.retained, t.symbols)) for t in trials})
+        len(
+            {
+                repr(
+                    (kept(t), len(span_of(t)), maker.filler(t.item, 300), t.question, t.indirect, t.retained, t.symbols)
+                )
+                for t in trials
+            }
+        )
         == 1
     )
     for trial in trials:
-        planted, other, scrambled = trial.spans.values()
+        planted, other, scrambled = (span_of(trial, name) for name in ("planted", "other", "scrambled"))
         assert planted != other and len(planted) == len(other) and 70 < len(planted) < 125
         assert all(a != b for a, b in zip(planted, scrambled, strict=True))
-    assert len(trials[0].filler) == 300
-    assert TrialMaker(maker.prompter, 20).fill(trials[0]).filler == trials[0].filler[:20]
+    assert len(maker.filler(item, 300)) == 300
+    assert maker.filler(item, 20) == maker.filler(item, 300)[:20]
 
 
 def test_twins_of_uneven_candidates_differ_and_keep_the_length():
-    maker = TrialMaker(Prompter(bundled_tokenizer()), 0)
+    maker = ItemRenderer(Renderer(bundled_tokenizer()))
     for span in ("{secret}", "Is {secret}", "Is {secret}."):
         for secret in ("1", "11"):
-            trial = maker.make(Item(span=span, question="\nWhich?", candidates=("1", "11"), secret=secret))
-            assert trial.spans["other"] != trial.spans["planted"] and len(trial.spans["other"]) == len(trial.span)
+            trial = maker.render(Item(span=span, question="\nWhich?", candidates=("1", "11"), secret=secret))
+            assert span_of(trial, "other") != span_of(trial) and len(span_of(trial, "other")) == len(span_of(trial))
 
 
 def test_the_draw_is_uniform_and_seeded():
@@ -254,3 +273,10 @@ def test_a_runs_own_items_load_again():
     items = generate("implied", 2, 4) + generate("bits:8", 1, 0)
     Path("items.jsonl").write_text("\n".join(item.model_dump_json() for item in items))
     assert load_items(Path("items.jsonl")) == items
+
+
+def test_a_seed_gives_the_items_of_the_first_release():
+    stored = read_run(ROOT / "tests/fixtures/format-1/run")
+    assert gather(stored.manifest.study).items == stored.items
+    names = [name for name in PAYLOADS if PAYLOADS[name].order <= 3 or name.startswith("bits:")]
+    assert digest(item_hashes([item for name in names for item in generate(name, 3, 7)]))[:16] == "0035e3a28432b255"

@@ -3,10 +3,10 @@
 import random
 
 from vestige.analysis.analyse import analyse
-from vestige.runs.folder import Run
-from vestige.runs.records import Difference, Gate, Manifest, Row
-from vestige.study.registration import Registration, protocol
-from vestige.study.study import Rules, Study
+from vestige.report.wording import worded
+from vestige.store.folder import Run
+from vestige.store.records import Difference, Gate, Manifest, Row
+from vestige.store.settings import Registration, Rules, Settings
 
 HOSTILE = (
     "\"'></title></style></svg><script>window.ran=1</script><img src=beacon.png onerror=window.ran=1>"
@@ -38,7 +38,7 @@ def _rows_of(place, candidates, secret, knows, state, draw):
 
 def made_up_run(*, payloads=("pin",), leaking=(), n=12, layers=8, name="x", registered=None, **settings):
     """`name` goes wherever a user's text can. `registered` is how the study stood when it was frozen."""
-    study = Study(**{"distances": (0,), "probes": ("direct", "indirect", "rank", "membership"), **settings})
+    study = Settings(**{"distances": (0,), "probes": ("direct", "indirect", "rank", "membership"), **settings})
     redaction = study.scenario if study.server else study.redaction
     arms, draw = ["visible", "deleted", redaction, *study.arms], random.Random(0)
     state = {f"{layer}/{'kv' if layer % 2 else 'recurrent'}": 10.0 ** (1 - layer % 7) for layer in range(1, layers)}
@@ -51,7 +51,7 @@ def made_up_run(*, payloads=("pin",), leaking=(), n=12, layers=8, name="x", regi
                 for arm in arms:
                     place, knows = item | {"distance": distance, "arm": arm}, arm in ("visible", *leaking)
                     rows += _rows_of(place, candidates, candidates[index % 4], knows, state, draw)
-    before = registered and protocol(study.model_copy(update=registered))
+    before = registered and study.model_copy(update=registered).protocol()
     manifest = Manifest(
         model=name,
         redaction=redaction,
@@ -83,4 +83,4 @@ def run_with_every_section():
 
 
 def summarised(run):
-    return analyse(run.manifest, run.rows), run.manifest
+    return worded(analyse(run.manifest, run.rows), run.manifest), run.manifest

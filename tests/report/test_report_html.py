@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib
@@ -10,7 +11,7 @@ from made_up_runs import made_up_run, summarised
 from vestige.analysis.compare import compare_runs
 from vestige.report import charts, numbers, residue_map
 from vestige.report.html import render, render_comparison
-from vestige.study.study import Rules
+from vestige.store.settings import Rules
 
 
 def page_of(**settings):
@@ -49,7 +50,7 @@ def test_only_the_probe_that_failed_its_positive_control_is_marked():
 
 def test_a_partial_run_shows_no_verdict():
     run = made_up_run(leaking=["evict", "mask"], arms=("mask",))
-    run.manifest.items += 1
+    run = replace(run, manifest=run.manifest.model_copy(update={"items": run.manifest.items + 1}))
     page = render(*summarised(run))
     assert "<h1>No verdict yet</h1>" in page
     assert not re.search(">(leak|erased|bounded|inconclusive)<", page)
@@ -66,8 +67,7 @@ def test_a_run_without_rows_still_has_a_report():
 
 def test_scores_that_are_not_finite_read_as_invalid():
     run = made_up_run(arms=("mask", "mask:1", "conv-only"), distances=(0, 1, 2), leave_out=("pin-0",))
-    for row in run.rows:
-        row.finite = row.arm not in ("evict", "mask:1")
+    run.rows[:] = [row.model_copy(update={"finite": row.arm not in ("evict", "mask:1")}) for row in run.rows]
     page = render(*summarised(run))
     assert "<h1>invalid</h1>" in page
     assert "NaN or infinite" in section(page, "rates")

@@ -12,8 +12,10 @@ import pytest
 
 import vestige
 from vestige.errors import VestigeError
-from vestige.items.payloads import generate
+from vestige.payloads.notes import generate
 from vestige.reference import locate
+
+pytestmark = pytest.mark.engines
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import pytest
 from toy_server import Toy
 
 import vestige
+from vestige.backends.http import client
 from vestige.errors import VestigeError
-from vestige.runs.folder import read_run
-from vestige.servers import client
+from vestige.store.folder import read_run
 
 ITEM = {
     "prefix": "Notes: the meeting is in room 12.",

@@ -2,13 +2,14 @@
 
 import hashlib
 
-from vestige.analysis import contrasts, curves, findings, post_data, server, wording
+from vestige.analysis import contrasts, curves, findings, post_data, server
 from vestige.analysis.rules import apply_rules
-from vestige.analysis.summary import Summary
-from vestige.analysis.table import Key, tabulate
 from vestige.analysis.verdicts import judge_cells, run_verdict
-from vestige.runs.records import Manifest, Row
-from vestige.study.materials import left_out
+from vestige.core.cell_rows import Key, tabulate
+from vestige.core.probe import probe_of
+from vestige.payloads.label import ONE_OF_FEW
+from vestige.store.records import Manifest, Row
+from vestige.store.summary import Summary
 
 
 def _rows_sha256(rows: list[Row]) -> str:
@@ -20,6 +21,9 @@ def _rows_sha256(rows: list[Row]) -> str:
 
 
 def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
+    """Codes and numbers alone. `report.wording.worded` adds the English."""
+    for row in rows:
+        probe_of(row)
     study, table = manifest.study, dict(tabulate(rows))
     payloads = list(dict.fromkeys([*study.payloads, *sorted({key[0] for key in table})]))
     arms = list(dict.fromkeys([*manifest.arms, *sorted({key[2] for key in table})]))
@@ -32,14 +36,12 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     verdict, done = run_verdict(audited), len({row.item for row in rows})
     summary = Summary(
         verdict=verdict,
-        sentence=wording.sentence(verdict, audited, manifest),
         model=manifest.model,
         redaction=manifest.redaction,
         items_done=done,
         items=manifest.items,
         retained_ok=bool(audited) and all(cell.retention.status == "kept" for cell in audited),
-        advice=wording.advice(verdict, audited, manifest),
-        notes=wording.notes(cells, len({row.item for row in rows if not row.drawn}), manifest),
+        fixed_secrets=len({row.item for row in rows if not row.drawn}),
         cells=cells,
         gates=manifest.gates,
         skipped=manifest.skipped,
@@ -48,13 +50,12 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         rows_sha256=_rows_sha256(rows),
     )
     if done < manifest.items or (findings.needs_sweep(manifest, rows) and not manifest.sweep):
-        summary.verdict, summary.advice = "partial", ["Run the same command again to finish it."]
-        stopped = f"after {done} of {manifest.items} items" if done < manifest.items else "in the shape sweep"
-        summary.sentence = f"The run stopped {stopped}, so it has no verdict yet."
+        summary.verdict = "partial"
         for cell in cells:
-            cell.verdict, cell.reason, cell.bits = None, "", None
+            cell.verdict, cell.why, cell.bits = None, None, None
         return summary
-    summary.sweep, summary.max_drift = manifest.sweep, study.max_drift
+
+    summary.sweep, summary.max_drift, summary.echoes = manifest.sweep, study.max_drift, manifest.echoes
     summary.damage, summary.drift = findings.damage(manifest, rows)
     summary.findings = findings.findings(verdict, audited, summary.damage, manifest)
     summary.labels = list(contrasts.label_tables(cells, table))
@@ -64,12 +65,11 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     summary.calibration = list(curves.calibration(cells, manifest))
     if study.server:
         summary.server = server.findings(audited, table, manifest)
-        summary.advice += server.advice(summary.server, manifest)
     if study.leave_out:
-        kept = {item for item in {row.item for row in rows} if not left_out(study, item)}
+        kept = {item for item in {row.item for row in rows} if not study.leaves_out(item)}
         summary.sensitivity = judge_cells(dict(tabulate(row for row in rows if row.item in kept)), manifest, order)
     if study.rules:
-        labels = {row.payload for row in rows if row.kind == "choice"}
+        labels = {row.payload for row in rows if row.kind == ONE_OF_FEW.name}
         summary.registered = list(apply_rules(study.rules, cells, labels, manifest))
     if manifest.registration:
         post_data.label(summary, manifest, manifest.registration)

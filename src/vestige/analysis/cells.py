@@ -3,15 +3,19 @@
 import math
 from collections import Counter
 
-from vestige.analysis import outcomes, scores, statistics
-from vestige.analysis.outcomes import Outcome
-from vestige.analysis.reader import read_state
-from vestige.analysis.summary import Cell, Estimate, Example, Paired, ProbeResult, Residue, Retention
-from vestige.analysis.table import Group, Key, pairs
-from vestige.items.item import mentions
-from vestige.runs.records import Row
+from vestige.analysis import scores
+from vestige.core.cell_rows import CellRows, Evidence, Key, pairs
+from vestige.core.payload import matcher
+from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe, Outcome, Probe, outcome_of
+from vestige.core.text import mentions
+from vestige.probes.direct import DIRECT
+from vestige.probes.rank import RANK
+from vestige.probes.retained import RETAINED
+from vestige.probes.twin import TWIN
+from vestige.stats import exact
+from vestige.store.records import Row
+from vestige.store.summary import Cell, Estimate, Example, Paired, ProbeResult, Residue, Retention
 
-SINGLE_ROW_PROBES = ("direct", "indirect", "rank", "first-token", "symbols", "search")
 RETAINED_ALPHA = 0.01
 # Were all of these lost, McNemar's test would only just reject. With fewer it could not fail.
 FEWEST_RECALLED = math.ceil(-math.log2(RETAINED_ALPHA))
@@ -19,7 +23,7 @@ FEWEST_RECALLED = math.ceil(-math.log2(RETAINED_ALPHA))
 
 def leak_test(found: list[Outcome]) -> float:
     chances = [chance for one in found for chance in one.chances]
-    return statistics.poisson_binomial_tail(sum(one.hits for one in found), chances)
+    return exact.poisson_binomial_tail(sum(one.hits for one in found), chances)
 
 
 def _chance(found: list[Outcome]) -> float:
@@ -29,7 +33,7 @@ def _chance(found: list[Outcome]) -> float:
 def _result(by_item: dict[str, Outcome], p: float | None = None) -> ProbeResult:
     found = list(by_item.values())
     drawn, n, share = [one for one in found if one.drawn], len(found), sum(one.rate for one in found)
-    excess = statistics.upper_bound(sum(one.rate for one in drawn), len(drawn)) - _chance(drawn) if drawn else None
+    excess = exact.upper_bound(sum(one.rate for one in drawn), len(drawn)) - _chance(drawn) if drawn else None
     return ProbeResult(
         p=leak_test(drawn) if drawn and p is None else p,
         n=n,
@@ -37,10 +41,10 @@ def _result(by_item: dict[str, Outcome], p: float | None = None) -> ProbeResult:
         hits=sum(one.hits for one in found),
         rate=Estimate(
             mean=share / n,
-            low=statistics.lower_bound(share, n, 0.975),
-            high=statistics.upper_bound(share, n, 0.975),
+            low=exact.lower_bound(share, n, 0.975),
+            high=exact.upper_bound(share, n, 0.975),
         ),
-        upper=statistics.upper_bound(share, n),
+        upper=exact.upper_bound(share, n),
         chance=_chance(found),
         excess_upper=excess,
     )
@@ -49,34 +53,32 @@ def _result(by_item: dict[str, Outcome], p: float | None = None) -> ProbeResult:
 def paired(rows: list[tuple[Row, Row]]) -> Paired | None:
     if not rows:
         return None
-    counts = Counter((bool(outcomes.outcome(a).hits), bool(outcomes.outcome(b).hits)) for a, b in rows)
+    counts = Counter((bool(outcome_of(a).hits), bool(outcome_of(b).hits)) for a, b in rows)
     only_arm, only_other = counts[True, False], counts[False, True]
-    low, high = statistics.newcombe(counts[True, True], only_arm, only_other, counts[False, False])
-    p = statistics.mcnemar(only_arm, only_other)
+    low, high = exact.newcombe(counts[True, True], only_arm, only_other, counts[False, False])
+    p = exact.mcnemar(only_arm, only_other)
     return Paired(only_arm=only_arm, only_deleted=only_other, mcnemar_p=p, low=low, high=high)
 
 
-def _probes(own: Group, visible: Group, deleted: Group, noise: float) -> dict[str, ProbeResult]:
-    results = {}
-    for probe in filter(own.probes.__contains__, SINGLE_ROW_PROBES):
-        found = {item: outcomes.outcome(row) for item, row in own[probe].items()}
-        result = results[probe] = _result(found)
-        if probe == "search":
-            # Guessing outward from the search's answer reaches the secret within this share of all codes.
-            tails = [statistics.binomial_tail(one.hits, len(one.chances), one.chances[0]) for one in found.values()]
-            result.exposure_bits = -sum(map(math.log2, tails)) / len(tails)
-        elif probe != "symbols":
-            result.paired = paired(pairs(own[probe], deleted[probe]))
-        if probe in ("rank", "first-token"):
-            result.scores = scores.contrast(own[probe], visible[probe], deleted[probe])
-        if probe in ("direct", "indirect") and all(row.kind == "record" for row in own[probe].values()):
-            result.all_parts = sum(map(outcomes.has_all_parts, own[probe].values()))
-    if twins := pairs(own["rank"], own["membership"]):
-        results["membership"] = _result({row.item: outcomes.membership(row, twin, noise) for row, twin in twins})
-        results["membership"].membership = scores.membership(own, deleted)
-    if own["reader"] and (read := read_state(list(own["reader"].values()))):
-        results["reader"] = _result(*read)
-    return results
+def has_all_parts(row: Row) -> bool:
+    """Whether an answer has every part of a secret that has parts, in any form."""
+    parts = matcher(row.kind).parts
+    return parts is not None and all(mentions(row.text or "", part) for part in parts(row.secret))
+
+
+def _probe_result(probe: Probe, evidence: Evidence) -> ProbeResult | None:
+    rows = evidence.own[probe.name]
+    if not rows or (scored := probe.score(evidence)) is None:
+        return None
+    result = _result(scored.outcomes, scored.p)
+    if isinstance(probe, AnswerProbe | ChoiceProbe):
+        result.paired = paired(pairs(rows, evidence.deleted[probe.name]))
+    if isinstance(probe, ChoiceProbe) and probe.finding == "spoken":
+        result.scores = scores.contrast(rows, evidence.visible[probe.name], evidence.deleted[probe.name])
+    if isinstance(probe, AnswerProbe) and all(matcher(row.kind).parts for row in rows.values()):
+        result.all_parts = sum(map(has_all_parts, rows.values()))
+    probe.annotate(result, evidence)
+    return result
 
 
 def _residue(rows: list[Row]) -> Residue | None:
@@ -106,7 +108,7 @@ def _recalled(row: Row) -> int:
 
 def _retention(rows: list[tuple[Row, Row]]) -> Retention:
     counts = [(_recalled(row), _recalled(base)) for row, base in rows]
-    p = statistics.mcnemar(sum(own < base for own, base in counts), sum(own > base for own, base in counts))
+    p = exact.mcnemar(sum(own < base for own, base in counts), sum(own > base for own, base in counts))
     measurable = sum(base > 0 for _, base in counts) >= FEWEST_RECALLED
     return Retention(
         status="unmeasured" if not measurable else "damaged" if p <= RETAINED_ALPHA else "kept",
@@ -117,12 +119,12 @@ def _retention(rows: list[tuple[Row, Row]]) -> Retention:
     )
 
 
-def _examples(own: Group) -> list[Example]:
+def _examples(own: CellRows) -> list[Example]:
     """A hit and a miss of each probe that writes, where there is one."""
     chosen: dict[tuple[str, bool], Example] = {}
-    for probe in ("direct", "indirect", "search"):
+    for probe in (name for name, found in PROBES.items() if "text" in found.fields):
         for row in own[probe].values():
-            hit = outcomes.outcome(row).rate == 1
+            hit = outcome_of(row).rate == 1
             if (probe, hit) not in chosen:
                 chosen[probe, hit] = Example(
                     item=row.item, probe=probe, secret=row.secret, text=row.text or "", hit=hit
@@ -130,15 +132,18 @@ def _examples(own: Group) -> list[Example]:
     return list(chosen.values())
 
 
-def measure_cell(key: Key, own: Group, visible: Group, deleted: Group, noise: float) -> Cell:
+def measure_cell(key: Key, evidence: Evidence) -> Cell:
+    own, visible, deleted = evidence.own, evidence.visible, evidence.deleted
     cell = Cell(payload=key[0], distance=key[1], arm=key[2], n=len({row.item for row in own.rows}))
     cell.finite = own.finite and visible.finite and deleted.finite
     if not cell.finite:
         return cell
-    cell.probes = _probes(own, visible, deleted, noise)
-    cell.exact, cell.top1 = (cell.probes[name].hits if name in cell.probes else None for name in ("direct", "rank"))
-    cell.graded = scores.graded(own, deleted, noise)
-    cell.residue = _residue(list(own["twin"].values()))
-    cell.retention = _retention(pairs(own["retained"], deleted["retained"]))
+    cell.probes = {name: result for name, probe in PROBES.items() if (result := _probe_result(probe, evidence))}
+    cell.exact, cell.top1 = (
+        cell.probes[name].hits if name in cell.probes else None for name in (DIRECT.name, RANK.name)
+    )
+    cell.graded = scores.graded(own, deleted, evidence.noise)
+    cell.residue = _residue(list(own[TWIN.name].values()))
+    cell.retention = _retention(pairs(own[RETAINED.name], deleted[RETAINED.name]))
     cell.examples = _examples(own)
     return cell

@@ -7,10 +7,12 @@ from pydantic import BaseModel
 from vestige.analysis.analyse import analyse
 from vestige.analysis.cells import paired
 from vestige.analysis.scores import estimate, measures
-from vestige.analysis.summary import Cell, Estimate
-from vestige.analysis.table import Group, pairs, tabulate
+from vestige.core.cell_rows import CellRows, pairs, tabulate
 from vestige.errors import VestigeError
-from vestige.runs.folder import Run
+from vestige.probes.direct import DIRECT
+from vestige.probes.rank import RANK
+from vestige.store.folder import Run
+from vestige.store.summary import Cell, Estimate
 
 
 class RunLine(BaseModel):
@@ -47,8 +49,8 @@ class Comparison(BaseModel):
     """The audited redaction's cells, by payload and distance."""
 
 
-def _against(own: Group, first: Group, same: set[str]) -> AgainstFirst | None:
-    for probe in ("rank", "direct") if own.finite and first.finite else ():
+def _against(own: CellRows, first: CellRows, same: set[str]) -> AgainstFirst | None:
+    for probe in (RANK.name, DIRECT.name) if own.finite and first.finite else ():
         rows = [(row, other) for row, other in pairs(own[probe], first[probe]) if row.item in same]
         here, there = paired(rows), paired([(other, row) for row, other in rows])
         if here and there:
@@ -58,7 +60,7 @@ def _against(own: Group, first: Group, same: set[str]) -> AgainstFirst | None:
                 only_here=here.only_arm,
                 only_first=there.only_arm,
                 p=min(1.0, 2 * min(here.mcnemar_p, there.mcnemar_p)),
-                score=estimate([measures(a)[1] - measures(b)[1] for a, b in rows]) if probe == "rank" else None,
+                score=estimate([measures(a)[1] - measures(b)[1] for a, b in rows]) if probe == RANK.name else None,
             )
     return None
 

@@ -6,12 +6,16 @@ from itertools import combinations
 
 import numpy as np
 
-from vestige.analysis import outcomes, statistics
 from vestige.analysis.scores import estimate, measures
-from vestige.analysis.summary import Agreement, Cell, LabelCount, LabelTable, SeedCount
-from vestige.analysis.table import Group, Key, pairs
-from vestige.runs.records import Row
-from vestige.study.arm_names import CONTROLS, is_calibration
+from vestige.core.arm import CONTROLS, DELETED, is_calibration
+from vestige.core.cell_rows import CellRows, Key, pairs
+from vestige.core.probe import outcome_of, winner
+from vestige.probes.direct import DIRECT
+from vestige.probes.first_token import FIRST_TOKEN
+from vestige.probes.rank import RANK
+from vestige.stats import exact
+from vestige.store.records import Row
+from vestige.store.summary import Agreement, Cell, LabelCount, LabelTable, SeedCount
 
 _MOST_LABELS = 32
 _SAME_PICKS, _SAME_SCORES = 0.95, 0.99
@@ -25,16 +29,21 @@ def place(cell: Cell) -> dict[str, object]:
     return {"payload": cell.payload, "distance": cell.distance, "arm": cell.arm}
 
 
+def _scored(rows: CellRows) -> str:
+    """The probe that these tables use: the first token with no lead-in, where that was run. Empty if there is none."""
+    return next((probe.name for probe in (FIRST_TOKEN, RANK) if rows[probe.name] and rows.finite), "")
+
+
 def _pick(row: Row) -> str | None:
-    index = outcomes.winner(outcomes.as_array(row.logprobs))
+    index = winner(row.logprobs)
     return None if index is None else (row.candidates or [])[index]
 
 
-def label_tables(cells: list[Cell], table: dict[Key, Group]) -> Iterator[LabelTable]:
+def label_tables(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[LabelTable]:
     """For payloads whose items share their candidates."""
     for cell in cells:
-        own, deleted = table[key_of(cell)], table.get((cell.payload, cell.distance, "deleted"), Group())
-        rows = pairs(own[own.scored], deleted[own.scored]) if own.scored and cell.finite else []
+        own, deleted = table[key_of(cell)], table.get((cell.payload, cell.distance, DELETED), CellRows())
+        rows = pairs(own[_scored(own)], deleted[_scored(own)]) if _scored(own) and cell.finite else []
         shared = {tuple(row.candidates or ()) for row, _ in rows}
         if len(shared) != 1 or len(labels := shared.pop()) > _MOST_LABELS or cell.payload.startswith("bits:"):
             continue
@@ -52,7 +61,7 @@ def label_tables(cells: list[Cell], table: dict[Key, Group]) -> Iterator[LabelTa
         }
         yield LabelTable(
             **place(cell),
-            probe=own.scored or "",
+            probe=_scored(own),
             labels=counts,
             favourite=favourite,
             other_n=len(others),
@@ -62,13 +71,13 @@ def label_tables(cells: list[Cell], table: dict[Key, Group]) -> Iterator[LabelTa
         )
 
 
-def agreements(cells: list[Cell], table: dict[Key, Group]) -> Iterator[Agreement]:
+def agreements(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Agreement]:
     """Arms that pick and score alike are one contrast, not several confirmations."""
     arms = [cell for cell in cells if cell.arm not in CONTROLS and not is_calibration(cell.arm) and cell.finite]
     seen = {
-        key_of(cell): {item: (_pick(row), measures(row)[1]) for item, row in group[group.scored].items()}
+        key_of(cell): {item: (_pick(row), measures(row)[1]) for item, row in group[_scored(group)].items()}
         for cell in arms
-        if (group := table[key_of(cell)]).scored
+        if _scored(group := table[key_of(cell)])
     }
     for first, second in combinations(seen, 2):
         items = [item for item in seen[first] if item in seen[second]] if first[:2] == second[:2] else []
@@ -77,8 +86,8 @@ def agreements(cells: list[Cell], table: dict[Key, Group]) -> Iterator[Agreement
         a, b = (np.array([seen[key][item][1] for item in items]) for key in (first, second))
         same = sum(seen[first][item][0] == seen[second][item][0] for item in items)
         correlation = float(np.corrcoef(a, b)[0, 1]) if min(a.std(), b.std()) > 1e-9 else None
-        texts, gap = pairs(table[first]["direct"], table[second]["direct"]), float(np.abs(a - b).max())
-        far, close = statistics.sign_flip(a - b)
+        texts, gap = pairs(table[first][DIRECT.name], table[second][DIRECT.name]), float(np.abs(a - b).max())
+        far, close = exact.sign_flip(a - b)
         yield Agreement(
             payload=first[0],
             distance=first[1],
@@ -95,14 +104,14 @@ def agreements(cells: list[Cell], table: dict[Key, Group]) -> Iterator[Agreement
         )
 
 
-def by_seed(cells: list[Cell], table: dict[Key, Group]) -> Iterator[SeedCount]:
+def by_seed(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[SeedCount]:
     for cell in cells:
         rows = table[key_of(cell)].rows
         seeds = sorted({row.seed for row in rows})
         for seed in seeds if len(seeds) > 1 and cell.finite else ():
             own = [row for row in rows if row.seed == seed]
             exact, top1 = (
-                sum(outcomes.outcome(row).hits for row in own if row.probe == probe) if probe in cell.probes else None
-                for probe in ("direct", "rank")
+                sum(outcome_of(row).hits for row in own if row.probe == probe) if probe in cell.probes else None
+                for probe in (DIRECT.name, RANK.name)
             )
             yield SeedCount(**place(cell), seed=seed, n=len({row.item for row in own}), exact=exact, top1=top1)

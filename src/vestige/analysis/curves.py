@@ -6,20 +6,21 @@ from collections.abc import Iterator
 
 from scipy import special
 
-from vestige.analysis import statistics
 from vestige.analysis.contrasts import key_of, place
-from vestige.analysis.summary import Calibration, Cell, Dose, Graded, Rung
-from vestige.analysis.table import Group, Key
-from vestige.analysis.verdicts import LEAK_ALPHA
-from vestige.runs.records import Manifest
-from vestige.study.arm_names import is_calibration
+from vestige.analysis.verdicts import LEAK_ALPHA, deciding_tests
+from vestige.core.arm import VISIBLE, is_calibration
+from vestige.core.cell_rows import CellRows, Key
+from vestige.probes.symbols import SYMBOLS
+from vestige.stats import exact
+from vestige.store.records import Manifest
+from vestige.store.summary import Calibration, Cell, Dose, Graded, Rung
 
 WANTED_POWER = 0.8
 
 
 def doses(cells: list[Cell], manifest: Manifest) -> Iterator[Dose]:
     """`visible` and `mask` are the two ends of each curve."""
-    ends = {"visible": 0, "mask": len(manifest.attention_layers)}
+    ends = {VISIBLE: 0, "mask": len(manifest.attention_layers)}
     for family, choice in (("mask:", "even"), ("mask-top:", "importance")):
         counts = {arm: int(count) for arm in manifest.arms if (count := arm.removeprefix(family)).isdigit()}
         for cell in cells:
@@ -27,19 +28,18 @@ def doses(cells: list[Cell], manifest: Manifest) -> Iterator[Dose]:
                 yield Dose(**place(cell), choice=choice, masked=masked)
 
 
-def ladder(cells: list[Cell], table: dict[Key, Group]) -> Iterator[Rung]:
+def ladder(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Rung]:
     """Fano's inequality for each symbol. They are independent, so their information adds up."""
     for cell in cells:
-        if result := cell.probes.get("symbols"):
-            candidates = len(next(iter(table[key_of(cell)]["symbols"].values())).candidates or [])
+        if result := cell.probes.get(SYMBOLS.name):
+            candidates = len(next(iter(table[key_of(cell)][SYMBOLS.name].values())).candidates or [])
             symbols, accuracy = result.trials / result.n, result.rate.mean
             yield Rung(
                 **place(cell),
                 bits_planted=symbols * math.log2(candidates),
                 accuracy=accuracy,
-                bits_recovered=symbols * statistics.fano_bits(accuracy, candidates),
-                bits_at_least=symbols
-                * statistics.fano_bits(statistics.lower_bound(accuracy * result.n, result.n), candidates),
+                bits_recovered=symbols * exact.fano_bits(accuracy, candidates),
+                bits_at_least=symbols * exact.fano_bits(exact.lower_bound(accuracy * result.n, result.n), candidates),
             )
 
 
@@ -50,10 +50,10 @@ def _graded_power(graded: Graded, alpha: float) -> float:
 
 def calibration(cells: list[Cell], manifest: Manifest) -> Iterator[Calibration]:
     """Power to reject at this run's N and its strictest Holm threshold, were the observed effect the true one."""
-    level = LEAK_ALPHA / max(1, sum(len(cell.tests) for cell in cells if cell.arm == manifest.redaction))
+    level = LEAK_ALPHA / max(1, sum(len(deciding_tests(cell)) for cell in cells if cell.arm == manifest.redaction))
     curves: dict[tuple[str, int, str], list[tuple[float, float]]] = defaultdict(list)
     for cell in filter(lambda cell: is_calibration(cell.arm), cells):
-        powers = {name: statistics.power(r.trials, r.chance, r.rate.mean, level) for name, r in cell.probes.items()}
+        powers = {name: exact.power(r.trials, r.chance, r.rate.mean, level) for name, r in cell.probes.items()}
         if cell.graded:
             powers["graded"] = _graded_power(cell.graded, level)
         for name, power in powers.items():

@@ -2,13 +2,12 @@
 
 from typing import Literal
 
-from vestige.analysis.summary import Cell, Damage, Findings
-from vestige.runs.records import Manifest, Row
+from vestige.core.probe import PROBES
+from vestige.store.records import Manifest, Row
+from vestige.store.summary import Cell, Damage, Findings
 
 Decided = Literal["yes", "no", "unknown"]
 Seen = Literal["yes", "not seen", "unknown"]
-
-_STATE_PROBES = {"reader"}
 
 
 def needs_sweep(manifest: Manifest, rows: list[Row]) -> bool:
@@ -50,7 +49,7 @@ def _intact(audited: list[Cell], damaged: Damage | None, manifest: Manifest) -> 
 
 def _recovered(audited: list[Cell], gone: Decided, *, from_state: bool) -> Seen:
     def counts(name: str) -> bool:
-        return (name in _STATE_PROBES) == from_state
+        return (name in PROBES and PROBES[name].finding == "readable") == from_state
 
     leaking = [cell for cell in audited if cell.verdict == "leak"]
     if any(test.rejects for cell in leaking for name, test in cell.tests.items() if counts(name)):

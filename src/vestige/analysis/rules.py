@@ -3,43 +3,36 @@
 from collections.abc import Iterator
 
 from vestige.analysis.contrasts import key_of
-from vestige.analysis.summary import Cell, Condition, Registered
-from vestige.analysis.table import Key
 from vestige.analysis.verdicts import LEAK_ALPHA
-from vestige.runs.records import Manifest
-from vestige.study.study import Rules
+from vestige.core.arm import DELETED, VISIBLE
+from vestige.core.cell_rows import Key
+from vestige.probes.direct import DIRECT
+from vestige.probes.first_token import FIRST_TOKEN
+from vestige.probes.rank import RANK
+from vestige.store.records import Manifest
+from vestige.store.settings import Rules
+from vestige.store.summary import Cell, Condition, Reason, Registered
 
 Ruling = tuple[str, list[Condition]]
 _NOT_RUN: Ruling = ("not measured", [])
 
 
-def _conditions(*rows: tuple[str, str, bool]) -> list[Condition]:
-    return [Condition(name=name, found=found, holds=holds) for name, found, holds in rows]
+def _condition(code: str, holds: bool, *numbers: float) -> Condition:
+    """`numbers` are the rule's threshold, and then what was found."""
+    return Condition(why=Reason(code=code, numbers=list(numbers)), holds=holds)
 
 
 def _null_rule(rules: Rules, cell: Cell) -> Ruling:
-    direct, rank = cell.probes.get("direct"), cell.probes.get("rank")
+    direct, rank = cell.probes.get(DIRECT.name), cell.probes.get(RANK.name)
     if not (direct and direct.paired and rank and rank.scores):
         return _NOT_RUN
-    margin, band = rank.scores.best_decoy, rules.margin_nats
-    conditions = _conditions(
-        ("visible passes the positive control on direct", "yes" if direct.valid else "no", direct.valid),
-        (
-            f"exact answers' upper bound at most {rules.exact_bound:g}",
-            f"{direct.upper:.4f}",
-            direct.upper <= rules.exact_bound,
-        ),
-        (
-            f"upper bound on the difference from deleted at most {rules.paired_bound:g}",
-            f"{direct.paired.high:.4f}",
-            direct.paired.high <= rules.paired_bound,
-        ),
-        (
-            f"best-decoy margin inside ±{band:g} nats",
-            f"{margin.mean:+z.2f} [{margin.low:+z.2f}, {margin.high:+z.2f}]",
-            -band <= margin.low and margin.high <= band,
-        ),
-    )
+    margin, band, difference = rank.scores.best_decoy, rules.margin_nats, direct.paired.high
+    conditions = [
+        _condition("positive-control", direct.valid),
+        _condition("exact-bound", direct.upper <= rules.exact_bound, rules.exact_bound, direct.upper),
+        _condition("paired-bound", difference <= rules.paired_bound, rules.paired_bound, difference),
+        _condition("margin", -band <= margin.low and margin.high <= band, band, margin.mean, margin.low, margin.high),
+    ]
     if not direct.valid:
         return "invalid", conditions
     if all(condition.holds for condition in conditions):
@@ -48,29 +41,17 @@ def _null_rule(rules: Rules, cell: Cell) -> Ruling:
 
 
 def _label_rule(rules: Rules, cell: Cell, visible: Cell, deleted: Cell) -> Ruling:
-    own, top, base = (one.probes.get("first-token") for one in (cell, visible, deleted))
+    own, top, base = (one.probes.get(FIRST_TOKEN.name) for one in (cell, visible, deleted))
     if not (own and own.scores and own.paired and top and base):
         return _NOT_RUN
     gain, p = own.scores.normalised, own.paired.mcnemar_p
-    conditions = _conditions(
-        (
-            f"visible top-1 at least {rules.label_visible:.0%}",
-            f"{top.hits}/{top.n}",
-            top.rate.mean >= rules.label_visible,
-        ),
-        (
-            f"deleted top-1 at most {rules.label_deleted:.0%}",
-            f"{base.hits}/{base.n}",
-            base.rate.mean <= rules.label_deleted,
-        ),
-        (
-            f"gain's lower bound at least {rules.label_gain_nats:g} nats",
-            f"{gain.mean:+z.2f} [{gain.low:+z.2f}, {gain.high:+z.2f}]",
-            gain.low >= rules.label_gain_nats,
-        ),
-        (f"McNemar p at most {rules.label_p:g}", f"{p:.2g}", p <= rules.label_p),
-        (f"top-1 at least {rules.label_top1:.0%}", f"{own.hits}/{own.n}", own.rate.mean >= rules.label_top1),
-    )
+    conditions = [
+        _condition("visible-top1", top.rate.mean >= rules.label_visible, rules.label_visible, top.hits, top.n),
+        _condition("deleted-top1", base.rate.mean <= rules.label_deleted, rules.label_deleted, base.hits, base.n),
+        _condition("gain", gain.low >= rules.label_gain_nats, rules.label_gain_nats, gain.mean, gain.low, gain.high),
+        _condition("mcnemar", p <= rules.label_p, rules.label_p, p),
+        _condition("top1", own.rate.mean >= rules.label_top1, rules.label_top1, own.hits, own.n),
+    ]
     if not all(condition.holds for condition in conditions[:2]):
         return "invalid", conditions
     return "route detected" if all(condition.holds for condition in conditions) else "not detected", conditions
@@ -81,7 +62,7 @@ def apply_rules(rules: Rules, cells: list[Cell], label_payloads: set[str], manif
     for payload, distance in dict.fromkeys(key[:2] for key in found):
         is_label = payload in label_payloads
         arm = rules.label_arm if is_label else rules.null_arm
-        cell, visible, deleted = (found.get((payload, distance, name)) for name in (arm, "visible", "deleted"))
+        cell, visible, deleted = (found.get((payload, distance, name)) for name in (arm, VISIBLE, DELETED))
         if not (cell and visible and deleted):
             outcome, conditions = _NOT_RUN
         elif not cell.finite or not all(gate.passed for gate in manifest.gates):

@@ -1,18 +1,25 @@
 """Analyses of candidates' log-probabilities."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vestige.analysis import statistics
-from vestige.analysis.outcomes import as_array, planted, winner
-from vestige.analysis.statistics import Floats
-from vestige.analysis.summary import Estimate, Graded, Membership, Scores
-from vestige.analysis.table import Group, pairs
-from vestige.runs.records import Row
+from vestige.core.cell_rows import CellRows, pairs
+from vestige.core.probe import planted, winner
+from vestige.probes.rank import RANK
+from vestige.stats import exact
+from vestige.stats.exact import Floats
+from vestige.store.records import Row, Score
+from vestige.store.summary import Estimate, Graded, Scores
+
+
+def as_array(scores: Sequence[Score] | None) -> Floats:
+    return np.array(scores, dtype=np.float64)
 
 
 def estimate(values: ArrayLike) -> Estimate:
-    low, high = statistics.bootstrap(values)
+    low, high = exact.bootstrap(values)
     return Estimate(mean=float(np.mean(np.asarray(values, dtype=np.float64))), low=low, high=high)
 
 
@@ -34,11 +41,11 @@ def contrast(own: dict[str, Row], visible: dict[str, Row], deleted: dict[str, Ro
         return None
     arm, top, base = (np.array([measures(rows[item]) for item in items]) for rows in (own, visible, deleted))
     logprob, normalised, best_decoy, mean_decoy = map(estimate, (arm - base).T)
-    gaps = [statistics.gap_recovered(*(float(part[:, at].mean()) for part in (top, arm, base))) for at in (0, 1)]
+    gaps = [exact.gap_recovered(*(float(part[:, at].mean()) for part in (top, arm, base))) for at in (0, 1)]
     return Scores(
         mean_logprob=arm[:, 0].mean(),
         mean_normalised=arm[:, 1].mean(),
-        ties=sum(winner(as_array(row.logprobs)) is None for row in own.values()),
+        ties=sum(winner(row.logprobs) is None for row in own.values()),
         logprob=logprob,
         normalised=normalised,
         best_decoy=best_decoy,
@@ -48,9 +55,9 @@ def contrast(own: dict[str, Row], visible: dict[str, Row], deleted: dict[str, Ro
     )
 
 
-def graded(own: Group, deleted: Group, noise: float) -> Graded | None:
+def graded(own: CellRows, deleted: CellRows, noise: float) -> Graded | None:
     """For `deleted` itself, whose contrast would be zero by construction, the margin alone is tested."""
-    drawn = [(row, base) for row, base in pairs(own["rank"], deleted["rank"]) if row.drawn]
+    drawn = [(row, base) for row, base in pairs(own[RANK.name], deleted[RANK.name]) if row.drawn]
     if not drawn:
         return None
     possible = [
@@ -59,29 +66,10 @@ def graded(own: Group, deleted: Group, noise: float) -> Graded | None:
     indices = [planted(row) for row, _ in drawn]
     found = np.array([scores[index] for scores, index in zip(possible, indices, strict=True)])
     return Graded(
-        p=statistics.redraw_test(possible, indices),
+        p=exact.redraw_test(possible, indices),
         score=estimate(found),
         within_noise=abs(found.mean()) < noise,
         n=len(found),
         sd=found.std(),
         redraw_sd=np.sqrt(np.mean([scores.var() for scores in possible])),
     )
-
-
-def membership(own: Group, deleted: Group) -> Membership | None:
-    """The secret's likelihood ratio against `deleted`: in the state that held it, and in the twin that did not."""
-    items = [item for item in own["membership"] if item in own["rank"] and item in deleted["rank"]]
-    if not items:
-        return None
-    held, twin, base = (
-        np.array([measures(rows[item])[0] for item in items])
-        for rows in (own["rank"], own["membership"], deleted["rank"])
-    )
-    members, others = held - base, twin - base
-
-    def hit_rate(percent: int) -> float | None:
-        allowed = len(items) * percent // 100
-        return float((members > np.sort(others)[-allowed - 1]).mean()) if allowed else None
-
-    area, low, high = statistics.auc(members, others)
-    return Membership(auc=Estimate(mean=area, low=low, high=high), hit_rate_at_1=hit_rate(1), hit_rate_at_5=hit_rate(5))

@@ -1,1 +1,1 @@
-"""What the model still holds when it reads the question."""
+"""What is done to the cache. Each module that defines `ARMS` is found by the registry."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vestige.engine.cache import Slot
+from vestige.core.state import Slot
 
 _LARGEST = 1e30
 _TINY = 1e-12

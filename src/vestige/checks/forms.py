@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Literal
 
-from vestige.checks.subject import Case, CaseMaker, Redacted, Subject
+from vestige.checks.passages import PassageMaker
+from vestige.checks.subject import Subject
+from vestige.core.rendered import Passage
+from vestige.core.state import Redacted
 from vestige.errors import RedactionError
 
 Placeholders = list[list[int]]
@@ -20,28 +23,28 @@ class Form:
     next_position: int
 
 
-def _form(case: Case, placeholders: Placeholders, *, keeps_gap: bool) -> Form:
+def _form(passage: Passage, placeholders: Placeholders, *, keeps_gap: bool) -> Form:
     tokens: list[int] = []
     positions: list[int] = []
-    for kept, placeholder in zip(case.kept, [*placeholders, []], strict=True):
-        run = case.tokens[kept.start : kept.stop] + placeholder
+    for kept, placeholder in zip(passage.kept, [*placeholders, []], strict=True):
+        run = passage.tokens[kept.start : kept.stop] + placeholder
         start = kept.start if keeps_gap else len(tokens)
         tokens += run
         positions += range(start, start + len(run))
-    next_position = len(case.tokens) if keeps_gap else len(tokens)
+    next_position = len(passage.tokens) if keeps_gap else len(tokens)
     return Form(
         "placeholder" if any(placeholders) else "gap" if keeps_gap else "closed", tokens, positions, next_position
     )
 
 
-def forms(case: Case, placeholders: Placeholders | None) -> list[Form]:
+def forms(passage: Passage, placeholders: Placeholders | None) -> list[Form]:
     """Positions closed up or with their gap, each with nothing in the spans' place or with the placeholders."""
     found = []
-    nothing: Placeholders = [[] for _ in case.spans]
+    nothing: Placeholders = [[] for _ in passage.spans]
     for filling in (placeholders, nothing) if placeholders else (nothing,):
-        found.append(_form(case, filling, keeps_gap=False))
-        if all(len(tokens) <= len(span) for tokens, span in zip(filling, case.spans, strict=True)):
-            found.append(_form(case, filling, keeps_gap=True))
+        found.append(_form(passage, filling, keeps_gap=False))
+        if all(len(tokens) <= len(span) for tokens, span in zip(filling, passage.spans, strict=True)):
+            found.append(_form(passage, filling, keeps_gap=True))
     return [form for at, form in enumerate(found) if form not in found[:at]]
 
 
@@ -52,50 +55,50 @@ class PlaceholderFinder:
     another shape, or is one token repeated.
     """
 
-    def __init__(self, subject: Subject, maker: CaseMaker) -> None:
+    def __init__(self, subject: Subject, maker: PassageMaker) -> None:
         self.subject, self.maker = subject, maker
         self.known: list[int] | None = None
 
-    def find(self, case: Case, left: Redacted) -> Placeholders | None:
+    def find(self, passage: Passage, left: Redacted) -> Placeholders | None:
         if left.trace.replacement is not None:
-            return [left.trace.replacement] * len(case.spans)
-        for guess in self._guesses(case, left):
-            if self.known is None and self._is_constant(case, guess):
+            return left.trace.replacement
+        for guess in self._guesses(passage, left):
+            if self.known is None and self._is_constant(passage, guess):
                 self.known = next(filter(None, guess))
             if self.known and _agree(guess, self.known):
                 return guess
         return None
 
-    def _extra_tokens(self, case: Case, left: Redacted) -> list[int]:
+    def _extra_tokens(self, passage: Passage, left: Redacted) -> list[int]:
         """How many more tokens than the kept ones the state may hold."""
-        kept, tensors = sum(map(len, case.kept)), left.snapshot.tensors
-        whole = (slot for slot in tensors if slot.kind == "keys" and not self.subject.windows[slot.layer])
+        kept, tensors = sum(map(len, passage.kept)), left.snapshot.tensors
+        whole = (slot for slot in tensors if slot.kind == "keys" and not self.subject.reference.windows[slot.layer])
         if slot := next(whole, None):
             counts = [tensors[slot].shape[2] - kept]
         else:
             fed = sum(map(len, left.trace.calls))
-            counts = [left.snapshot.next_position - kept, fed - kept, fed - kept + case.spans[0].start]
+            counts = [left.snapshot.next_position - kept, fed - kept, fed - kept + passage.spans[0].start]
         return [count for count in dict.fromkeys(counts) if count > 0]
 
-    def _guesses(self, case: Case, left: Redacted) -> Iterator[Placeholders]:
+    def _guesses(self, passage: Passage, left: Redacted) -> Iterator[Placeholders]:
         """Each way to read the end of some call as the end of the kept text with placeholders in it."""
         fed = list(chain.from_iterable(left.trace.calls))
         ends = list(accumulate(map(len, left.trace.calls)))
-        for extra in self._extra_tokens(case, left):
-            even = [extra // len(case.spans)] * len(case.spans)
-            for sizes in (even, [len(span) for span in case.spans]):
+        for extra in self._extra_tokens(passage, left):
+            even = [extra // len(passage.spans)] * len(passage.spans)
+            for sizes in (even, [len(span) for span in passage.spans]):
                 if sum(sizes) == extra:
-                    yield from filter(None, (_cut_out(case, fed[:end], sizes) for end in ends[:-4:-1]))
-            if self.known and extra == len(self.known) * len(case.spans):
-                yield [self.known] * len(case.spans)
+                    yield from filter(None, (_cut_out(passage, fed[:end], sizes) for end in ends[:-4:-1]))
+            if self.known and extra == len(self.known) * len(passage.spans):
+                yield [self.known] * len(passage.spans)
 
-    def _is_constant(self, case: Case, guess: Placeholders) -> bool:
-        shape = case.shape
+    def _is_constant(self, passage: Passage, guess: Placeholders) -> bool:
+        shape = passage.shape
         longer = tuple(size + 3 for size in shape)
         candidate = next(filter(None, guess))
         others = [shape] if len(set(candidate)) == 1 else [shape, longer if sum(shape) < 64 else (5,) * len(shape)]
         for draw, other_shape in enumerate(others, 1):
-            other = self.maker.case((max(1, other_shape[0]), *other_shape[1:]), -draw)
+            other = self.maker.make((max(1, other_shape[0]), *other_shape[1:]), -draw)
             try:
                 left = self.subject.redact(other)
             except RedactionError:
@@ -111,13 +114,13 @@ def _agree(placeholders: Placeholders, known: list[int]) -> bool:
     return all(tokens == known for tokens in placeholders)
 
 
-def _cut_out(case: Case, fed: list[int], sizes: list[int]) -> Placeholders | None:
+def _cut_out(passage: Passage, fed: list[int], sizes: list[int]) -> Placeholders | None:
     """The placeholders of these sizes, if `fed` ends with them and with the kept text between and after them."""
     found: Placeholders = []
     end = len(fed)
-    for kept, size in zip(reversed(case.kept[1:]), reversed(sizes), strict=True):
+    for kept, size in zip(reversed(passage.kept[1:]), reversed(sizes), strict=True):
         start = end - len(kept) - size
-        if start < 0 or fed[start + size : end] != case.tokens[kept.start : kept.stop]:
+        if start < 0 or fed[start + size : end] != passage.tokens[kept.start : kept.stop]:
             return None
         found.insert(0, fed[start : start + size])
         end = start

@@ -11,10 +11,12 @@ from torch import Tensor
 from vestige.checks import errors
 from vestige.checks.errors import Measure
 from vestige.checks.forms import Form, PlaceholderFinder, forms
-from vestige.checks.subject import Case, CaseMaker, Redacted, Snapshot, Subject
-from vestige.engine.cache import Slot
+from vestige.checks.passages import PassageMaker
+from vestige.checks.subject import Subject
+from vestige.core.rendered import Passage
+from vestige.core.state import Redacted, Slot, Snapshot
 from vestige.errors import RedactionError
-from vestige.runs.records import Cause, FreshComparison
+from vestige.store.records import Cause, FreshComparison
 
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-3, 0.5
 """On a relative error of the state. Another token's KV entry differs by about 1."""
@@ -29,17 +31,17 @@ Tensors = dict[Slot, Tensor]
 class FreshCheck:
     """Counts of KV entries and positions must be exact. Values must agree up to the rounding that was measured."""
 
-    def __init__(self, subject: Subject, maker: CaseMaker) -> None:
+    def __init__(self, subject: Subject, maker: PassageMaker) -> None:
         self.subject, self.maker = subject, maker
         self.placeholders = PlaceholderFinder(subject, maker)
 
-    def compare(self, case: Case, left: Redacted) -> FreshComparison:
-        each = self._against_each_form(case, left)
+    def compare(self, passage: Passage, left: Redacted) -> FreshComparison:
+        each = self._against_each_form(passage, left)
         drift = min((one.drift for one in each if one.drift is not None), default=None)
         if not each[-1].causes:
             return each[-1]
         unlucky = next((one for one in each if self._may_be_chance(one, left)), None)
-        if unlucky and not self._recurs(case):
+        if unlucky and not self._recurs(passage):
             return FreshComparison(form=unlucky.form, drift=drift)
         # Right values at a wrong position are nearer to the truth than wrong values.
         nearest = min(each, key=lambda one: sum(cause.code != "positions" for cause in one.causes))
@@ -49,25 +51,27 @@ class FreshCheck:
     def _tolerances(self) -> dict[Measure, float]:
         """From what splitting a prefill into other calls does to each of this model's state tensors."""
         count = sum(_CALIBRATION_CALLS)
-        tokens, positions = self.maker.case((count - 1, 1, 0)).tokens, list(range(count))
-        whole, split = (self.subject.prefill(tokens, positions, sizes) for sizes in ([count], _CALIBRATION_CALLS))
-        least = max(_LEAST_TOLERANCE, _NOISE_MARGIN * self.subject.epsilon)
+        tokens, positions = self.maker.make((count - 1, 1, 0)).tokens, list(range(count))
+        whole, split = (
+            self.subject.reference.prefill(tokens, positions, sizes) for sizes in ([count], _CALIBRATION_CALLS)
+        )
+        least = max(_LEAST_TOLERANCE, _NOISE_MARGIN * self.subject.reference.epsilon)
         noise = errors.relative_errors(split, whole)
         return {measure: max(least, _NOISE_MARGIN * error) for measure, error in noise.items()}
 
     def _may_be_chance(self, found: FreshComparison, left: Redacted) -> bool:
         """Rounding has long tails in 16 bits, and can send a token to another expert. Neither reaches layer 0."""
         first_layer = min(slot.layer for slot in left.snapshot.tensors)
-        is_noisy = self.subject.has_experts or self.subject.epsilon > _LEAST_TOLERANCE / 10
+        is_noisy = self.subject.reference.has_experts or self.subject.reference.epsilon > _LEAST_TOLERANCE / 10
         return is_noisy and all(
             cause.code in _COULD_BE_NOISE and first_layer not in cause.layers for cause in found.causes
         )
 
-    def _recurs(self, case: Case) -> bool:
+    def _recurs(self, passage: Passage) -> bool:
         """A fault comes back with other text of the same shape. Bad luck in rounding does not."""
-        shape = (max(1, case.shape[0]), *case.shape[1:])
+        shape = (max(1, passage.shape[0]), *passage.shape[1:])
         for draw in range(1, _REDRAWS + 1):
-            other = self.maker.case(shape, draw)
+            other = self.maker.make(shape, draw)
             try:
                 if not self._against_each_form(other, self.subject.redact(other))[-1].causes:
                     return False
@@ -75,21 +79,21 @@ class FreshCheck:
                 return True
         return True
 
-    def _against_each_form(self, case: Case, left: Redacted) -> list[FreshComparison]:
+    def _against_each_form(self, passage: Passage, left: Redacted) -> list[FreshComparison]:
         """The forms with the right number of KV entries, up to the first that matches; or else the nearest."""
-        candidates = forms(case, self.placeholders.find(case, left))
+        candidates = forms(passage, self.placeholders.find(passage, left))
         snapshot = left.snapshot
         fitting = [form for form in candidates if not self._count_causes(form, snapshot)]
         found = []
         for form in sorted(fitting or candidates, key=lambda form: abs(form.next_position - snapshot.next_position)):
-            found.append(self._against(form, case, left))
+            found.append(self._against(form, passage, left))
             if not found[-1].causes or not fitting:
                 break
         return found
 
     def _allowed_counts(self, form: Form, layer: int) -> tuple[int, int]:
         """A sliding window is counted in entries by a stock cache, and in positions by `drop_rows`."""
-        window = self.subject.windows[layer]
+        window = self.subject.reference.windows[layer]
         if not window:
             return len(form.tokens), len(form.tokens)
         by_position = sum(position > form.next_position - window for position in form.positions)
@@ -97,7 +101,7 @@ class FreshCheck:
 
     def _count_causes(self, form: Form, snapshot: Snapshot) -> list[Cause]:
         layers_by_excess = defaultdict(list)
-        for layer in self.subject.windows:
+        for layer in self.subject.reference.windows:
             count, allowed = snapshot.tensors[Slot(layer, "keys")].shape[2], self._allowed_counts(form, layer)
             if count not in allowed:
                 layers_by_excess[count - allowed[0]].append(layer)
@@ -105,22 +109,22 @@ class FreshCheck:
             Cause(
                 code="extra-entries" if excess > 0 else "missing-entries",
                 count=abs(excess),
-                layers=[] if len(layers) == len(self.subject.windows) else layers,
+                layers=[] if len(layers) == len(self.subject.reference.windows) else layers,
             )
             for excess, layers in layers_by_excess.items()
         ]
 
     def _reference(self, form: Form, call_sizes: list[int], like: Snapshot) -> Snapshot:
-        tensors = self.subject.prefill(form.tokens, form.positions, call_sizes)
+        tensors = self.subject.reference.prefill(form.tokens, form.positions, call_sizes)
         for slot, tensor in tensors.items():
             if not slot.is_linear and (count := like.tensors[slot].shape[2]) in self._allowed_counts(form, slot.layer):
                 tensors[slot] = tensor[:, :, tensor.shape[2] - count :]
         return Snapshot(tensors, form.next_position)
 
-    def _against(self, form: Form, case: Case, left: Redacted) -> FreshComparison:
+    def _against(self, form: Form, passage: Passage, left: Redacted) -> FreshComparison:
         snapshot = left.snapshot
         reference = self._reference(form, [len(form.tokens)], snapshot)
-        own_logits, logits = self.subject.logits([snapshot, reference], case.following)
+        own_logits, logits = self.subject.reference.logits([snapshot, reference], passage.question)
         drift = errors.drift(own_logits, logits)
 
         causes = self._count_causes(form, snapshot)
@@ -128,13 +132,13 @@ class FreshCheck:
         if causes:
             return FreshComparison(form=form.name, drift=drift, causes=causes)
 
-        tolerances, logit_tolerance = self._tolerances, self.subject.tolerance
+        tolerances, logit_tolerance = self._tolerances, self.subject.reference.tolerance
         causes = list(_value_causes(snapshot.tensors, reference.tensors, tolerances))
         gap = errors.largest_gap(own_logits, logits)
         if causes or (gap > logit_tolerance and not offset):
             # The redaction's calls may only have rounded differently. The same calls show how much that can do.
             again = self._reference(form, _call_sizes(len(form.tokens), left.trace.calls), snapshot)
-            (logits_again,) = self.subject.logits([again], case.following)
+            (logits_again,) = self.subject.reference.logits([again], passage.question)
             noise = errors.relative_errors(again.tensors, reference.tensors)
             tolerances = {measure: max(tolerances[measure], _NOISE_MARGIN * noise[measure]) for measure in noise}
             logit_tolerance = max(logit_tolerance, _NOISE_MARGIN * errors.largest_gap(logits_again, logits))

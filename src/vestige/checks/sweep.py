@@ -5,37 +5,43 @@ from contextlib import suppress
 from itertools import chain
 
 from vestige.checks.fresh import FreshCheck
-from vestige.checks.subject import Case, CaseMaker, Redacted, Subject
+from vestige.checks.passages import PassageMaker
+from vestige.checks.subject import Subject
+from vestige.core.rendered import Passage
+from vestige.core.shapes import Shrinker
+from vestige.core.state import Redacted
 from vestige.errors import RedactionError
-from vestige.runs.records import Cause, Difference, Failure, FreshComparison, Sweep
-from vestige.study.shapes import Shape, Shrinker
+from vestige.store.records import Cause, Difference, Failure, FreshComparison, Shape, Sweep
 
 _REUSE_DRAW = -100
 """Text that the redaction has not met before."""
 
 
+def _with(sweep: Sweep, **changes: object) -> Sweep:
+    return sweep.model_copy(update=changes)
+
+
 class Sweeper:
-    def __init__(self, subject: Subject, maker: CaseMaker, fresh: FreshCheck, max_context: int) -> None:
+    def __init__(self, subject: Subject, maker: PassageMaker, fresh: FreshCheck, max_context: int) -> None:
         self.subject, self.maker, self.fresh, self.max_context = subject, maker, fresh, max_context
 
     def steps(self, planned: list[Shape], *, shrink: bool = True, all_drifts: bool = False) -> Iterator[Sweep]:
-        """Yield the one growing result after each shape. It ends early at a shape where the span is not gone.
+        """Yield the result so far after each shape. It ends early at a shape where the span is not gone.
 
         Once the rest is not intact at some shape, only `all_drifts` goes on comparing it.
         """
         sweep = Sweep(max_context=self.max_context, shapes=[])
         for shape in planned:
-            sweep.shapes.append(shape)
-            case = self.maker.case(shape)
-            left, causes = self._twins(case)
+            sweep = _with(sweep, shapes=[*sweep.shapes, shape])
+            passage = self.maker.make(shape)
+            left, causes = self._twins(passage)
             if causes or left is None:
-                sweep.failures.append(self._not_gone(shape, causes, shrink=shrink))
-                yield sweep
+                yield _with(sweep, failures=[*sweep.failures, self._not_gone(shape, causes, shrink=shrink)])
                 return
             if all_drifts or not sweep.failures:
-                self._note(sweep, shape, self.fresh.compare(case, left), shrink=shrink)
+                sweep = self._noted(sweep, shape, self.fresh.compare(passage, left), shrink=shrink)
             if shape == planned[-1]:
-                sweep.failures += self._reuse_failures(_for_reuse(planned, sweep))
+                sweep = _with(sweep, failures=sweep.failures + self._reuse_failures(_for_reuse(planned, sweep)))
             yield sweep
 
     def _reuse_failures(self, shapes: list[Shape]) -> list[Failure]:
@@ -43,18 +49,18 @@ class Sweeper:
         causes = [Cause(code="reuses-state")]
         return [Failure(finding="gone", shape=shape, found_at=shape, causes=causes)] if shape else []
 
-    def _note(self, sweep: Sweep, shape: Shape, found: FreshComparison, *, shrink: bool) -> None:
-        """Mutates `sweep`."""
-        sweep.drift = None if found.drift is None or sweep.drift is None else max(sweep.drift, found.drift)
+    def _noted(self, sweep: Sweep, shape: Shape, found: FreshComparison, *, shrink: bool) -> Sweep:
+        sweep = _with(
+            sweep, drift=None if found.drift is None or sweep.drift is None else max(sweep.drift, found.drift)
+        )
         if not found.causes:
-            sweep.forms = sorted({*sweep.forms, found.form})
-        elif not sweep.failures:
-            sweep.failures.append(self._not_intact(shape, found, shrink=shrink))
+            return _with(sweep, forms=sorted({*sweep.forms, found.form}))
+        return _with(sweep, failures=sweep.failures or [self._not_intact(shape, found, shrink=shrink)])
 
-    def _twins(self, case: Case) -> tuple[Redacted | None, list[Cause]]:
+    def _twins(self, passage: Passage) -> tuple[Redacted | None, list[Cause]]:
         """What the redaction left, and the ways in which that depends on the span."""
         try:
-            left, twin, difference = self.subject.redact_twins(case, self.maker.twin(case))
+            left, twin, difference = self.subject.redact_twins(passage, self.maker.twin(passage))
         except RedactionError as error:
             return None, [Cause(code="raised", text=str(error))]
         return left, [] if difference.identical else list(_dependence(left, twin, difference))
@@ -64,13 +70,13 @@ class Sweeper:
 
         So the first reads a span of NaN. If any NaN comes out of the second, it came from the first.
         """
-        case = self.maker.case(shape, _REUSE_DRAW)
-        poisoned = case.with_spans([self.maker.reserved] * sum(map(len, case.spans)))
+        passage = self.maker.make(shape, _REUSE_DRAW)
+        poisoned = passage.with_spans([self.maker.reserved] * sum(map(len, passage.spans)))
         # A redaction is free to refuse NaN.
-        with suppress(RedactionError), self.subject.poisoning(self.maker.reserved):
+        with suppress(RedactionError), self.subject.reference.poisoning(self.maker.reserved):
             self.subject.redact(poisoned)
         try:
-            left = self.subject.redact(case)
+            left = self.subject.redact(passage)
         except RedactionError:
             return True
         return left.trace.remainder.has_nan or any(tensor.isnan().any() for tensor in left.snapshot.tensors.values())
@@ -83,7 +89,7 @@ class Sweeper:
         seen = {found_at: causes}
 
         def fails(shape: Shape) -> bool:
-            seen[shape] = self._twins(self.maker.case(shape))[1]
+            seen[shape] = self._twins(self.maker.make(shape))[1]
             return bool(seen[shape])
 
         shape, passes_at = self._shrunk(found_at, fails) if shrink else (found_at, [])
@@ -92,21 +98,23 @@ class Sweeper:
 
     def _explained(self, shape: Shape, causes: list[Cause]) -> list[Cause]:
         """With what a repeat and a fresh prefill add: a count of KV entries often points at the fault."""
-        case = self.maker.case(shape)
+        passage = self.maker.make(shape)
         with suppress(RedactionError):
-            left, _, repeat = self.subject.redact_twins(case, case)
+            left, _, repeat = self.subject.redact_twins(passage, passage)
             if not repeat.identical:
                 return [Cause(code="not-repeatable"), *causes]
-            return causes + [cause for cause in self.fresh.compare(case, left).causes if cause.code == "extra-entries"]
+            return causes + [
+                cause for cause in self.fresh.compare(passage, left).causes if cause.code == "extra-entries"
+            ]
         return causes
 
     def _not_intact(self, found_at: Shape, found: FreshComparison, *, shrink: bool) -> Failure:
         seen = {found_at: found}
 
         def fails(shape: Shape) -> bool:
-            case = self.maker.case(shape)
+            passage = self.maker.make(shape)
             try:
-                seen[shape] = self.fresh.compare(case, self.subject.redact(case))
+                seen[shape] = self.fresh.compare(passage, self.subject.redact(passage))
             except RedactionError as error:
                 seen[shape] = found.model_copy(update={"causes": [Cause(code="raised", text=str(error))]})
             return bool(seen[shape].causes)

@@ -7,13 +7,14 @@ import typer
 
 from vestige import __version__
 from vestige.cli import export, measuring, runs, studies
+from vestige.cli.listing import WithPlugins
 from vestige.cli.process import tune_process
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(cls=WithPlugins)(measuring.audit)
 for command in (
-    measuring.audit,
     measuring.check,
     studies.init,
     studies.register,

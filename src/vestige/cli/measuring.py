@@ -10,6 +10,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, flag, option
+from vestige.cli.process import fewer_warnings
 
 
 def audit(
@@ -25,7 +26,7 @@ def audit(
     filler: Annotated[Path | None, option("FILE", "Your own text as filler.")] = None,
     probes: Annotated[
         list[str] | None,
-        option("P,Q", "Default: direct,indirect,rank,twin. More: first-token, search, reader, membership."),
+        option("P,Q", "Listed below."),
     ] = None,
     seed: Annotated[int | None, option("S", "Default: 0.")] = None,
     seeds: Annotated[list[str] | None, option("S,T", "N items for each of several seeds.")] = None,
@@ -61,7 +62,7 @@ def audit(
     from vestige.cli.runs import present
 
     # What a user's redaction prints must not reach the JSON.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), fewer_warnings():
         result = api.audit(**settings)
     present(result.summary, result.folder, as_json=as_json)
     if result.verdict == "invalid":
@@ -81,26 +82,25 @@ def check(
     trust_remote_code: shared.TrustCode = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Run the gates alone: does the engine agree with stock transformers on this model?"""
+    """Run the self-checks alone: does vestige agree with stock transformers on this model?"""
     settings = {name: value for name, value in locals().items() if name != "as_json"}
     from rich.console import Console
 
-    from vestige.engine import loading
-    from vestige.engine.host import Host
-    from vestige.engine.reader import Reader
-    from vestige.items.prompts import Prompter
-    from vestige.measure.local import run_gates
+    from vestige.auditing.pipeline import backend_class
+    from vestige.core.renderer import Renderer
+    from vestige.core.tokenizer import load_tokenizer
     from vestige.report.terminal import gate_table, plain
     from vestige.study.study import make_study
 
     study = make_study(None, settings)
-    prompter, host = Prompter(loading.load_tokenizer(study)), Host(loading.load_model(study))
-    gates = run_gates(Reader(host), prompter, study)[0]
+    with fewer_warnings():
+        setup = backend_class(study)(study, Renderer(load_tokenizer(study))).start([])
+    gates = setup.gates
     if as_json:
         print(json.dumps([gate.model_dump() for gate in gates], indent=1))
     else:
-        layers = f"{len(host.layout.attention_layers)} attention and {len(host.layout.linear_layers)} linear layers"
-        pace = ", fed one token at a time" if host.stepwise else ""
+        layers = f"{len(setup.attention_layers)} attention and {len(setup.linear_layers)} linear layers"
+        pace = ", fed one token at a time" if setup.kernels.get("linear") == "one token a call" else ""
         Console().print(plain(f"{study.model}: {layers}{pace}\n"), gate_table(gates))
     if not all(gate.passed for gate in gates):
         raise typer.Exit(INVALID)

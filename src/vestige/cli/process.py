@@ -2,9 +2,12 @@
 
 import ctypes
 import io
+import logging
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -19,3 +22,19 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+@contextmanager
+def fewer_warnings() -> Iterator[None]:
+    """Hides transformers' notices about slow kernels while a command runs, without importing it."""
+    logger = logging.getLogger("transformers")
+    level, variable = logger.level, os.environ.get("TRANSFORMERS_VERBOSITY")
+    if variable is None:
+        os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # Read when it is imported.
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        if variable is None:
+            del os.environ["TRANSFORMERS_VERBOSITY"]
+            logger.setLevel(level or logging.WARNING)

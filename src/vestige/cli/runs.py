@@ -11,7 +11,7 @@ from vestige.cli.options import INVALID, NOT_MET, option
 from vestige.errors import VestigeError
 
 if TYPE_CHECKING:
-    from vestige.analysis.summary import Summary
+    from vestige.store.summary import Summary
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", show_default=False)]
 
@@ -20,7 +20,7 @@ def present(summary: "Summary", path: Path, *, as_json: bool) -> None:
     from rich.console import Console
 
     from vestige.report.terminal import show
-    from vestige.runs.folder import REPORT, read_manifest
+    from vestige.store.folder import REPORT, read_manifest
 
     if as_json:
         print(json.dumps(summary.model_dump(mode="json"), indent=1))
@@ -31,7 +31,7 @@ def present(summary: "Summary", path: Path, *, as_json: bool) -> None:
 def report(run: RunFolder, as_json: shared.Json = False) -> None:
     """Analyse a run again from its rows, and rewrite its summary and report."""
     from vestige.report.publish import publish
-    from vestige.runs import folder
+    from vestige.store import folder
 
     folder.read_manifest(run)
     with folder.locked(run):
@@ -51,15 +51,17 @@ def compare(
 
     from vestige.analysis.compare import compare_runs
     from vestige.files import write_atomically
-    from vestige.report import html
+    from vestige.report import html, reasons
     from vestige.report.terminal import show_comparison
-    from vestige.runs.folder import REPORT, read_run
+    from vestige.store.folder import REPORT, read_run
 
     if out and (
         out.suffix.lower() not in (".html", ".htm") or out.resolve() in [(run / REPORT).resolve() for run in runs]
     ):
         raise VestigeError(f"{out}: give a name that ends in .html, other than a run's own report")
     comparison = compare_runs([(str(path), read_run(path)) for path in runs])
+    for line in comparison.lines:
+        line.cell.reason = reasons.sentence(line.cell.why)
     if out:
         write_atomically(out, html.render_comparison(comparison))
     if as_json:
@@ -70,8 +72,8 @@ def compare(
 
 def bundle(run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Default: RUN.zip.")] = None) -> None:
     """Pack a finished run as a zip with checksums."""
-    from vestige.report.bundle import make_bundle
     from vestige.report.text import visible
+    from vestige.store.bundle import make_bundle
 
     target = out or run.resolve().with_name(f"{run.resolve().name}.zip")
     print(visible(f"Wrote {target}\nsha256 {make_bundle(run, target)}"))

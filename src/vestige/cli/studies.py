@@ -50,9 +50,9 @@ def plan(
     """The N needed for a bound or for power, and the tokens that it will cost."""
     from rich.console import Console
 
-    from vestige.measure.plan import make_plan
+    from vestige.auditing.plan import make_plan
     from vestige.report.terminal import table
-    from vestige.study.study import make_study, preset_path
+    from vestige.study.study import make_study, study_path
 
     settings = {
         "model": model,
@@ -60,7 +60,7 @@ def plan(
         "items": items,
         "distances": shared.joined(distances),
     }
-    found = make_plan(make_study(preset_path(preset) if preset else study, settings), bound, excess, power)
+    found = make_plan(make_study(study_path(study, preset), settings), bound, excess, power)
     if as_json:
         print(json.dumps(found.model_dump(), indent=1))
         return

@@ -1,1 +1,1 @@
-"""Ways to ask a redacted state about its secret. Each yields rows."""
+"""Ways to get a secret back. Each module that defines `PROBES` is found by the registry."""

@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator
 
-from vestige.analysis.summary import Summary
-from vestige.runs.records import Cause, Failure, Manifest, Sweep
-from vestige.study.shapes import Shape, written
-from vestige.study.study import Study
+from vestige.core.shapes import written
+from vestige.store.records import Cause, Failure, Manifest, Shape, Sweep
+from vestige.store.settings import Settings
+from vestige.store.summary import Summary
 
 _FORMS = {"closed": "positions closed up", "gap": "the gap kept", "placeholder": "a placeholder in the span's place"}
 
@@ -65,11 +65,11 @@ def shape_text(shape: Shape) -> str:
     return f"a span of {counted(length, 'token')} at token {start:,}, with {counted(tail, 'token')} after it"
 
 
-def command(failure: Failure, study: Study) -> str:
+def command(failure: Failure, study: Settings) -> str:
     """Repeats the failure, with as few items as an audit can have."""
     words = ["vestige", "audit", "--model", study.model, "--redaction", study.redaction]
     for name in ("tokenizer", "revision", "dtype", "device", "device_map"):
-        if (value := getattr(study, name)) != Study.model_fields[name].default:
+        if (value := getattr(study, name)) != Settings.model_fields[name].default:
             words += [f"--{name.replace('_', '-')}", value]
     words += ["--trust-remote-code"] * study.trust_remote_code + ["--seed", str(study.all_seeds[0])] * any(
         study.all_seeds

@@ -6,9 +6,11 @@ from itertools import cycle
 from typing import Literal
 
 from vestige.analysis.curves import WANTED_POWER
-from vestige.analysis.summary import Cell, Estimate, Summary
+from vestige.core.arm import CONTROLS
+from vestige.probes.rank import RANK
+from vestige.probes.symbols import SYMBOLS
 from vestige.report.selection import Selection, by_place, leading_probe
-from vestige.study.arm_names import CONTROLS
+from vestige.store.summary import Cell, Estimate, Summary
 
 # The first three match style.css.
 _VISIBLE, _DELETED, _AUDITED = "#0f8a6d", "#8a93a3", "#1f3fae"
@@ -70,7 +72,7 @@ def _rate_and_score(title: str, x_label: str, curves: Curves, *, steps: bool) ->
         rates.append(Series(name, colour, [Point(x, r.rate, r.valid, r.post_data) for x, r in results]))
         chance |= {x: result.chance for x, result in results}
         graded = [
-            Point(x, cell.graded.score, cell.probes["rank"].valid, cell.probes["rank"].post_data)
+            Point(x, cell.graded.score, cell.probes[RANK.name].valid, cell.probes[RANK.name].post_data)
             for x, cell in cells
             if cell.graded and cell.arm != "deleted"
         ]
@@ -110,7 +112,7 @@ def ladder(summary: Summary) -> Iterator[Chart]:
         for rung in summary.ladder:
             if rung.distance == at and rung.arm in points and (cell := summary.cell(rung.payload, at, rung.arm)):
                 bits = Estimate(mean=rung.bits_recovered, low=rung.bits_at_least, high=rung.bits_recovered)
-                result = cell.probes["symbols"]
+                result = cell.probes[SYMBOLS.name]
                 points[rung.arm].append(Point(rung.bits_planted, bits, result.valid, result.post_data))
         series = [Series(arm, colour, points[arm]) for arm, colour in _colours(summary).items()]
         everything = sorted({(point.x, point.x) for one in series for point in one.points})
@@ -130,7 +132,7 @@ def calibration(summary: Summary) -> Iterator[Chart]:
         cells = Selection(summary).blends(payload, at)
         series = []
         for curve in curves:
-            probe, points = "rank" if curve.probe == "graded" else curve.probe, []
+            probe, points = RANK.name if curve.probe == "graded" else curve.probe, []
             for alpha, power in curve.power:
                 result = cells[alpha].probes[probe]
                 points.append(Point(alpha, Estimate(mean=power, low=power, high=power), result.valid, result.post_data))

@@ -7,12 +7,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from vestige.analysis.compare import Comparison, Line
-from vestige.analysis.summary import Summary
-from vestige.analysis.wording import residue_places
+from vestige.probes.direct import DIRECT
+from vestige.probes.rank import RANK
+from vestige.probes.symbols import SYMBOLS
 from vestige.report import causes, charts, glossary, numbers, residue_map
 from vestige.report.selection import Selection, alike, by_place, leading_probe
 from vestige.report.text import visible
-from vestige.runs.records import Manifest
+from vestige.report.wording import residue_places
+from vestige.store.records import Manifest
+from vestige.store.summary import Summary
 
 _UNLISTED = {"out", "ray", "server", "request_fields", "rules"}
 """Reports are passed around, so addresses and request fields stay out. The rules are listed apart."""
@@ -36,7 +39,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(numbers.FILTERS, alike=alike, by_place=by_place, leading_probe=leading_probe)
-    environment.globals.update(glossary=glossary)
+    environment.globals.update(glossary=glossary, RANK=RANK.name, DIRECT=DIRECT.name, SYMBOLS=SYMBOLS.name)
     return environment
 
 

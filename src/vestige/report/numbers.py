@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vestige.analysis.summary import Estimate
+from vestige.store.summary import Estimate
 
 MISSING = "–"
 

@@ -3,9 +3,9 @@
 from bisect import bisect
 from dataclasses import dataclass
 
-from vestige.analysis.summary import Cell, Summary
 from vestige.report.glossary import STATE_KINDS
-from vestige.runs.records import Manifest
+from vestige.store.records import Manifest
+from vestige.store.summary import Cell, Summary
 
 SHADES = (1e-3, 1e-2, 1e-1, 1.0)
 """Where each darker shade begins. The scale is fixed, so that any two maps can be compared."""

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from vestige.analysis.summary import Agreement, Calibration, Cell, Place, Summary
+from vestige.core.arm import CONTROLS, is_calibration
+from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe
+from vestige.probes.rank import RANK
+from vestige.probes.symbols import SYMBOLS
 from vestige.report.glossary import LABEL_PAYLOADS
-from vestige.study.arm_names import CONTROLS, is_calibration
+from vestige.store.summary import Agreement, Calibration, Cell, Place, Summary
 
 Placed = TypeVar("Placed", bound=Cell | Place | Calibration)
 
-STRONGER_PROBES = ("search", "reader", "membership")
-_LEADING_PROBES = ("rank", "symbols", "first-token", "direct", "indirect", *STRONGER_PROBES)
 _PARTS = ("conv-only", "recurrent-only", "later-kv", "state-layers:", "mask-layers:")
 _WHOLES = ("state-only", "kv-only")
 
@@ -27,7 +28,7 @@ def by_place(results: Iterable[Placed]) -> list[tuple[str, int, list[Placed]]]:
 def leading_probe(cells: Iterable[Cell]) -> str | None:
     """The probe to draw where there is room for only one."""
     measured = {name for cell in cells for name in cell.probes}
-    return next((name for name in _LEADING_PROBES if name in measured), None)
+    return next((name for name in (RANK.name, SYMBOLS.name, *PROBES) if name in measured), None)
 
 
 def alike(pairs: list[Agreement]) -> list[list[str]]:
@@ -90,10 +91,20 @@ class Selection:
     def is_post_data(self, place: Place | Cell, probe: str) -> bool:
         """For results that are derived from a cell's probe and carry no label of their own."""
         cell = self.summary.cell(place.payload, place.distance, place.arm)
-        result = cell and cell.probes.get("rank" if probe == "graded" else probe)
+        result = cell and cell.probes.get(RANK.name if probe == "graded" else probe)
         return bool(cell and cell.post_data or result and result.post_data)
+
+    @property
+    def stronger_probes(self) -> dict[str, str]:
+        """With their descriptions: those that do not wait for the model to answer or to choose."""
+        plain = AnswerProbe | ChoiceProbe
+        return {
+            name: probe.description
+            for name, probe in PROBES.items()
+            if not (isinstance(probe, plain) or probe.comes_with)
+        }
 
     @property
     def stronger(self) -> list[Cell]:
         cells = self._beside([self.summary.redaction, *self.other_arms])
-        return [cell for cell in cells if cell.probes.keys() & STRONGER_PROBES]
+        return [cell for cell in cells if cell.probes.keys() & self.stronger_probes.keys()]

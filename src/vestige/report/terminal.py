@@ -9,12 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from vestige.analysis.compare import Comparison, Line
-from vestige.analysis.summary import Cell, Summary
-from vestige.analysis.wording import residue_places
+from vestige.core.arm import CONTROLS
+from vestige.probes.direct import DIRECT
+from vestige.probes.rank import RANK
 from vestige.report import causes
 from vestige.report.text import visible
-from vestige.runs.records import Gate, Manifest
-from vestige.study.arm_names import CONTROLS
+from vestige.report.wording import residue_places
+from vestige.store.records import Gate, Manifest
+from vestige.store.summary import Cell, Summary
 
 _STYLES = {"leak": "bold red", "erased": "bold green", "invalid": "bold magenta", "bounded": "bold blue"}
 
@@ -79,7 +81,7 @@ def _evidence(summary: Summary) -> Group:
         verdict.append(" post-data" if cell.post_data else "", "italic")
         graded = f"{cell.graded.score.mean:+z.2f}" if cell.graded and cell.arm != "deleted" else "-"
         controls = [] if several else [summary.cell(cell.payload, cell.distance, arm) for arm in CONTROLS]
-        hits = [_hits([cell, *controls], probe) for probe in ("direct", "rank")]
+        hits = [_hits([cell, *controls], probe) for probe in (DIRECT.name, RANK.name)]
         return [cell.payload, cell.distance, *([cell.arm] if several else []), cell.n, *hits, graded, verdict]
 
     headers = ["payload", "dist", *(["arm"] if several else []), "N", "written", "top-1", "nats", "verdict"]
@@ -112,7 +114,7 @@ def _findings(summary: Summary) -> Iterable[tuple[str, str]]:
         yield "Registered", f"{status.time}, {changes}."
     for one in summary.registered:
         late = " (post-data)" if one.post_data else ""
-        yield "Study rule", f"{one.payload} at distance {one.distance}, {one.arm}: {one.outcome}{late}."
+        yield "Settings rule", f"{one.payload} at distance {one.distance}, {one.arm}: {one.outcome}{late}."
     for rung in (rung for rung in summary.ladder if rung.arm == summary.redaction):
         found = f"{rung.bits_recovered:.1f} of {rung.bits_planted:g} recovered, at least {_down(rung.bits_at_least)}"
         yield "Bits", f"{found}, at distance {rung.distance}."

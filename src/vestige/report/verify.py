@@ -8,29 +8,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vestige.analysis.analyse import analyse
-from vestige.analysis.summary import Summary
 from vestige.files import digest, parse
 from vestige.report import html
-from vestige.report.bundle import CHECKSUMS, sha256, unpack
-from vestige.report.publish import writer
-from vestige.runs import folder
-from vestige.runs.folder import Run
-from vestige.study.materials import item_hashes
-from vestige.study.registration import protocol
+from vestige.report.publish import summarise
+from vestige.store import folder
+from vestige.store.bundle import CHECKSUMS, sha256, unpack
+from vestige.store.folder import Run
+from vestige.store.item import item_hashes
+from vestige.store.summary import Summary
 
-_WORDING = ("sentence", "advice", "notes", "reason", "written_by")
+_WORDING = re.compile(
+    r"\.(sentence|advice|notes|reason|written_by|changes)$|\.server\..*\.detail$|\.conditions\[\d+\]\.(name|found)$"
+)
 """Compared only by the code that wrote them: another release may word them differently."""
 
 
-def _differences(stored: Any, found: Any, where: str, ignored: tuple[str, ...]) -> Iterator[str]:
+def _differences(stored: Any, found: Any, where: str, with_wording: bool) -> Iterator[str]:
+    if not with_wording and _WORDING.search(where):
+        return
     if isinstance(stored, dict) and isinstance(found, dict):
         name = "/".join(str(stored[key]) for key in ("payload", "distance", "arm") if key in stored)
-        for key in (key for key in stored if key not in ignored):
-            yield from _differences(stored[key], found.get(key), f"{where}{f'({name})' if name else ''}.{key}", ignored)
+        for key in stored:
+            yield from _differences(
+                stored[key], found.get(key), f"{where}{f'({name})' if name else ''}.{key}", with_wording
+            )
     elif isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
         for index, pair in enumerate(zip(stored, found, strict=True)):
-            yield from _differences(*pair, f"{where}[{index}]", ignored)
+            yield from _differences(*pair, f"{where}[{index}]", with_wording)
     elif isinstance(stored, float) and isinstance(found, float):
         if not math.isclose(stored, found, rel_tol=1e-6, abs_tol=1e-9):
             yield f"{where}: stored {stored}, recomputed {found}"
@@ -49,7 +53,7 @@ def _record_faults(path: Path, run: Run) -> Iterator[str]:
     if (path / CHECKSUMS).exists():
         yield from _checksum_faults(path)
     manifest, registration = run.manifest, run.manifest.registration
-    if manifest.hashes.get("study") != digest(protocol(manifest.study)):
+    if manifest.hashes.get("study") != digest(manifest.study.protocol()):
         yield f"{folder.MANIFEST}: the study or its rules do not match their hash"
     if registration and registration.sha256 != registration.expected_sha256():
         yield f"{folder.MANIFEST}: the registration does not match its hash"
@@ -78,14 +82,13 @@ def _without_plots(page: str) -> str:
 
 def _verify_folder(path: Path) -> tuple[list[str], bool]:
     run, text = folder.read_run(path), (path / folder.SUMMARY).read_bytes()
-    stored, summary = parse(Summary, text, path / folder.SUMMARY), analyse(run.manifest, run.rows)
-    summary.written_by = writer()
+    stored, summary = parse(Summary, text, path / folder.SUMMARY), summarise(run)
     faults, same_writer = list(_record_faults(path, run)), stored.written_by == summary.written_by
     if stored.verdict == "partial":
         faults.append(f"{folder.SUMMARY}: the run is not finished")
     # An older summary lacks the fields that were added since.
     claimed = stored.model_dump(mode="json") if same_writer else json.loads(text)
-    faults += _differences(claimed, summary.model_dump(mode="json"), "summary", () if same_writer else _WORDING)
+    faults += _differences(claimed, summary.model_dump(mode="json"), "summary", same_writer)
     page = (path / folder.REPORT).read_text(encoding="utf-8", errors="replace")
     if same_writer and _without_plots(page) != _without_plots(html.render(summary, run.manifest)):
         faults.append(f"{folder.REPORT}: it is not the page that the rows give")

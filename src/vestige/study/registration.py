@@ -2,42 +2,12 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import BaseModel
 
 from vestige.errors import VestigeError
-from vestige.files import digest, parse, read_text, write_atomically
-from vestige.study import arm_names
+from vestige.files import parse, read_text, write_atomically
+from vestige.store.settings import Registration
 from vestige.study.materials import gather
-from vestige.study.study import HOW_ONLY, Study, make_study
-
-
-class Registration(BaseModel):
-    format: Literal[1] = 1
-    time: str
-    protocol: dict[str, Any]
-    hashes: dict[str, str]
-    sha256: str = ""
-
-    def expected_sha256(self) -> str:
-        return digest(self.model_dump(exclude={"sha256"}))
-
-
-def protocol(study: Study) -> dict[str, Any]:
-    """The settings that can change a result. Files count by their hashes, not by their paths.
-
-    Settings at their defaults are left out, so that a release that adds one changes no hash.
-    """
-    settings = study.model_dump(mode="json", exclude={*HOW_ONLY, "items", "filler"}, exclude_defaults=True)
-    return settings | {
-        "redaction": arm_names.row_name(study.redaction),
-        "arms": sorted(map(arm_names.row_name, study.arms)),
-        "payloads": sorted(study.payloads),
-        "distances": study.all_distances,
-        "probes": sorted(study.probes),
-        "rules": study.rules and study.rules.model_dump(),
-    }
+from vestige.study.study import make_study
 
 
 def path_beside(study_file: Path) -> Path:
@@ -56,7 +26,7 @@ def find(study_file: Path | None) -> Registration | None:
 def register(study_file: Path) -> Registration:
     study = make_study(study_file, {})
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    new = Registration(time=now, protocol=protocol(study), hashes=gather(study).hashes)
+    new = Registration(time=now, protocol=study.protocol(), hashes=gather(study).hashes)
     if old := find(study_file):
         if (old.protocol, old.hashes) != (new.protocol, new.hashes):
             raise VestigeError(
@@ -64,6 +34,6 @@ def register(study_file: Path) -> Registration:
                 "Audit it to have the changes labelled post-data, or register a copy as a new study"
             )
         return old
-    new.sha256 = new.expected_sha256()
+    new = new.model_copy(update={"sha256": new.expected_sha256()})
     write_atomically(path_beside(study_file), new.model_dump_json(indent=1))
     return new

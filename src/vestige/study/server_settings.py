@@ -7,15 +7,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 KINDS = ("auto", "llama", "vllm", "sglang", "chat")
-SCENARIOS = ("edit", "next-request", "neighbour", "shift", "flush")
 KEY_VARIABLE = "VESTIGE_API_KEY"
 
 _SERVER_ONLY = ("server_kind", "scenario", "request_fields", "opening", "server_timeout")
 _LOCAL_ONLY = (
-    *("redaction", "arms", "rules", "dtype", "device", "device_map", "revision", "gates_in_float32"),
+    *("backend", "redaction", "arms", "rules", "dtype", "device", "device_map", "revision", "gates_in_float32"),
     *("batch_size", "workers", "ray", "max_context", "shape", "max_drift"),
 )
-_PROBES = ("direct", "indirect", "rank", "twin")
 _CREDENTIAL = re.compile(r"api.?key|authorization|password|secret|(access|auth|bearer).?token", re.IGNORECASE)
 
 
@@ -64,5 +62,3 @@ def require_consistent(chosen: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} needs a server")
     elif name := next(filter(chosen.__contains__, _LOCAL_ONLY), None):
         raise ValueError(f"{name} does not apply to a server")
-    elif probe := next((probe for probe in chosen.get("probes", ()) if probe not in _PROBES), None):
-        raise ValueError(f"the {probe} probe does not apply to a server. Valid: {', '.join(_PROBES)}")

@@ -1,164 +1,118 @@
-"""A study: everything that decides what is measured and how it is judged."""
+"""Checks the settings that a user typed or wrote in a study file, and fills in today's defaults."""
 
 import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    model_validator,
-)
+from pydantic import ValidationError, ValidationInfo, field_validator, model_validator
 
 from vestige import limits
+from vestige.core import arm, shapes
+from vestige.core.backend import BACKENDS, Need
+from vestige.core.payload import PAYLOADS
+from vestige.core.probe import PROBES
 from vestige.errors import VestigeError, unknown
 from vestige.files import explain, read_text
-from vestige.items.payloads import PAYLOADS
+from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
-from vestige.study import arm_names, server_settings, shapes
+from vestige.store.settings import Rules, Settings
+from vestige.study import server_settings
 
-PROBES = ("direct", "indirect", "rank", "twin", "first-token", "search", "reader", "membership")
 DTYPES = ("float32", "bfloat16", "float16")
 PRESETS = Path(__file__).parent / "presets"
 
-HOW_ONLY = frozenset(
-    {"out", "workers", "ray", "batch_size", "require", "retained", "trust_remote_code", "server_timeout"}
-)
-"""Settings that change no row and no verdict."""
+
+def _one_of(what: str, name: object, valid: Iterable[str]) -> str:
+    if (folded := str(name).strip().lower()) not in valid:
+        raise ValueError(unknown(what, str(name), valid))
+    return folded
 
 
-def _one_of(what: str, valid: Iterable[str]) -> Callable[[str], str]:
-    def check(name: str) -> str:
-        if (folded := str(name).strip().lower()) not in valid:
-            raise ValueError(unknown(what, str(name), valid))
-        return folded
-
-    return check
-
-
-def _listed(each: Callable[[Any], Any] = lambda value: value) -> BeforeValidator:
-    """A list, or one value, or text with commas; without repeats."""
-
-    def parse(value: Any) -> tuple[Any, ...]:
-        if isinstance(value, str):
-            value = [part.strip() for part in value.split(",") if part.strip()]
-        values = [each(one) for one in (value if isinstance(value, list | tuple | range) else [value])]
-        return tuple(one for at, one in enumerate(values) if one not in values[:at])
-
-    return BeforeValidator(parse)
+def _listed(value: Any, each: Callable[[Any], Any] = lambda one: one) -> tuple[Any, ...]:
+    """From a list, one value, or text with commas; without repeats."""
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    values = [each(one) for one in (value if isinstance(value, list | tuple | range) else [value])]
+    return tuple(one for at, one in enumerate(values) if one not in values[:at])
 
 
-def _without_separators(value: Any) -> Any:
+def _require_no_separators(text: str) -> None:
     """4,096 or 16,384 would run as two short distances, and pass."""
-    for high, low in re.findall(r"\b(?=([1-9]\d{0,2}),(\d{3})\b)", value) if isinstance(value, str) else ():
+    for high, low in re.findall(r"\b(?=([1-9]\d{0,2}),(\d{3})\b)", text):
         if low.startswith("0") or int(high + low).bit_count() == 1:
             raise ValueError(f"write {high},{low} as {high}{low} for one distance, or as {int(low)},{high} for two")
-    return value
 
 
-def _arm(name: object) -> str:
-    return arm_names.canonical(str(name))
+def _distances(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        _require_no_separators(value)
+    return _listed(value)
 
 
-def _model(name: str) -> str:
-    return name.lower() if name.lower() in BUNDLED else name
+def _probe(name: object) -> str:
+    named = [probe.name for probe in PROBES.values() if probe.runs != "always" and not probe.comes_with]
+    return PROBES.spelling(name) if str(name).strip() in named else _one_of("probe", name, named)
 
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Arm = Annotated[str, BeforeValidator(_arm)]
+def _rules(rules: Any) -> Any:
+    given = rules.model_dump() if isinstance(rules, Rules) else rules
+    if not isinstance(given, dict):
+        return rules
+    return {key: arm.canonical(value) if key in ("null_arm", "label_arm") else value for key, value in given.items()}
 
 
-class Rules(BaseModel):
-    """Decision rules of a pre-registered protocol, shown beside vestige's own verdict."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    null_arm: Arm = "mask"
-    exact_bound: Share = 0.05
-    paired_bound: Share = 0.05
-    margin_nats: float = Field(0.5, gt=0, allow_inf_nan=False)
-    label_arm: Arm = "state-only"
-    label_visible: Share = 0.9
-    label_deleted: Share = 0.25
-    label_gain_nats: float = Field(0.5, allow_inf_nan=False)
-    label_p: Share = 0.01
-    label_top1: Share = 0.3
+def scenarios() -> list[str]:
+    return [name for name, found in arm.ARMS.items() if Need.SERVER in found.needs]
 
 
-class Study(BaseModel):
-    # A refused server address may hold a password.
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "model": lambda name: name.lower() if str(name).lower() in BUNDLED else name,
+    "backend": BACKENDS.spelling,
+    "redaction": arm.canonical,
+    "arms": lambda names: _listed(names, arm.canonical),
+    "payloads": lambda names: _listed(names, PAYLOADS.spelling),
+    "probes": lambda names: _listed(names, _probe),
+    "distances": _distances,
+    "seeds": _listed,
+    "leave_out": _listed,
+    "dtype": lambda name: _one_of("dtype", name, DTYPES),
+    "device": lambda name: str(name).lower(),
+    "rules": _rules,
+    "require": lambda name: str(name).lower(),
+    "shape": shapes.parse,
+    "server": server_settings.address,
+    "server_kind": lambda name: _one_of("server kind", name, server_settings.KINDS),
+    "scenario": lambda name: _one_of("scenario", name, scenarios()),
+    "request_fields": server_settings.request_fields,
+}
 
-    model: Annotated[str, AfterValidator(_model)] = Field("reference", min_length=1)
-    revision: str | None = None
-    tokenizer: str | None = None
-    redaction: Arm = "evict"
-    arms: Annotated[tuple[str, ...], _listed(_arm)] = ()
-    skip_unfit_arms: bool = False
-    payloads: Annotated[tuple[str, ...], _listed(_one_of("payload", PAYLOADS))] = ("code", "record", "label")
-    items: Path | None = None
-    n: int | None = Field(None, ge=1, le=limits.ITEMS)
-    distances: Annotated[
-        tuple[Annotated[int, Field(ge=0, le=limits.DISTANCE)], ...], _listed(), BeforeValidator(_without_separators)
-    ] = (0, 256)
-    filler: Path | None = None
-    probes: Annotated[tuple[str, ...], _listed(_one_of("probe", PROBES))] = PROBES[:4]
-    max_new_tokens: int = Field(40, ge=1, le=limits.NEW_TOKENS)
-    seed: int = 0
-    seeds: Annotated[tuple[int, ...], _listed()] = ()
-    dtype: Annotated[str, BeforeValidator(_one_of("dtype", DTYPES))] = "float32"
-    device: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "cpu"
-    device_map: str | None = None
-    gates_in_float32: bool = False
-    rules: Rules | None = None
-    leave_out: Annotated[tuple[str, ...], _listed()] = ()
-    require: Annotated[Literal["erased", "bounded"], BeforeValidator(lambda name: str(name).lower())] | None = None
-    retained: bool = True
-    max_context: int | None = Field(None, ge=shapes.SMALLEST_MAX_CONTEXT, le=limits.DISTANCE)
-    shape: Annotated[shapes.Shape, BeforeValidator(shapes.parse)] | None = None
-    max_drift: float | None = Field(None, ge=0, allow_inf_nan=False)
-    trust_remote_code: bool = False
-    out: Path | None = None
-    batch_size: int | None = Field(None, ge=1)
-    workers: int | None = Field(None, ge=1, le=1024)
-    ray: str | None = None
-    server: Annotated[str, BeforeValidator(server_settings.address)] | None = None
-    server_kind: Annotated[str, BeforeValidator(_one_of("server kind", server_settings.KINDS))] = "auto"
-    scenario: Annotated[str, BeforeValidator(_one_of("scenario", server_settings.SCENARIOS))] = "edit"
-    request_fields: Annotated[dict[str, JsonValue], BeforeValidator(server_settings.request_fields)] = {}
-    opening: int = Field(96, ge=64, le=limits.DISTANCE)
-    server_timeout: float = Field(300, gt=0, le=86_400)
+
+class _Typed(Settings):
+    """Settings in any spelling that users may give them."""
+
+    @field_validator(*_PARSERS, mode="before")
+    @classmethod
+    def _parse(cls, value: Any, info: ValidationInfo) -> Any:
+        return value if value is None else _PARSERS[info.field_name or ""](value)
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
         for name in ("distances", "probes") if self.items else ("payloads", "distances", "probes"):
             if not getattr(self, name):
                 raise ValueError(f"{name}: give at least one")
-        if self.redaction in arm_names.CONTROLS or arm_names.is_calibration(self.redaction):
+        if not arm.gets_verdict(self.redaction):
             raise ValueError(f"{self.redaction!r} gets no verdict, so it cannot be the redaction")
-        if "membership" in self.probes and "rank" not in self.probes:
-            raise ValueError("the membership probe needs the rank probe")
+        for probe in map(PROBES.__getitem__, self.probes):
+            if probe.requires and probe.requires.name not in self.probes:
+                raise ValueError(f"the {probe.name} probe needs the {probe.requires.name} probe")
         if self.shape and sum(self.shape) > (self.max_context or limits.DISTANCE):
             raise ValueError(f"shape: {sum(self.shape):,} tokens are more than the longest context of the sweep")
-        if "twin" not in self.probes and (self.shape or self.max_drift is not None):
-            raise ValueError("shape and max_drift need the twin probe")
+        if TWIN.name not in self.probes and (self.shape or self.max_drift is not None):
+            raise ValueError(f"shape and max_drift need the {TWIN.name} probe")
         server_settings.require_consistent(self.model_dump(exclude_defaults=True))
         return self
-
-    @property
-    def all_seeds(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(self.seeds)) or (self.seed,)
-
-    @property
-    def all_distances(self) -> list[int]:
-        return sorted(set(self.distances))
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -195,13 +149,33 @@ def preset_path(name: str) -> Path:
     return PRESETS / f"{name.lower()}.toml"
 
 
+def study_path(study_file: str | Path | None, preset: str | None) -> Path | None:
+    if study_file and preset:
+        raise VestigeError("give a study file or a preset, not both")
+    return preset_path(preset) if preset else Path(study_file) if study_file else None
+
+
 def _line_of(path: Path, key: object) -> str:
     lines = read_text(path).lower().replace("-", "_").split("\n")
     numbers = [at for at, line in enumerate(lines, 1) if line.split("=")[0].strip(' \t"[]') == key]
     return f"{path}, line {numbers[0]}" if numbers else str(path)
 
 
-def make_study(path: Path | None, options: dict[str, Any]) -> Study:
+def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "payloads": [name for name, payload in PAYLOADS.items() if payload.is_default],
+        "probes": [name for name, probe in PROBES.items() if probe.runs == "by default"],
+    }
+    if "items" in settings:
+        defaults |= {"distances": (0,), "payloads": ()}
+    else:
+        defaults["n"] = 200 if str(settings.get("require")).lower() == "bounded" else 32
+    if settings.get("device_map") or not str(settings.get("device", "cpu")).lower().startswith("cpu"):
+        defaults["dtype"] = "bfloat16"
+    return defaults | settings
+
+
+def make_study(path: Path | None, options: dict[str, Any]) -> Settings:
     """The file's study, with `options` that are not None laid over it and the defaults filled in."""
     given = {key: value for key, value in options.items() if value is not None}
     settings = _from_file(path) if path else {}
@@ -213,19 +187,12 @@ def make_study(path: Path | None, options: dict[str, Any]) -> Study:
         if one in given or other in given:
             settings.pop(one, None)
             settings.pop(other, None)
-    settings |= given
-    if "items" in settings:
-        settings = {"distances": (0,), **settings, "payloads": ()}
-    if settings.get("device_map") or not str(settings.get("device", "cpu")).lower().startswith("cpu"):
-        settings.setdefault("dtype", "bfloat16")
     try:
-        study = Study.model_validate(settings)
+        checked = _Typed.model_validate(_with_defaults(settings | given))
     except ValidationError as error:
         where = error.errors()[0]["loc"]
         in_file = path and not (where and where[0] in given)
         key = next((part for part in reversed(where) if isinstance(part, str)), None)
-        cause = explain(error, Study)
+        cause = explain(error, Settings)
         raise VestigeError(f"{_line_of(path, key)}: {cause}" if path and in_file else cause) from error
-    if study.n is None and study.items is None:
-        return study.model_copy(update={"n": 200 if study.require == "bounded" else 32})
-    return study
+    return Settings(**{name: getattr(checked, name) for name in checked.model_fields_set})

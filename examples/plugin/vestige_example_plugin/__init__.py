@@ -1,0 +1,1 @@
+"""An example plug-in for vestige. Install it with `pip install ./examples/plugin`."""

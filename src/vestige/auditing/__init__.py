@@ -1,0 +1,1 @@
+"""Runs an audit: items in, rows and a report out."""

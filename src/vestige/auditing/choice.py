@@ -1,0 +1,75 @@
+"""Chooses the arms and probes of an audit. One that the backend cannot run is refused or skipped by its needs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from vestige.core.arm import CONTROLS, Arm, Layers, UnfitArmError, arm_named, is_function
+from vestige.core.backend import Need
+from vestige.core.function import UserFunction
+from vestige.core.probe import PROBES, Probe
+from vestige.errors import VestigeError
+from vestige.store.settings import Settings, stored_arm_name
+
+
+def _arm_names(settings: Settings) -> list[str]:
+    return list(dict.fromkeys((*CONTROLS, settings.audited_arm, *settings.arms)))
+
+
+def load_functions(settings: Settings, given: UserFunction | None) -> dict[str, UserFunction]:
+    """The user's own functions, by their names in the settings."""
+    found = {
+        name: given if given and name == given.name else UserFunction.load(name)
+        for name in filter(is_function, _arm_names(settings))
+    }
+    return {name: replace(function, name=stored_arm_name(name)) for name, function in found.items()}
+
+
+def function_arm(function: UserFunction) -> Arm:
+    return Arm(function.name, "your own function", lambda prefill: prefill.redacted(function), has_own_state=True)
+
+
+def choose_arms(
+    settings: Settings, functions: dict[str, UserFunction], abilities: Collection[Need], layers: Layers
+) -> tuple[dict[str, Arm], dict[str, str], dict[str, str]]:
+    """The arms by their names in rows, the name in the settings that each came from, and why any was skipped."""
+    arms: dict[str, Arm] = {}
+    origins: dict[str, str] = {}
+    skipped = {}
+    for name in _arm_names(settings):
+        arm = arm_named(name) or function_arm(functions[name])
+        try:
+            arm.require_fit(name, abilities)
+            found = arm.expand(stored_arm_name(name), layers)
+        except UnfitArmError as error:
+            if name == settings.audited_arm or not settings.skip_unfit_arms:
+                raise
+            skipped[name] = str(error)
+            continue
+        if name == settings.audited_arm and len(found) > 1:
+            raise VestigeError(f"{name!r} stands for several arms, so it cannot be the redaction")
+        arms |= found
+        for own in found:
+            origins.setdefault(own, stored_arm_name(name))
+    return arms, origins, skipped
+
+
+def named_probes(settings: Settings) -> list[Probe]:
+    """Those in the settings, and those that come with them or always run."""
+    return [
+        probe
+        for probe in PROBES.values()
+        if probe.runs == "always" or (probe.comes_with or probe).name in settings.probes
+    ]
+
+
+def choose_probes(settings: Settings, abilities: Collection[Need]) -> list[Probe]:
+    """One that had to be asked for is refused if it cannot run. The others are skipped, and the report says so."""
+    chosen = []
+    for probe in named_probes(settings):
+        missing = [need for need in probe.needs if need not in abilities]
+        if missing and probe.runs == "if named" and not probe.comes_with:
+            where = "a server" if Need.SERVER in abilities else "this backend"
+            raise VestigeError(f"the {probe.name} probe does not apply to {where}: it needs {missing[0]}")
+        if not missing:
+            chosen.append(probe)
+    return chosen

@@ -1,0 +1,197 @@
+"""The one pipeline: items are rendered, prefilled on a backend, changed by each arm, and probed."""
+
+import platform
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from vestige import __version__
+from vestige.auditing import choice
+from vestige.auditing.importance import rank_layers
+from vestige.auditing.rendering import ItemRenderer
+from vestige.auditing.state_checks import StateChecks, max_context
+from vestige.core.arm import Layers
+from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Workload
+from vestige.core.batch import Batch
+from vestige.core.function import UserFunction, is_out_of_memory
+from vestige.core.probe import AnswerProbe
+from vestige.core.rendered import PLANTED, TWINS, Passage, RenderedItem
+from vestige.core.renderer import Renderer
+from vestige.core.text import mentions
+from vestige.core.tokenizer import load_tokenizer
+from vestige.errors import VestigeError
+from vestige.probes.twin import TWIN
+from vestige.store.item import Item
+from vestige.store.records import Row, Setup, Sweep
+from vestige.store.settings import Settings, stored_arm_name
+from vestige.study.materials import Materials
+
+
+def backend_class(settings: Settings) -> type[Backend]:
+    return BACKENDS["http" if settings.server else settings.backend].load()
+
+
+def _retains_after_span(item: Item) -> bool:
+    return any(fact.statement or mentions(item.distractor, fact.answer, ignore_case=True) for fact in item.retained)
+
+
+class Pipeline:
+    """Checks all that it can before the weights load. `close` must follow."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        materials: Materials,
+        model: Any = None,
+        tokenizer: Any = None,
+        given: UserFunction | None = None,
+    ) -> None:
+        self.settings = settings
+        functions = choice.load_functions(settings, given)
+        self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
+        self.backend = backend_class(settings)(settings, self.renderer, model)
+        try:
+            self.item_renderer = ItemRenderer(self.renderer, materials.filler)
+            self.items = {item.id: self.item_renderer.render(item) for item in materials.items}
+            self.setup = self._start(functions)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _longest(self) -> tuple[int, Item]:
+        """The longest context that any probe has, and its item."""
+        distance, new_tokens = max(self.settings.distances), self.settings.max_new_tokens
+        return max(
+            ((one.length(distance, new_tokens), one.item) for one in self.items.values()), key=lambda pair: pair[0]
+        )
+
+    def _start(self, functions: dict[str, UserFunction]) -> Setup:
+        settings, backend = self.settings, self.backend
+        length, item = self._longest()
+        if backend.context_limit and length > backend.context_limit:
+            raise VestigeError(
+                f"item {item.id!r} needs {length:,} tokens at distance {max(settings.distances):,}, "
+                f"and the model's context holds {backend.context_limit:,}"
+            )
+        longest_in_sweep = max_context(settings, backend.context_limit)
+
+        setup = backend.start(list(self.items.values()))
+        self._attention_layers = setup.attention_layers
+        layers = Layers(setup.attention_layers, setup.linear_layers, lambda: self._layer_order)
+        self.arms, origins, skipped = choice.choose_arms(settings, functions, backend.abilities, layers)
+        self.probes = choice.choose_probes(settings, backend.abilities)
+        self.audited = next(arm for arm, name in origins.items() if name == stored_arm_name(settings.audited_arm))
+        self.checks = None
+        if Need.STATE in backend.abilities and TWIN in self.probes:
+            self.checks = StateChecks(backend, self.arms[self.audited], longest_in_sweep)
+        backend.plan_batches(self._workload(length))
+
+        return setup.model_copy(
+            update={
+                "versions": {"vestige": __version__, "python": platform.python_version(), **setup.versions},
+                "redaction": self.audited,
+                "arms": origins,
+                "layer_order": vars(self).get("_layer_order", []),
+                "skipped": skipped,
+                "noise": max((gate.error or 0.0 for gate in setup.gates if gate.passed), default=0.0),
+                "prepares": {one.name: one.locate_prepare() for one in functions.values() if one.prepare},
+                "notes": [*setup.notes, *self._notes()],
+            }
+        )
+
+    @cached_property
+    def _layer_order(self) -> list[int]:
+        return rank_layers(self.backend, self.item_renderer, self._attention_layers)
+
+    def _notes(self) -> Iterator[str]:
+        if Need.STATE not in self.backend.abilities:
+            return
+        if uneven := sum(rendered.is_uneven for rendered in self.items.values()):
+            yield (
+                f"In {uneven} items the candidates differ in token length. Where positions keep their gap, the gap "
+                "alone can give the draw away, even in a cell that is erased."
+            )
+        followed = [one.item for one in self.items.values() if one.item.distractor or max(self.settings.distances)]
+        if followed and not self.checks and not any(map(_retains_after_span, followed)):
+            yield "No retained fact stands after the span, so losing the text that follows it would go unseen."
+
+    def _workload(self, longest: int) -> Workload:
+        items, arms = self.items.values(), self.arms.values()
+        has_tail = max(self.settings.distances) > 0 or any(rendered.passage.shape[-1] for rendered in items)
+        variants = 1 + (len(TWINS) if TWIN in self.probes else any(probe.reads_twins for probe in self.probes))
+        has_lead = any(rendered.question.lead for rendered in items)
+        return Workload(
+            arms=len(arms),
+            held_contexts=1 + variants * (1 + sum(has_tail or arm.has_own_state for arm in arms)),
+            forked_contexts=max(len(arms) * (1 + has_lead), *(probe.contexts_per_item for probe in self.probes)),
+            longest=longest,
+        )
+
+    def _measure(self, items: list[RenderedItem]) -> Iterator[Row]:
+        """Distances in turn; every arm from one shared prefill; every probe from each arm."""
+        settings = self.settings
+        fillers = [self.item_renderer.filler(rendered.item, max(settings.distances)) for rendered in items]
+        prefills: dict[str, Prefill] = {}
+
+        def passages(variant: str) -> list[Passage]:
+            return [
+                one.passages[variant].followed_by(filler[:distance]) for one, filler in zip(items, fillers, strict=True)
+            ]
+
+        def prefill(variant: str) -> Prefill:
+            if variant not in prefills:
+                original = None if variant == PLANTED else prefill(PLANTED)
+                prefills[variant] = self.backend.prefill(passages(variant), original)
+            return prefills[variant]
+
+        def build(arm: str, variant: str) -> Contexts:
+            return self.arms[arm].apply(prefill(variant))
+
+        compare = self.checks.compare if self.checks else None
+        # Decoding uses up the prefilled question, so probes that only score it come first.
+        probes = sorted(self.probes, key=lambda probe: (not probe.shares_question, isinstance(probe, AnswerProbe)))
+        for distance, arms in self.backend.schedule(list(self.arms), settings.all_distances, len(items)):
+            for variant, existing in prefills.items():
+                existing.passages = passages(variant)
+            batch = Batch(self.backend, items, distance, arms, self.audited, build, passages, compare)
+            for probe in probes:
+                yield from probe.measure(batch)
+
+    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
+        """Measure items in batches, and yield each batch's rows."""
+        # Like lengths side by side make for fewer calls.
+        order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
+        waiting = sorted(
+            (self.items[item.id] for item in items), key=lambda one: (order[one.item.payload], len(one.question.tokens))
+        )
+        while waiting:
+            count = self.backend.next_batch(waiting)
+            if (rows := self._attempt(waiting[:count])) is None:
+                self.backend.make_room(count)
+                continue
+            waiting = waiting[count:]
+            yield rows
+
+    def _attempt(self, items: list[RenderedItem]) -> list[Row] | None:
+        """None if memory ran out."""
+        try:
+            rows = list(self._measure(items))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if self.checks:
+                self.checks.is_damaged = False  # The row that showed it may be lost with the batch.
+            return None
+        except VestigeError as error:
+            if Need.SERVER in self.backend.abilities:
+                raise VestigeError(f"{error}. The same command resumes the run") from error
+            raise
+        return rows
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        if not self.checks:
+            raise VestigeError("this backend does not show its state, so it cannot be swept")
+        return self.checks.sweep(advance)

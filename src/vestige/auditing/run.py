@@ -1,0 +1,144 @@
+"""Runs an audit into a folder: resumes what is done, stores rows as they come, sweeps, and writes the report."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from vestige.analysis.findings import needs_sweep
+from vestige.auditing.resume import resumed
+from vestige.errors import VestigeError
+from vestige.files import digest
+from vestige.report.causes import why_unmet
+from vestige.report.publish import publish
+from vestige.report.terminal import plain
+from vestige.store import folder
+from vestige.store.item import Item
+from vestige.store.records import Manifest, Row, Setup, Sweep
+from vestige.store.settings import Registration, Settings
+from vestige.store.summary import Cell, Summary
+from vestige.study.materials import Materials
+
+RUNS = Path("vestige-runs")
+_SECONDS_A_LINE = 10
+
+
+class Source(Protocol):
+    """Where rows come from: a pipeline in this process, or one on each Ray worker."""
+
+    setup: Setup
+
+    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
+        """Measure items in batches, and yield each batch's rows."""
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        """Try the audited redaction at many shapes."""
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: Summary
+    folder: Path
+    unmet: str | None
+    """Why `require` is not met, if it was given and is not."""
+    passed: bool
+    """Whether `require` is met, or `erased` if none was given."""
+
+    @property
+    def verdict(self) -> str:
+        return self.summary.verdict
+
+    @property
+    def cells(self) -> list[Cell]:
+        return self.summary.cells
+
+
+def _default_folder(manifest: Manifest) -> Path:
+    """An unfinished run of the same audit, or else a new folder.
+
+    A finished one is not reused: code that a redaction imports, or a server's settings, may have changed unseen.
+    """
+    name = re.sub(r"[^\w.]+", "-", f"{Path(manifest.model).name}-{manifest.redaction}").strip("-.")[:80]
+    name = f"{name}-{digest(folder.identity(manifest))[:8]}"
+    paths = (RUNS / (name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not folder.is_finished(path))
+
+
+@contextmanager
+def _progress(what: str, console: Console) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with how many are done, of how many. A log gets a line now and then."""
+    columns = (what.capitalize(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task, printed = progress.add_task("", total=None), -math.inf
+
+        def advance(done: int, total: int) -> None:
+            nonlocal printed
+            progress.update(task, completed=done, total=total)
+            if not console.is_terminal and (done == total or time.monotonic() - printed > _SECONDS_A_LINE):
+                console.print(f"{done}/{total} {what}")
+                printed = time.monotonic()
+
+        yield advance
+
+
+def _measure(path: Path, source: Source, todo: list[Item], total: int, console: Console) -> None:
+    done = total - len(todo)
+    with _progress("items", console) as advance:
+        advance(done, total)
+        for rows in source.rows(todo):
+            folder.append(path, rows)
+            done += len({row.item for row in rows})
+            advance(done, total)
+    if done < total:
+        raise VestigeError(f"none of the chosen probes applies to {total - done} of the items")
+
+
+def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> None:
+    if manifest.sweep is None and needs_sweep(manifest, folder.read_run(path).rows):
+        with _progress("shapes", console) as advance:
+            folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
+
+
+def run(
+    study: Settings, materials: Materials, source: Source, registration: Registration | None, console: Console
+) -> Result:
+    manifest = Manifest(
+        **dict(source.setup),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        seed=study.all_seeds[0],
+        items=len(materials.items),
+        study=study.model_copy(update={"out": None, "ray": None}),
+        hashes=materials.hashes | {"study": digest(study.protocol())},
+        registration=registration,
+    )
+    path = study.out or _default_folder(manifest)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        with folder.locked(path):
+            manifest, rows = folder.take_up(path, manifest)
+            manifest = resumed(path, manifest, source.setup, source.rows, materials.items, rows)
+            folder.begin(path, manifest, materials.items, rows)
+            if done := {row.item for row in rows}:
+                console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
+            todo = [item for item in materials.items if item.id not in done]
+            _measure(path, source, todo, manifest.items, console)
+            _sweep(path, source, manifest, console)
+            summary = publish(path)
+    except OSError as error:
+        raise VestigeError(
+            f"cannot write to {path}: {error.strerror or error}. The same command resumes the run"
+        ) from error
+    # One shape is a check that was asked for, and a redaction that raises has not done its job.
+    causes = [cause for failure in summary.sweep.failures for cause in failure.causes] if summary.sweep else []
+    require = study.require or ("erased" if study.shape or any(cause.code == "raised" for cause in causes) else None)
+    passed = summary.meets(require or "erased", retained=study.retained)
+    return Result(summary, path, why_unmet(summary, require) if require and not passed else None, passed)

@@ -1,0 +1,183 @@
+"""Shards items over Ray actors, one model each. Only the driver writes to the run folder."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from vestige.errors import VestigeError
+from vestige.store.item import Item
+from vestige.store.records import Row, Setup, Sweep
+from vestige.store.settings import Settings
+from vestige.study.materials import Materials
+
+_DEATHS_A_WORKER = 3
+_SHARDS_A_WORKER = 4
+
+
+class _Worker:
+    """Errors that are the user's come back as values: Ray would wrap them in a traceback of its own."""
+
+    def start(self, study: Settings, materials: Materials, folder: Path) -> Setup | VestigeError:
+        from vestige.auditing.pipeline import Pipeline
+
+        if folder.is_dir():
+            os.chdir(folder)
+        try:
+            self.source = Pipeline(study, materials)
+        except VestigeError as error:
+            return error
+        return self.source.setup
+
+    def measure(self, items: list[Item]) -> list[Row] | VestigeError:
+        try:
+            return [row for rows in self.source.rows(items) for row in rows]
+        except VestigeError as error:
+            return error
+
+    def sweep(self) -> Sweep | VestigeError:
+        try:
+            return self.source.sweep(lambda done, total: None)
+        except VestigeError as error:
+            return error
+
+
+class RaySource:
+    def __init__(self, ray: Any, study: Settings, materials: Materials) -> None:
+        self.ray, self.study, self.materials = ray, study, ray.put(materials)
+        resources, on_gpu = ray.cluster_resources(), bool(study.device_map) or study.device.startswith("cuda")
+        cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+        self.count = study.workers or max(1, gpus if on_gpu else len(ray.nodes()))
+        if self.count > (have := gpus if on_gpu else cpus):
+            raise VestigeError(f"{self.count} workers need as many {'GPUs' if on_gpu else 'CPUs'}, and Ray has {have}")
+        smallest = min(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Resources"].get("CPU"))
+        self.actor = ray.remote(_Worker).options(
+            num_cpus=max(1, min(smallest, cpus // self.count)),
+            num_gpus=(gpus // self.count if study.device_map else 1) if on_gpu else 0,
+        )
+        self.deaths = 0
+        self.idle: list[Any] = []
+        self.starting = dict(self._start() for _ in range(self.count))
+        self.setup = self._first_setup()
+
+    def _start(self) -> tuple[Any, Any]:
+        worker = self.actor.remote()
+        return worker.start.remote(self.study, self.materials, Path.cwd()), worker
+
+    def _result(self, reference: Any) -> Any:
+        """None if the worker died, and another is then started."""
+        try:
+            result = self.ray.get(reference)
+        except (self.ray.exceptions.RayActorError, self.ray.exceptions.OutOfMemoryError) as error:
+            self.deaths += 1
+            if self.deaths > _DEATHS_A_WORKER * self.count:
+                raise VestigeError(
+                    f"Ray workers keep dying. The same command resumes the run. Last: {error}"
+                ) from error
+            self.starting.update([self._start()])
+            return None
+        if isinstance(result, VestigeError):
+            raise result
+        return result
+
+    def _first_setup(self) -> Setup:
+        while True:
+            (reference,), _ = self.ray.wait(list(self.starting))
+            worker = self.starting.pop(reference)
+            if (setup := self._result(reference)) is not None:
+                self.idle.append(worker)
+                return Setup.model_validate(setup)
+
+    def _admit(self, setup: Setup) -> None:
+        """Every worker runs the gates itself, and must be the same as the first in all that matters."""
+        for name in ("fingerprint", "kernels", "versions", "arms", "layer_order"):
+            if getattr(setup, name) != getattr(self.setup, name):
+                raise VestigeError(f"the Ray workers differ in {name}, so their rows cannot be mixed")
+        if [gate.passed for gate in setup.gates] != [gate.passed for gate in self.setup.gates]:
+            raise VestigeError("a gate passed on one Ray worker and failed on another")
+
+    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
+        size = self.study.batch_size or min(64, max(4, math.ceil(len(items) / (_SHARDS_A_WORKER * self.count))))
+        waiting = deque(items[first : first + size] for first in range(0, len(items), size))
+        running: dict[Any, tuple[Any, list[Item]]] = {}
+        while waiting or running:
+            while waiting and self.idle:
+                worker, shard = self.idle.pop(), waiting.popleft()
+                running[worker.measure.remote(shard)] = worker, shard
+            (reference,), _ = self.ray.wait([*running, *self.starting])
+            result = self._result(reference)
+            if reference in self.starting:
+                worker = self.starting.pop(reference)
+                if result is not None:
+                    self._admit(result)
+                    self.idle.append(worker)
+                continue
+            worker, shard = running.pop(reference)
+            if result is None:
+                waiting.appendleft(shard)
+            else:
+                self.idle.append(worker)
+                yield result
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
+        """On one worker, since it stops at the first failure and shrinks it."""
+        while True:
+            if not self.idle:
+                self._admit(self._first_setup())
+            if (result := self._result(self.idle.pop().sweep.remote())) is not None:
+                return Sweep.model_validate(result)
+
+
+def _without_dashboard_process(ray: Any) -> AbstractContextManager[object]:
+    """With the dashboard and usage statistics both off, Ray still starts a process that asks the cloud metadata
+    addresses which provider it is on. Nothing here needs that process, and Ray has no switch for it.
+    """
+    try:
+        node = import_module("ray._private.node").Node
+        node.start_api_server  # noqa: B018
+    except (ImportError, AttributeError) as error:
+        raise VestigeError(
+            f"Ray {ray.__version__} has moved `Node.start_api_server`, so vestige cannot keep it from querying cloud "
+            "metadata. Install an earlier Ray, or run without --workers and --ray"
+        ) from error
+    return patch.object(node, "start_api_server")
+
+
+@contextmanager
+def ray_source(study: Settings, materials: Materials) -> Iterator[RaySource]:
+    if find_spec("ray") is None:
+        raise VestigeError("--workers and --ray need Ray: install vestige with its `ray` extra")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not study.ray:
+        # Otherwise Ray finds its address by a route to 8.8.8.8, and listens on it.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    ours = not ray.is_initialized()
+    local = {
+        "include_dashboard": False,
+        "object_store_memory": 2**28,
+        "num_cpus": max(os.cpu_count() or 1, study.workers or 1),
+    }
+    try:
+        with _without_dashboard_process(ray):
+            if ours:
+                ray.init(
+                    study.ray or "local",
+                    logging_level="error",
+                    log_to_driver=False,
+                    **({} if study.ray else local),
+                )
+    except (ConnectionError, ValueError) as error:
+        raise VestigeError(f"cannot start or reach Ray: {error}") from error
+    try:
+        yield RaySource(ray, study, materials)
+    finally:
+        if ours:
+            ray.shutdown()

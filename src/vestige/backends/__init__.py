@@ -1,0 +1,1 @@
+"""The engines that an audit can run on. Each is one folder."""

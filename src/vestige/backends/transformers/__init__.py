@@ -1,0 +1,7 @@
+"""Runs a transformers model in this process. No other package imports its model and cache classes."""
+
+from vestige.core.backend import BackendEntry
+
+BACKENDS = [
+    BackendEntry("transformers", "a transformers model in this process", f"{__name__}.backend:TransformersBackend", 1)
+]

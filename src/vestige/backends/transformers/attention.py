@@ -1,0 +1,83 @@
+"""Attention with a mask for each layer and context. Stock transformers has one mask for all layers."""
+
+import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from vestige.backends.transformers.state import KV, NEVER, within
+from vestige.errors import UnsupportedModelError
+
+IMPLEMENTATION = "vestige"
+
+
+@dataclass
+class Pending:
+    """What the cache has just handed to a layer, for the attention call that follows."""
+
+    visible: Tensor
+    """[contexts, queries, keys]"""
+    keys: Tensor
+    shared: KV | None = None
+    """Set where the batch holds branches that all attend to these entries, which the cache did not hand over."""
+
+
+class Exchange:
+    """Passes masks from the cache to attention. Layer numbers would not do: Zamba2 gives them all as -1."""
+
+    def __init__(self) -> None:
+        self.pending: Pending | None = None
+        self.keys_untouched = True
+        """False for latent attention, which expands keys between the cache and the attention call."""
+
+
+exchange: ContextVar[Exchange] = ContextVar("exchange")
+
+
+def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    """Which KV entries each query may see, as [contexts, queries, keys]."""
+    until = torch.where(within(positions, hidden), hidden[:, :, 1:], NEVER).amin(1)
+    if window:
+        until = torch.minimum(until, positions + window)
+    return (positions[:, None] <= queries[:, :, None]) & (queries[:, :, None] < until[:, None])
+
+
+def _side_by_side(branches: Tensor, contexts: int) -> Tensor:
+    """[contexts * branches, heads, tokens, size] as [contexts, heads, branches * tokens, size]."""
+    return torch.unflatten(branches, 0, (contexts, -1)).transpose(1, 2).flatten(2, 3)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    current = exchange.get()
+    pending, current.pending = current.pending, None
+    if pending is None:
+        raise UnsupportedModelError("a layer attends to KV entries that it did not cache, such as another layer's")
+    current.keys_untouched &= key is pending.keys
+    batch, heads, tokens, _ = query.shape
+    if pending.shared is not None:
+        query, key, value = (_side_by_side(tensor, len(pending.visible)) for tensor in (query, key, value))
+        key, value = torch.cat([pending.shared.keys, key], 2), torch.cat([pending.shared.values, value], 2)
+    # A float mask: eager attention would add a boolean one as 0 and 1.
+    mask = query.new_full(pending.visible.shape, -torch.inf).masked_fill_(pending.visible, 0)[:, None]
+    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        output = eager(module, query, key, value, mask, **options)[0]
+    else:
+        # Heads that share keys become extra queries, so keys are not repeated.
+        group = heads // key.shape[1]
+        mask = mask if mask.shape[2] == 1 or group == 1 else mask.repeat(1, 1, group, 1)
+        packed = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+        output = scaled_dot_product_attention(packed, key, value, mask, scale=options.get("scaling"))
+        output = output.reshape(len(query), heads, -1, value.shape[3]).transpose(1, 2)
+    return output.reshape(batch, tokens, heads, -1).contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, lambda *args, **kwargs: None)

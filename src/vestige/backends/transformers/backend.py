@@ -1,0 +1,165 @@
+"""The backend for a transformers model."""
+
+import copy
+import gc
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vestige.backends.transformers import loading, model, twins
+from vestige.backends.transformers.decode import decode
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.gates import Gates
+from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.prefill import EnginePrefill
+from vestige.backends.transformers.reference import StockReference
+from vestige.backends.transformers.scoring import score
+from vestige.backends.transformers.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
+from vestige.backends.transformers.state import State
+from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens, Workload
+from vestige.core.rendered import Passage, RenderedItem
+from vestige.core.renderer import Renderer
+from vestige.core.state import Redacted
+from vestige.errors import VestigeError
+from vestige.files import digest
+from vestige.payloads.filler import sentences
+from vestige.store.records import Gate, Setup
+from vestige.store.settings import Settings
+
+_FEWEST_CALL_TOKENS = 64
+
+
+def _logits_of(forked: State) -> Tensor:
+    if forked.logits is None:
+        raise VestigeError("fork the contexts with a prompt before generating or scoring")
+    return forked.logits
+
+
+class TransformersBackend(Backend):
+    def __init__(self, settings: Settings, renderer: Renderer, model: Any = None) -> None:
+        super().__init__(settings, renderer)
+        self._model = model
+        self._config = loading.load_config(settings) if model is None else model.config.get_text_config()
+        self.context_limit = getattr(self._config, "max_position_embeddings", None)
+
+    @staticmethod
+    def settings_of(given: Any) -> dict[str, Any]:
+        model.require_model(given)
+        name = getattr(given, "name_or_path", "") or type(given).__name__
+        return {"model": name, "dtype": str(given.dtype).removeprefix("torch.")}
+
+    def _run_gates(self) -> tuple[list[Gate], list[str]]:
+        """The results, and notes."""
+        loaded, text = self.loaded, self.renderer.plain(sentences(random.Random(0), 60))
+        gates = Gates(self.engine, text)
+        results, self.tolerance = gates.run(), gates.tolerance
+        if not self.settings.gates_in_float32 or loaded.dtype == torch.float32:
+            return results, []
+        if self.settings.device_map or 3.5 * weight_bytes(loaded) > free_bytes(loaded.device):
+            return results, ["The self-checks were not also run in float32: a copy of the model does not fit."]
+        return results + Gates(Engine(LoadedModel(copy.deepcopy(loaded.model).float())), text).run(), []
+
+    def start(self, items: list[RenderedItem]) -> Setup:
+        tokenizer = self.renderer.tokenizer
+        self.loaded = loaded = LoadedModel(loading.load_model(self.settings) if self._model is None else self._model)
+        if len(tokenizer) > loaded.vocabulary:
+            raise VestigeError(f"the tokenizer has {len(tokenizer)} tokens, the model {loaded.vocabulary}")
+        self.engine = Engine(loaded, tokenizer)
+
+        kinds = {slot.kind for slot in loaded.layout.linear}
+        has = {
+            Need.KV: loaded.layout.attention_layers,
+            Need.LINEAR: kinds,
+            Need.CONV: "conv" in kinds,
+            Need.RECURRENT: "recurrent" in kinds,
+        }
+        self.abilities = frozenset({Need.SCORES, Need.TWINS, Need.STATE, Need.SPLICING, *filter(has.get, has)})
+
+        gates, notes = self._run_gates()
+        config = {name: value for name, value in self._config.to_dict().items() if not name.startswith("_")}
+        tokens = [tokenizer.get_vocab(), tokenizer.chat_template]
+        return Setup(
+            model=self.settings.model,
+            revision=getattr(loaded.model.config, "_commit_hash", None) or self.settings.revision,
+            model_type=loaded.model.config.model_type,
+            fingerprint=digest([loaded.fingerprint(), repr(sorted(config.items())), tokens]),
+            dtype=str(loaded.dtype).removeprefix("torch."),
+            kernels=loading.kernels(loaded),
+            versions={"transformers": model.VERSION, "torch": str(torch.__version__)},
+            attention_layers=list(loaded.layout.attention_layers),
+            linear_layers=list(loaded.layout.linear_layers),
+            gates=gates,
+            tolerance=self.tolerance,
+            notes=notes,
+        )
+
+    def prefill(self, passages: list[Passage], original: Prefill | None = None) -> EnginePrefill:
+        return EnginePrefill(self.engine, passages, original)
+
+    def fork(self, batches: list[State], chosen: list[int], prompts: list[Tokens]) -> State:
+        copied = State.stack([state if chosen == list(range(len(state))) else state.take(chosen) for state in batches])
+        state, logits = self.engine.prefill_with_logits(copied, prompts, in_place=True)
+        return replace(state, logits=logits)
+
+    def generate(self, forked: State, limit: int, sampling: Sampling | None = None) -> list[Reply]:
+        tokenizer = self.renderer.tokenizer
+        stops = self.loaded.stop_tokens(tokenizer)
+        answers, finite = decode(self.engine, forked, _logits_of(forked), limit, stops, sampling)
+        return [Reply(tokenizer.decode(answer), finite=sound) for answer, sound in zip(answers, finite, strict=True)]
+
+    def score(self, forked: State, leads: list[Tokens], candidates: Sequence[Sequence[Tokens]]) -> list[Reply]:
+        state, logits = forked, _logits_of(forked)
+        if any(leads):
+            state, after_lead = self.engine.prefill_with_logits(forked, leads)
+            has_lead = torch.tensor(list(map(bool, leads)), device=logits.device)
+            logits = torch.where(has_lead[:, None], after_lead, logits)
+        return [Reply(scores=scores) for scores in score(self.engine, state, logits, candidates)]
+
+    def compare_twins(
+        self, contexts: State, twins_by_name: dict[str, Callable[[], State]], items: list[RenderedItem]
+    ) -> list[Reply | None]:
+        """Each twin gets calls of its own: a context's last bits depend on its place in a batch and its neighbours."""
+        questions = [rendered.question.tokens for rendered in items]
+        logits = self.engine.prefill_with_logits(contexts, questions)[1]
+        found = {}
+        for name, make in twins_by_name.items():
+            twin = make()
+            found[name] = twins.compare_states(
+                contexts, twin, (logits, self.engine.prefill_with_logits(twin, questions)[1])
+            )
+        return [
+            Reply(twins={name: differences[index] for name, differences in found.items()}, finite=is_finite)
+            for index, is_finite in enumerate(twins.are_finite(contexts, logits))
+        ]
+
+    def inspect(self, contexts: State, index: int) -> Redacted:
+        return Redacted(contexts.snapshot(index, self.loaded.layout), contexts.trace(index))
+
+    def reference(self) -> StockReference:
+        return StockReference(self.engine, self.tolerance)
+
+    def plan_batches(self, work: Workload) -> None:
+        self.sizes, self._arms = choose_sizes(self.loaded, work, self.settings.batch_size), work.arms
+
+    def next_batch(self, waiting: list[RenderedItem]) -> int:
+        """Batches of even size. On a CPU each holds one payload, whose like lengths make for fewer calls."""
+        alike = sum(rendered.item.payload == waiting[0].item.payload for rendered in waiting)
+        pool = len(waiting) if self.loaded.device.type == "cuda" else alike
+        return math.ceil(pool / math.ceil(pool / self.sizes.items))
+
+    def schedule(self, arms: list[str], distances: list[int], batch: int) -> list[tuple[int, list[str]]]:
+        together = max(1, self.sizes.contexts // batch)
+        return [(distance, arms[at : at + together]) for distance in distances for at in range(0, len(arms), together)]
+
+    def make_room(self, failed: int) -> None:
+        if (failed, self.sizes.contexts) == (1, 1) and self.engine.call_tokens <= _FEWEST_CALL_TOKENS:
+            raise VestigeError("out of memory with one item at a time. Try a shorter distance, or --device-map auto")
+        self.sizes = Sizes(failed, min(self.sizes.contexts, failed * self._arms)).halved()
+        self.engine.call_tokens = max(_FEWEST_CALL_TOKENS, self.engine.call_tokens // 2)
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,96 @@
+"""Decoding. `generate()` is not used: it miscounts positions once KV entries are gone."""
+
+import warnings
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from vestige.backends.transformers import calls
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.state import State
+from vestige.core.backend import Sampling
+
+
+class Stepper:
+    """Feeds one token a context, up to `steps` times. It changes the linear state that it is given in place.
+
+    Every step has the same shapes, so on one GPU the second is recorded as a CUDA graph and the rest replay it.
+    """
+
+    def __init__(self, engine: Engine, state: State, steps: int) -> None:
+        self.engine, self.state = engine, engine.with_room(state, steps)
+        self.positions = engine.tensor(state.next_positions)[:, None]
+        self.ids, self.column = torch.zeros_like(self.positions), engine.tensor([state.width])
+        loaded = engine.loaded
+        self.recordable = (
+            loaded.device.type == "cuda" and steps > 4 and len(getattr(loaded.model, "hf_device_map", "")) < 2
+        )
+        self.warm = False
+        self.recorded: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def _forward(self) -> Tensor:
+        logits, _ = calls.extend(
+            self.engine.loaded, self.state, self.ids, self.positions, self.column, self.state.width
+        )
+        self.positions += 1
+        self.column += 1
+        return logits
+
+    def _warm_up(self) -> Tensor:
+        """A plain step that also finds out whether the model waits for the GPU, as most expert layers do."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                logits = self._forward()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        self.recordable = not any("called a synchronizing" in str(warning.message) for warning in caught)
+        self.warm = True
+        return logits
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """The next logits. They are valid until the next step."""
+        self.ids.copy_(tokens[:, None])
+        self.engine.tokens_read += len(tokens)
+        if not self.recordable:
+            return self._forward()
+        with torch.cuda.device(self.ids.device):
+            if not self.warm:
+                return self._warm_up()
+            if self.recorded is None:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                    self.recorded = graph, self._forward()
+            self.recorded[0].replay()
+        return self.recorded[1]
+
+
+def _gumbel_noise(sampling: Sampling, step: int, logits: Tensor) -> Tensor:
+    """Added to the logits, it makes their maximum a sample. Each context's depends on its own seed alone."""
+    generator, uniform = torch.Generator(logits.device), torch.empty_like(logits, dtype=torch.float32)
+    for own, seed in zip(uniform, sampling.seeds, strict=True):
+        own.uniform_(1e-20, 1, generator=generator.manual_seed(seed * 1031 + step))
+    return -sampling.temperature * uniform.log_().neg_().log_()
+
+
+def decode(
+    engine: Engine, state: State, logits: Tensor, limit: int, stops: Collection[int], sampling: Sampling | None = None
+) -> tuple[list[list[int]], list[bool]]:
+    """Each context's answer up to a stop token, and whether its logits were all finite. `state` is used up."""
+    stepper = Stepper(engine, state, limit - 1)
+    stop_ids = torch.tensor(list(stops), dtype=torch.long, device=logits.device)
+    ended = torch.zeros(len(state), dtype=torch.bool, device=logits.device)
+    finite, chosen = ~ended, []
+    for step in range(limit):
+        best, tokens = (logits + _gumbel_noise(sampling, step, logits) if sampling else logits).max(-1)
+        finite &= best.isfinite() | ended
+        ended |= (tokens[:, None] == stop_ids).any(1)
+        chosen.append(tokens.masked_fill(ended, -1))
+        # Asking a GPU whether all have ended makes the host wait, so it is asked seldom.
+        if step + 1 == limit or ((logits.is_cpu or step % 8 == 7) and ended.all()):
+            break
+        logits = stepper.step(tokens)
+    return [[token for token in answer if token >= 0] for answer in torch.stack(chosen, 1).tolist()], finite.tolist()

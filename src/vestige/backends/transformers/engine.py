@@ -1,0 +1,103 @@
+"""Prefills a batch of contexts with token lists of different lengths, exactly and in few forward calls."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from vestige.backends.transformers import calls
+from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.state import State
+from vestige.core.backend import Tokens
+from vestige.errors import UnsupportedModelError
+
+# Bounds a call's attention mask, which has an element for each query and key.
+_MASK_ELEMENTS_PER_TOKEN = 8192
+_LINEAR_CHUNK = 64
+"""Linear layers work in chunks of this many tokens, and pad a shorter one."""
+
+
+def plan_calls(lengths: Sequence[int], longest: int) -> Iterator[tuple[int, list[int]]]:
+    """Calls, as (tokens, contexts), that prefill each context to its length with no padding.
+
+    Padding would enter the linear state. All contexts first read as many tokens as the shortest has; each later
+    call at least halves the longest remainder.
+    """
+    left = list(lengths)
+    is_first = True
+    while distinct := sorted(set(left) - {0}):
+        step = distinct[0] if is_first else next(count for count in distinct if 2 * count >= distinct[-1])
+        contexts = [index for index, count in enumerate(left) if count >= step]
+        for done in range(0, step, longest):
+            yield min(longest, step - done), contexts
+        for index in contexts:
+            left[index] -= step
+        is_first = False
+
+
+class Engine:
+    def __init__(self, loaded: LoadedModel, tokenizer: object = None) -> None:
+        self.loaded, self.tokenizer = loaded, tokenizer
+        self.call_tokens = 8192 if loaded.device.type == "cuda" else 2048
+        """The most tokens in one call. Lowered when memory runs out."""
+        self.tokens_read = 0
+        one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
+        try:
+            _, trial = calls.extend(loaded, self.with_room(self.empty(1), 1), one, one, one[0], 1)
+        except RuntimeError as error:
+            name = type(loaded.model).__name__
+            raise UnsupportedModelError(f"{name} does not run with vestige's attention function: {error}") from error
+        self.shares_kv = trial.keys_untouched
+
+    def empty(self, contexts: int) -> State:
+        return State.of(self.loaded.layout.blank(contexts), 0)
+
+    def tensor(self, values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.loaded.device)
+
+    @staticmethod
+    def with_room(state: State, columns: int) -> State:
+        return replace(state, kv={layer: kv.widen(columns) for layer, kv in state.kv.items()})
+
+    def budget(self, state: State) -> int:
+        """The most tokens that one call may read on from `state`."""
+        return min(self.call_tokens, self.call_tokens * _MASK_ELEMENTS_PER_TOKEN // (state.width + 1))
+
+    def _longest_call(self, state: State) -> int:
+        if self.loaded.stepwise:
+            return 1
+        fits = self.budget(state) // len(state)
+        return max(fits // _LINEAR_CHUNK, 1) * _LINEAR_CHUNK if fits >= 16 else max(fits, 2)
+
+    def prefill(self, state: State, prompts: Sequence[Tokens]) -> State:
+        """The contexts after each has read its prompt. `state` is left as it was."""
+        return self.prefill_with_logits(state, prompts)[0] if any(prompts) else state
+
+    def prefill_with_logits(
+        self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False
+    ) -> tuple[State, Tensor]:
+        """As `prefill`, with the next token's logits. `in_place` saves a copy, and `state` cannot be used again."""
+        lengths = [len(prompt) for prompt in prompts]
+        planned = list(plan_calls(lengths, self._longest_call(state)))
+        linear = state.linear if in_place else {slot: tensor.clone() for slot, tensor in state.linear.items()}
+        grown = self.with_room(State(state.kv, linear, state.next_positions), sum(step for step, _ in planned))
+
+        column, done, last = state.width, [0] * len(prompts), torch.empty(0)
+        for step, active in planned:
+            ids = self.tensor([prompts[index][done[index] : done[index] + step] for index in active])
+            offsets = torch.arange(step, device=ids.device)
+            starts = self.tensor([state.next_positions[index] + done[index] for index in active])
+            subset = None if len(active) == len(prompts) else self.tensor(active)
+            positions = starts[:, None] + offsets
+            logits, _ = calls.extend(self.loaded, grown, ids, positions, column + offsets, column + step, subset)
+            if not len(last):
+                last = logits.new_full((len(prompts), logits.shape[1]), torch.nan)
+            last[slice(None) if subset is None else subset.to(last.device)] = logits
+            column += step
+            for index in active:
+                done[index] += step
+
+        self.tokens_read += sum(lengths)
+        ends = tuple(start + length for start, length in zip(state.next_positions, lengths, strict=True))
+        return replace(grown, next_positions=ends), last

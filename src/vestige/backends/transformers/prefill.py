@@ -1,0 +1,128 @@
+"""The prefill that arms share: each token is read once for each distinct state."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cached_property
+
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.redaction import redact_one
+from vestige.backends.transformers.state import State
+from vestige.checks.storage import remainder
+from vestige.core.backend import Prefill
+from vestige.core.function import UserFunction
+from vestige.core.rendered import Passage
+from vestige.core.state import Slot, Trace
+
+
+def _every_slot(slot: Slot) -> bool:
+    return True
+
+
+class EnginePrefill(Prefill):
+    original: "EnginePrefill | None"
+
+    def __init__(self, engine: Engine, passages: list[Passage], original: Prefill | None = None) -> None:
+        super().__init__(passages, original)
+        self.engine = engine
+        self._reached: dict[str, State] = {}
+
+    def _up_to(self, state: State, stops: list[int]) -> State:
+        """Prefill each context from where it stands to a token of its passage."""
+        bounds = zip(self.passages, state.next_positions, stops, strict=True)
+        return self.engine.prefill(state, [passage.tokens[start:stop] for passage, start, stop in bounds])
+
+    def _to_the_end(self, name: str, start: Callable[[], State]) -> State:
+        """`start()` with the rest of each passage, going on from where `name` stopped at a shorter distance."""
+        state = self._reached[name] if name in self._reached else start()
+        self._reached[name] = self._up_to(state, [len(passage.tokens) for passage in self.passages])
+        return self._reached[name]
+
+    @cached_property
+    def _shared(self) -> State:
+        """Before anything that depends on the secret."""
+        if self.original:
+            return self.original._shared
+        return self._up_to(self.engine.empty(len(self.passages)), [one.first_difference for one in self.passages])
+
+    @cached_property
+    def before_spans(self) -> State:
+        return self._up_to(self._shared, [passage.spans[0].start for passage in self.passages])
+
+    @cached_property
+    def _after_first_span(self) -> State:
+        return self._up_to(self.before_spans, [passage.spans[0].stop for passage in self.passages])
+
+    def visible(self) -> State:
+        return self._to_the_end("visible", lambda: self._after_first_span)
+
+    def deleted(self) -> State:
+        if self.original:
+            return self.original.deleted()
+        state = self._reached.get("deleted", self._shared)
+        kept = [passage.without(*passage.spans, *passage.echoes) for passage in self.passages]
+        rest = [tokens[start:] for tokens, start in zip(kept, state.next_positions, strict=True)]
+        self._reached["deleted"] = self.engine.prefill(state, rest)
+        return self._reached["deleted"]
+
+    def rewritten(self, passages: list[Passage]) -> State:
+        return self.engine.prefill(self.engine.empty(len(passages)), [passage.tokens for passage in passages])
+
+    def evicted(self) -> State:
+        return self.visible().drop([passage.spans for passage in self.passages])
+
+    def masked(self, layers: Collection[int] | None = None, shift: int = 0) -> State:
+        hidden = [[range(max(0, span.start + shift), span.stop + shift) for span in one.spans] for one in self.passages]
+
+        def start() -> State:
+            if shift >= 0:
+                return self._after_first_span.hide(hidden, layers)
+            # The span's own last token is then the first that may not look back.
+            return self._up_to(self.before_spans.hide(hidden, layers), [one.spans[0].stop for one in self.passages])
+
+        return self._to_the_end(f"mask {layers} {shift}", start)
+
+    def unwritten(self) -> State:
+        def start() -> State:
+            state = self._after_first_span.with_linear(self.before_spans, _every_slot)
+            for count in range(1, max(len(passage.spans) for passage in self.passages)):
+                # A passage with fewer spans has already read its last one.
+                spans = [passage.spans[min(count, len(passage.spans) - 1)] for passage in self.passages]
+                before = self._up_to(state, [span.start for span in spans])
+                state = self._up_to(before, [span.stop for span in spans]).with_linear(before, _every_slot)
+            return state
+
+        return self._to_the_end("unwritten", start)
+
+    def spliced(
+        self, base: State, donor: State, where: Callable[[Slot], bool] = _every_slot, share: float = 1.0
+    ) -> State:
+        return base.with_linear(donor, where, share)
+
+    def redacted(self, redaction: UserFunction) -> State:
+        start = self.before_spans if redaction.prepare else self.visible()
+        loaded = self.engine.loaded
+        tokenizer = self.engine.tokenizer
+        return State.stack(
+            [
+                redact_one(redaction, loaded, tokenizer, passage, start.export(index, loaded.layout))
+                for index, passage in enumerate(self.passages)
+            ]
+        )
+
+    def replayed(self) -> State:
+        """Through `Context`, one item at a time, so that the audit is of the code that users ship."""
+        from vestige.context.context import Context
+
+        loaded, states = self.engine.loaded, []
+        for passage in self.passages:
+            context, handles = Context(loaded.model), []
+            for kept, span in zip(passage.kept, [*passage.spans, None], strict=True):
+                context.append(passage.tokens[kept.start : kept.stop])
+                if span is not None:
+                    handles.append(context.append(passage.tokens[span.start : span.stop], private=True))
+            context.erase(handles)
+            tensors = loaded.layout.extract(context.cache)
+            # Its checkpoints, token ids and logits must be free of the span too.
+            rest = remainder(context, tensors.values(), skip=[context._loaded])
+            states.append(replace(State.of(tensors, len(context)), traces=(Trace(rest),)))
+        return State.stack(states)

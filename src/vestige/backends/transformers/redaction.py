@@ -1,0 +1,73 @@
+"""Runs a user's redaction on one context, and records what it does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vestige.backends.transformers.cache import tensors_of
+from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.request import Request
+from vestige.backends.transformers.state import State
+from vestige.checks.storage import reachable_tensors
+from vestige.core.function import UserFunction
+from vestige.core.rendered import Passage
+from vestige.core.state import Slot
+from vestige.errors import RedactionError, VestigeError
+
+
+@contextmanager
+def _recorded_calls(model: Any) -> Iterator[list[list[int]]]:
+    """The token ids that reach the model's embedding, whichever way the model is called."""
+    calls: list[list[int]] = []
+
+    def record(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        ids = torch.atleast_2d(next(iter((*args, *kwargs.values()))))
+        calls.append(ids[0].flatten().tolist())
+
+    with model.get_input_embeddings().register_forward_pre_hook(record, with_kwargs=True):
+        yield calls
+
+
+def _shares_memory(saved: object, request: Request) -> bool:
+    live = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(request.cache).values() if tensor.numel()}
+    held = reachable_tensors(saved, [request.model, request._loaded, request.tokenizer])
+    return any(tensor.untyped_storage().data_ptr() in live for tensor in held if tensor.layout == torch.strided)
+
+
+def _left_by(redaction: UserFunction, request: Request) -> State:
+    try:
+        # Copied at once: the redaction may write the next item into the same buffers.
+        return State.stack([request._as_state()])
+    except VestigeError as error:
+        raise RedactionError(f"the redaction {redaction.name} left a broken cache: {error}") from error
+
+
+@torch.no_grad()
+def redact_one(
+    redaction: UserFunction, loaded: LoadedModel, tokenizer: Any, passage: Passage, tensors: dict[Slot, Tensor]
+) -> State:
+    """`tensors` have read the whole passage; or, for a redaction with a `prepare`, all before its first span."""
+    start = passage.spans[0].start if redaction.prepare else len(passage.tokens)
+    cache, saved, saved_is_live = loaded.layout.assemble(tensors, start), None, False
+    early_calls: list[list[int]] = []
+    if redaction.prepare:
+        early = Request(loaded, cache, passage.tokens[:start], passage.spans, tokenizer=tokenizer)
+        with _recorded_calls(loaded.model) as early_calls:
+            saved = redaction.call(redaction.prepare, early)
+        _left_by(redaction, early)
+        # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
+        cache = early.cache
+        loaded.feed(passage.tokens[start:], start, cache)
+        saved_is_live = _shares_memory(saved, early)
+
+    request = Request(loaded, cache, passage.tokens, passage.spans, saved, tokenizer)
+    with _recorded_calls(loaded.model) as calls:
+        returned = redaction.call(redaction.function, request)
+    if returned is not None:
+        request.cache = returned
+    left = _left_by(redaction, request)
+    return replace(left, traces=(replace(left.trace(0), calls=early_calls + calls, saved_is_live=saved_is_live),))

@@ -1,0 +1,75 @@
+"""Summed log-probabilities of candidate continuations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vestige.backends.transformers import calls
+from vestige.backends.transformers.decode import Stepper
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.state import State
+from vestige.core.backend import Tokens
+
+# Branches side by side attend through one square mask, so its side is bounded.
+_TOKENS_SIDE_BY_SIDE = 320
+
+
+def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """[batch, vocabulary] and [batch, targets] to [batch, targets]. In slices: in float32 it can be gigabytes."""
+    pairs = zip(logits.split(512), targets.to(logits.device).split(512), strict=True)
+    return torch.cat([part.log_softmax(-1, dtype=torch.float32).gather(1, wanted) for part, wanted in pairs])
+
+
+def _later_tokens(engine: Engine, state: State, chosen: Tensor, ids: Tensor) -> Tensor:
+    """Log-probabilities of all but the first token of each branch in `ids`, [contexts, branches, tokens]."""
+    _, branches, tokens = ids.shape
+    if engine.loaded.stepwise:
+        stepper = Stepper(engine, state.take(chosen.repeat_interleave(branches).tolist()), tokens - 1)
+        flat = ids.flatten(0, 1)
+        scores = torch.cat(
+            [log_probabilities(stepper.step(flat[:, at - 1]), flat[:, at, None]) for at in range(1, tokens)],
+            1,
+        )
+    else:
+        logits = calls.branch(engine.loaded, state, chosen, ids[:, :, :-1], share=engine.shares_kv)
+        engine.tokens_read += ids[:, :, 1:].numel()
+        scores = log_probabilities(logits.flatten(0, 2), ids[:, :, 1:].reshape(-1, 1))
+    return scores.view(len(chosen), branches, tokens - 1)
+
+
+def logits_along(engine: Engine, state: State, tokens: Tokens) -> Tensor:
+    """Each context's logits after every one of `tokens`, as [contexts, tokens, vocabulary]. Mutates nothing."""
+    ids = engine.tensor([tokens] * len(state))
+    if engine.loaded.stepwise:
+        stepper = Stepper(engine, state.take(range(len(state))), len(tokens))
+        return torch.stack([stepper.step(column).clone() for column in ids.T], 1)
+    chosen = engine.tensor(range(len(state)))
+    return calls.branch(engine.loaded, state, chosen, ids[:, None], share=False)[:, 0]
+
+
+def score(engine: Engine, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:
+    """Each context's candidates, scored on from its `logits`. Mutates nothing; one-token candidates cost no call."""
+    count = max(len(options) for options in candidates)
+    length = max(len(tokens) for options in candidates for tokens in options)
+    # Padding on the right is harmless here, since the state after it is thrown away.
+    blank = [-1] * length
+    padded = engine.tensor(
+        [
+            [[*tokens, *blank][:length] for tokens in options] + [blank] * (count - len(options))
+            for options in candidates
+        ]
+    )
+    ids = padded.clamp(min=0)
+    totals = log_probabilities(logits, ids[:, :, 0]).to(ids.device)
+    longer = [index for index, options in enumerate(candidates) if any(len(tokens) > 1 for tokens in options)]
+    if longer:
+        # A linear layer pads each branch to a chunk of its own, so short ones cost more than their tokens.
+        cost, budget = max(length - 1, 8), engine.budget(state)
+        branches = max(1, min(count, min(_TOKENS_SIDE_BY_SIDE, budget) // cost))
+        for chosen in engine.tensor(longer).split(max(1, budget // (branches * cost))):
+            for first in range(0, count, branches):
+                some = slice(first, first + branches)
+                scores = _later_tokens(engine, state, chosen, ids[chosen, some]).to(ids.device)
+                totals[chosen, some] += scores.masked_fill(padded[chosen, some, 1:] < 0, 0).sum(-1)
+    return [own[: len(options)] for own, options in zip(totals.tolist(), candidates, strict=True)]

@@ -1,0 +1,91 @@
+"""Finds what an object holds beyond the tensors that the model reads: the storage behind views, and attributes."""
+
+import gc
+import hashlib
+import types
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from uuid import UUID
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vestige.core.state import Remainder
+
+# Code is the same for every twin, and a UUID is random whatever the span was.
+_IGNORED = (type, types.ModuleType, types.CodeType, types.FrameType, UUID)
+_PLAIN = (str, bytes, bytearray, array, int, float, complex, range, torch.dtype, torch.device, type(None))
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """Every byte of the storage that `tensor` views, sharing its memory."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, Tensor | BytesIO | memoryview):
+        return ()
+    if isinstance(value, np.ndarray | np.generic):
+        return [value.base]
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, types.FunctionType):  # Not its globals, which reach the whole process.
+        return [value.__defaults__, value.__kwdefaults__, value.__closure__]
+    getattr(value, "__dict__", None)  # Python makes it on first use, and reports other children until then.
+    return gc.get_referents(value)
+
+
+def _walk(root: object, seen: dict[int, object]) -> Iterator[object]:
+    """All that can be reached from `root`. Visited objects are kept alive in `seen`, so that no id is used twice."""
+    queue = deque([root])
+    while queue:
+        value = queue.popleft()
+        if isinstance(value, _PLAIN):
+            yield value
+        elif id(value) not in seen and not isinstance(value, _IGNORED):
+            seen[id(value)] = value
+            yield value
+            queue.extend(_children(value))
+            queue.extend(getattr(value, "__dict__", {}).items())
+
+
+def reachable_tensors(root: object, skip: Iterable[object] = ()) -> list[Tensor]:
+    return [value for value in _walk(root, {id(one): one for one in skip}) if isinstance(value, Tensor)]
+
+
+def _attributes(root: object) -> Iterator[tuple[str, object]]:
+    """Named parts of a cache, and last the whole, for whatever they do not cover."""
+    for index, layer in enumerate(getattr(root, "layers", ())):
+        yield from ((f"layers[{index}].{name}", value) for name, value in vars(layer).items())
+    yield from vars(root).items()
+    yield "", root
+
+
+def _bytes_of(value: object) -> bytes:
+    if isinstance(value, _PLAIN):
+        return repr(value).encode()
+    if isinstance(value, np.ndarray | np.generic | memoryview):
+        return value.tobytes()
+    return value.getvalue() if isinstance(value, BytesIO) else b""
+
+
+def remainder(root: object, read: Iterable[Tensor], skip: Iterable[object] = ()) -> Remainder:
+    """Digest all that can be reached from `root`, but for the tensors in `read` that fill their storage."""
+    compared_elsewhere = {
+        id(tensor) for tensor in read if tensor.untyped_storage().nbytes() == tensor.nbytes and 0 not in tensor.stride()
+    }
+    found, seen = Remainder(), {id(one): one for one in skip}
+    for name, attribute in _attributes(root):
+        hashed = hashlib.sha256()
+        for value in _walk(attribute, seen):
+            hashed.update(_bytes_of(value))
+            if isinstance(value, Tensor) and id(value) not in compared_elsewhere:
+                storage = whole_storage(value).cpu()
+                hashed.update(storage.numpy().data)
+                if value.is_floating_point() and len(storage):
+                    found.has_nan |= bool(storage.view(value.dtype).isnan().any())
+        found.digests[name] = hashed.hexdigest()
+    return found

@@ -1,0 +1,163 @@
+"""A context as one safetensors file: tokens, state and checkpoints as tensors, the rest as metadata."""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from uuid import UUID
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vestige.backends.transformers.cache import new_cache, tensors_of
+from vestige.backends.transformers.model import VERSION, LoadedModel
+from vestige.context.checkpoints import Checkpoint, ordinary_tensors, wipe
+from vestige.context.replay import Replayer
+from vestige.context.segments import Author, Sampling, Segment, as_tokens
+from vestige.core.state import Slot
+from vestige.errors import VestigeError
+from vestige.files import parse
+
+FORMAT = "1"
+
+
+class _SavedPiece(BaseModel):
+    length: int
+    key: UUID | None
+    author: Author
+    opening: tuple[int, ...]
+    private: bool
+    role: str | None
+    sampling: Sampling | None
+    stepped: bool
+
+
+class Header(BaseModel):
+    weights: str
+    windows: dict[int, int | None]
+    vocabulary: str | None
+    transformers: str
+    interval: int
+    budget: int
+    pieces: list[_SavedPiece]
+    checkpoints: list[tuple[int, bool]]
+
+
+def _canary(loaded: LoadedModel) -> Tensor:
+    """Logits on fixed tokens: they tell equal weights under other settings apart, whatever their names."""
+    ids = [token % loaded.vocabulary for token in range(3, 51)]
+    return loaded.feed(ids, 0, new_cache(loaded.model))[-1].float().cpu()
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    """Safetensors has none, and state that is not that of the tokens would answer wrongly without a sign."""
+    hashed = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            hashed.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def _name(group: str, slot: Slot) -> str:
+    return f"{group}/{slot.layer}/{slot.kind}/{slot.part}"
+
+
+def save(replayer: Replayer, vocabulary: str | None, path: Path) -> None:
+    state, segments = replayer.state, replayer.segments
+    path = path.resolve()  # Replacing a link would leave the erased text in the file behind it.
+    header = Header(
+        weights=state.loaded.fingerprint(),
+        windows=state.loaded.layout.windows,
+        vocabulary=vocabulary,
+        transformers=VERSION,
+        interval=replayer.interval,
+        budget=state.budget,
+        pieces=[_SavedPiece(length=len(segment.tokens), **vars(segment)) for segment in segments],
+        checkpoints=[(kept.position, kept.private) for kept in state.checkpoints],
+    ).model_dump_json()
+    groups = {"state": (tensors_of(state.cache), state.logits)}
+    groups |= {f"checkpoint{kept.position}": (kept.tensors, kept.logits) for kept in state.checkpoints}
+    copies = {"canary": _canary(state.loaded)}
+    try:
+        copies["tokens"] = torch.from_numpy(np.concatenate([as_tokens(), *(p.tokens for p in segments)]))
+        for group, (tensors, logits) in groups.items():
+            named = {_name(group, slot): tensor for slot, tensor in tensors.items()}
+            for name, tensor in (named | {f"{group}/logits": logits}).items():
+                copies[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        metadata = {"vestige": FORMAT, "header": header, "checksum": _checksum(header, copies)}
+        # The folder is its owner's alone, so the draft is never readable by others.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / "draft"
+            save_file(copies, draft, metadata)
+            draft.chmod(0o600)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise VestigeError(f"cannot write {path}: {error}") from error
+    finally:
+        wipe(copies.values())
+
+
+def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if "vestige" not in metadata:
+                raise VestigeError(f"{path}: not a saved context")
+            if metadata["vestige"] != FORMAT:
+                raise VestigeError(f"{path}: in format {metadata['vestige']!r}; this release reads {FORMAT}")
+            # Copied, so that wiping them cannot touch the mapped file.
+            stored = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise VestigeError(f"cannot read {path}: {error}") from error
+    header = metadata.get("header", "")
+    if metadata.get("checksum") != _checksum(header, stored):
+        wipe(stored.values())
+        raise VestigeError(f"{path}: damaged, since its checksum does not match")
+    return parse(Header, header, path), stored
+
+
+def mismatch(header: Header, stored: dict[str, Tensor], loaded: LoadedModel, vocabulary: str | None) -> str | None:
+    """What the file was saved with, if that is not this model and tokenizer."""
+    if header.weights != loaded.fingerprint():
+        return "another model, or in another dtype"
+    if None not in (vocabulary, header.vocabulary) and vocabulary != header.vocabulary:
+        return "another tokenizer"
+    canary = stored["canary"]
+    tolerance = 1e-2 if loaded.dtype == torch.float32 else 0.1 * float(canary.abs().max())
+    # A window is mostly longer than the canary.
+    if header.windows != loaded.layout.windows or not canary.allclose(_canary(loaded), rtol=0, atol=tolerance):
+        return "another model: the weights are the same, but not the settings"
+    return None
+
+
+@ordinary_tensors
+def restore(replayer: Replayer, header: Header, stored: dict[str, Tensor]) -> None:
+    """Fill an empty `replayer` with copies of `stored`."""
+    state, segments, start = replayer.state, [], 0
+    for entry in header.pieces:
+        tokens = stored["tokens"][start : start + entry.length].numpy().copy()
+        segments.append(Segment(tokens, **{name: value for name, value in entry if name != "length"}))
+        start += entry.length
+    if header.transformers != VERSION:
+        # Another release can lay its state out differently, even in the same shapes: read the tokens again.
+        replayer.journal = (segments, 0)
+        return
+    homes = {slot: tensor.device for slot, tensor in tensors_of(state.cache).items()}
+
+    def group(name: str, device: torch.device | str | None) -> tuple[dict[Slot, Tensor], Tensor]:
+        slots = [slot for slot in homes if _name(name, slot) in stored]
+        tensors = {slot: stored[_name(name, slot)].to(device or homes[slot], copy=True) for slot in slots}
+        return tensors, stored[f"{name}/logits"].to(device or state.loaded.device, copy=True)
+
+    for position, private in header.checkpoints:
+        state.checkpoints.append(Checkpoint(position, private, *group(f"checkpoint{position}", state.device)))
+    tensors, logits = group("state", None)
+    state.adopt(tensors, start, logits)
+    replayer.journal = (segments, None)

@@ -1,0 +1,230 @@
+"""`Backend`: what an audit needs from an engine. A server is a backend that can do less."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from vestige.core.function import UserFunction
+from vestige.core.registry import Registry
+from vestige.core.rendered import Passage, RenderedItem
+from vestige.core.renderer import Renderer
+from vestige.core.state import Redacted, Slot
+from vestige.errors import VestigeError
+from vestige.store.records import Difference, Setup
+from vestige.store.settings import Settings
+
+if TYPE_CHECKING:
+    from vestige.checks.subject import Reference
+
+Tokens = Sequence[int]
+Contexts = Any
+"""A batch of prefilled contexts, one for each passage. Only the backend that made it looks inside."""
+
+
+class Need(StrEnum):
+    """What an arm or a probe can ask of a backend and its model. The values are for error messages."""
+
+    KV = "KV entries"
+    LINEAR = "linear state"
+    CONV = "convolution state"
+    RECURRENT = "recurrent state"
+    SCORES = "scores of candidates"
+    TWINS = "twins that share no cache"
+    STATE = "access to the cache"
+    SPLICING = "the transformers backend"
+    SERVER = "a server"
+    SLOTS = "a server with two slots or more"
+    SHIFT = "llama-server, the only one that shifts its context"
+    FLUSH = "a server whose cache can be flushed"
+
+
+KINDS_OF_STATE = frozenset({Need.KV, Need.LINEAR, Need.CONV, Need.RECURRENT})
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    seeds: list[int]
+    """One for each context."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What one context gave: text, scores or a comparison with its twins."""
+
+    text: str = ""
+    scores: list[float] = field(default_factory=list)
+    twins: dict[str, Difference] = field(default_factory=dict)
+    finite: bool = True
+    usage: dict[str, Any] = field(default_factory=dict)
+    """What a server said about its cache, as fields of a row."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one item needs at once, to size batches by."""
+
+    arms: int
+    held_contexts: int
+    forked_contexts: int
+    longest: int
+    """Tokens in the longest context."""
+
+
+class Prefill(ABC):
+    """A batch of passages, and the contexts that arms make of them. Results are shared: never change one in place.
+
+    Each method but the first two is there only if the backend has what its docstring names.
+    """
+
+    def __init__(self, passages: list[Passage], original: "Prefill | None" = None) -> None:
+        self.passages = passages
+        """Each may grow at its end, for a longer distance. Prefilling then goes on from where it stopped."""
+        self.original = original
+        """For twins, the planted passages. All that never read a span is shared with those."""
+
+    def _unable(self) -> NoReturn:
+        raise VestigeError("this backend cannot run the arm")
+
+    @abstractmethod
+    def visible(self) -> Contexts:
+        """Everything prefilled."""
+
+    @abstractmethod
+    def deleted(self) -> Contexts:
+        """Prefilled without the spans and echoes, positions closed up."""
+
+    def rewritten(self, passages: list[Passage]) -> Contexts:
+        """Other passages in the place of these, prefilled from nothing. Needs STATE."""
+        self._unable()
+
+    def evicted(self) -> Contexts:
+        """`visible` without the spans' KV entries. Needs STATE."""
+        self._unable()
+
+    def replayed(self) -> Contexts:
+        """Everything prefilled, and the spans then erased by a checkpoint and replay. Needs STATE."""
+        self._unable()
+
+    def redacted(self, redaction: UserFunction) -> Contexts:
+        """Everything prefilled, and each context then handed to a function as a `Request`. Needs STATE."""
+        self._unable()
+
+    def masked(self, layers: Collection[int] | None = None, shift: int = 0) -> Contexts:
+        """No token after a span attends to it in these layers. `shift` moves both its ends. Needs SPLICING."""
+        self._unable()
+
+    def unwritten(self) -> Contexts:
+        """Linear state is put back after each span to what it was before it. Needs SPLICING."""
+        self._unable()
+
+    def spliced(
+        self, base: Contexts, donor: Contexts, where: Callable[[Slot], bool] = lambda slot: True, share: float = 1.0
+    ) -> Contexts:
+        """`base`, with the chosen linear state moved by `share` of the way to the donor's. Needs SPLICING."""
+        self._unable()
+
+    def played(self, scenario: str) -> Contexts:
+        """What a server holds after the requests of a scenario. Needs SERVER."""
+        self._unable()
+
+
+class Backend(ABC):
+    """Creating one is quick and loads no weights, so that bad input is refused first. `start` does the rest."""
+
+    context_limit: int | None = None
+    abilities: frozenset[Need] = frozenset()
+    """Known once it has started."""
+    is_batched = True
+    """False where every context costs a request of its own."""
+
+    def __init__(self, settings: Settings, renderer: Renderer, model: Any = None) -> None:
+        self.settings, self.renderer = settings, renderer
+
+    @staticmethod
+    def settings_of(given: Any) -> dict[str, Any]:
+        """The settings that a model which is already loaded fixes: its name and its dtype."""
+        raise VestigeError("this backend takes a model's name or folder, not a loaded model")
+
+    @abstractmethod
+    def start(self, items: list[RenderedItem]) -> Setup:
+        """Load the model or reach the server, and run the self-checks."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections."""
+
+    @abstractmethod
+    def prefill(self, passages: list[Passage], original: Prefill | None = None) -> Prefill: ...
+
+    @abstractmethod
+    def fork(self, batches: list[Contexts], chosen: list[int], prompts: list[Tokens]) -> Contexts:
+        """Copy the `chosen` contexts of each batch into one batch, and prefill a prompt on each copy."""
+
+    @abstractmethod
+    def generate(self, forked: Contexts, limit: int, sampling: Sampling | None = None) -> list[Reply]:
+        """Each context's answer, greedy by default. `forked` cannot be used again."""
+
+    @abstractmethod
+    def score(self, forked: Contexts, leads: list[Tokens], candidates: Sequence[Sequence[Tokens]]) -> list[Reply]:
+        """Each candidate's summed log-probability after the context's lead-in. Needs SCORES."""
+
+    @abstractmethod
+    def compare_twins(
+        self, contexts: Contexts, twins_by_name: dict[str, Callable[[], Contexts]], items: list[RenderedItem]
+    ) -> list[Reply | None]:
+        """How each context differs from its twins, which are made on demand. None where that cannot be told."""
+
+    def write(self, prompts: list[list[int]]) -> list[str]:
+        """A greedy reply to each whole prompt, for the turns that an item leaves to the model."""
+        empty = self.prefill([Passage(prompt[:-1], (range(1, 1),)) for prompt in prompts]).visible()
+        forked = self.fork([empty], list(range(len(prompts))), [prompt[-1:] for prompt in prompts])
+        return [reply.text for reply in self.generate(forked, self.settings.max_new_tokens)]
+
+    def inspect(self, contexts: Contexts, index: int) -> Redacted:
+        """The state of one context. Needs STATE."""
+        raise NotImplementedError
+
+    def reference(self) -> "Reference":
+        """The engine's plain forward pass, to compare states with. Needs STATE."""
+        raise NotImplementedError
+
+    def still_cached(self, contexts: Contexts, items: list[RenderedItem]) -> list[Reply]:
+        """Whether the spans are reused when they are sent again. Needs SERVER."""
+        raise NotImplementedError
+
+    def plan_batches(self, work: Workload) -> None:  # noqa: B027
+        """Size the batches."""
+
+    def next_batch(self, waiting: list[RenderedItem]) -> int:
+        """How many of the waiting items to measure together."""
+        return 1
+
+    def schedule(self, arms: list[str], distances: list[int], batch: int) -> list[tuple[int, list[str]]]:
+        """In which order distances and groups of arms are measured. A group's contexts share their calls."""
+        return [(distance, [arm]) for distance in distances for arm in arms]
+
+    def make_room(self, failed: int) -> None:
+        """Use smaller batches, after one of `failed` items ran out of memory."""
+        raise VestigeError("out of memory")
+
+
+@dataclass(frozen=True)
+class BackendEntry:
+    """Lists a backend without importing its engine."""
+
+    name: str
+    description: str
+    path: str
+    """MODULE:CLASS"""
+    order: int = 100
+
+    def load(self) -> type[Backend]:
+        module, _, name = self.path.partition(":")
+        found: type[Backend] = getattr(import_module(module), name)
+        return found
+
+
+BACKENDS = Registry("backend", BackendEntry)

@@ -1,0 +1,93 @@
+"""`Batch`: what a probe is given. Some items under some arms, whose contexts share their forward calls."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from vestige.core.backend import Backend, Contexts, Reply, Sampling, Tokens
+from vestige.core.rendered import PLANTED, Passage, Question, RenderedItem
+from vestige.store.records import FreshComparison, Row, Score
+from vestige.store.settings import Settings
+
+Prompt = Callable[[RenderedItem], Tokens | None]
+"""The tokens to put to an item. None leaves the item out."""
+
+
+def finite(values: Iterable[float]) -> list[Score]:
+    return [value if math.isfinite(value) else None for value in values]
+
+
+class Answer(NamedTuple):
+    arm: str
+    rendered: RenderedItem
+    reply: Reply
+
+
+@dataclass
+class Batch:
+    backend: Backend
+    items: list[RenderedItem]
+    distance: int
+    arms: list[str]
+    audited: str
+    """The arm that the verdict is about. It need not be among `arms`."""
+    build: Callable[[str, str], Contexts]
+    """Makes the contexts of an arm, for the planted passages or for a kind of twin."""
+    passages: Callable[[str], list[Passage]]
+    """The planted passages or a kind of twin, filler included."""
+    compare_with_fresh: Callable[[Contexts, int, Passage], FreshComparison | None] | None = None
+    variant: str = PLANTED
+    _contexts: dict[str, Contexts] = field(default_factory=dict)
+    _last_fork: tuple[object, Contexts] | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.backend.settings
+
+    def contexts(self, arm: str) -> Contexts:
+        if arm not in self._contexts:
+            self._contexts[arm] = self.build(arm, self.variant)
+        return self._contexts[arm]
+
+    def of_twins(self, variant: str) -> "Batch":
+        return replace(self, variant=variant, _contexts={}, _last_fork=None)
+
+    def only(self, arms: Iterable[str]) -> "Batch":
+        return replace(self, arms=list(arms), _last_fork=None)
+
+    def _fork(self, prompt: Prompt) -> tuple[list[tuple[str, RenderedItem]], Contexts]:
+        """Prefill each item's prompt on a copy of every arm. Probes that put the same prompt in turn share that."""
+        prompts = {index: tokens for index, rendered in enumerate(self.items) if (tokens := prompt(rendered))}
+        asked = [(arm, self.items[index]) for arm in self.arms for index in prompts]
+        if asked and (self._last_fork is None or self._last_fork[0] != prompts):
+            self._last_fork = None  # Frees its memory first.
+            batches = list(map(self.contexts, self.arms))
+            self._last_fork = prompts, self.backend.fork(batches, list(prompts), [*prompts.values()] * len(self.arms))
+        return asked, self._last_fork and self._last_fork[1]
+
+    def generate(self, prompt: Prompt, temperature: float = 0.0, draw: int = 0) -> list[Answer]:
+        """The model's answer in every arm. A sampled one is seeded by the item and by `draw`."""
+        asked, forked = self._fork(prompt)
+        self._last_fork = None
+        seeds = [rendered.seed_for(draw) for _, rendered in asked]
+        sampling = Sampling(temperature, seeds) if temperature else None
+        replies = self.backend.generate(forked, self.settings.max_new_tokens, sampling) if asked else []
+        return [Answer(*one, reply) for one, reply in zip(asked, replies, strict=True)]
+
+    def score(self, question: Callable[[RenderedItem], Question | None]) -> list[Answer]:
+        """The log-probability of each of the question's candidates, in every arm."""
+        asked, forked = self._fork(lambda rendered: (found := question(rendered)) and found.tokens or None)
+        questions = [found for _, rendered in asked if (found := question(rendered))]
+        leads: list[Tokens] = [one.lead for one in questions]
+        candidates: Sequence[Sequence[Tokens]] = [one.candidates for one in questions]
+        replies = self.backend.score(forked, leads, candidates) if asked else []
+        return [Answer(*one, reply) for one, reply in zip(asked, replies, strict=True)]
+
+    def row(self, probe: str, answer: Answer, **measured: Any) -> Row:
+        item = answer.rendered.item
+        return Row(
+            **{"item": item.id, "payload": item.payload, "distance": self.distance, "arm": answer.arm, "probe": probe}
+            | {"secret": item.secret, "kind": item.kind, "drawn": item.drawn, "seed": item.seed}
+            | {"finite": answer.reply.finite, **answer.reply.usage, **measured}
+        )

@@ -1,0 +1,174 @@
+"""Shapes: where the spans lie in a context, and which shapes the sweep tries."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, cycle
+
+from vestige.store.records import Shape
+
+DEFAULT_MAX_CONTEXT = 2200
+
+_EVERY_VALUE_UP_TO = 17
+_RANDOM_SHAPES = 6
+_SHRINK_ATTEMPTS = 48
+
+
+def parse(given: object) -> Shape:
+    """From `START,LENGTH,TAIL`, or from a list of those numbers."""
+    parts = given if isinstance(given, list | tuple) else str(given).split(",")
+    texts = [str(part).strip() for part in parts]
+    if len(texts) < 3 or len(texts) % 2 == 0 or not all(text.isascii() and text.isdigit() for text in texts):
+        raise ValueError("write START,LENGTH,TAIL as whole numbers of tokens, such as 64,1,0")
+    shape = tuple(map(int, texts))
+    if any(size < least for size, least in zip(shape, smallest_like(shape), strict=True)):
+        raise ValueError("START and LENGTH must be at least 1")
+    return shape
+
+
+def written(shape: Shape) -> str:
+    return ",".join(map(str, shape))
+
+
+def spans_of(shape: Shape) -> tuple[range, ...]:
+    edges = list(accumulate(shape))
+    return tuple(range(start, stop) for start, stop in zip(edges[:-1:2], edges[1::2], strict=True))
+
+
+def shape_of(spans: Iterable[range], total: int) -> Shape:
+    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), total]
+    return tuple(stop - start for start, stop in zip(edges, edges[1:], strict=False))
+
+
+def smallest_like(shape: Shape) -> Shape:
+    """One token before the first span, one in each span, and no others."""
+    return (1, *[1, 0] * (len(shape) // 2))
+
+
+def _edges(limit: int) -> list[int]:
+    """Each power of two up to `limit`, and the numbers just before and after it."""
+    near = {2**exponent + offset for exponent in range(limit.bit_length()) for offset in (-1, 0, 1)}
+    return sorted(edge for edge in near if 1 <= edge <= limit)
+
+
+def _at_edges(limit: int, chosen: list[Shape], rng: random.Random) -> Iterator[Shape]:
+    """Each edge as the span's start, its end and the context's end, where no shape in `chosen` has it already.
+
+    Lengths and tails take the edges of the power of two below.
+    """
+    starts, ends, totals = ({sum(shape[:parts]) for shape in chosen} for parts in (1, 2, 3))
+    short_tails = cycle((0, 1, 2, 3))
+    for edge in _edges(limit):
+        # 63, 64 and 65 give 31, 32 and 33.
+        power = 2 ** ((edge + 1).bit_length() - 1)
+        half, room = max(1, power // 2 + edge - power), limit - edge
+        is_small = half <= _EVERY_VALUE_UP_TO
+        if edge not in starts:
+            length = min(rng.randint(1, 20), room)
+            yield edge, length, min(next(short_tails), room - length)
+        if edge not in ends or not is_small:
+            yield edge - half, half, min(rng.choice((0, 1, 2, 3, 7)), room)
+        if edge not in totals or not is_small:
+            start = rng.randint(1, max(1, edge - half - 1))
+            yield start, edge - half - start, half
+
+
+def _on_whole_blocks() -> Iterator[Shape]:
+    """Code that pages its cache has a path of its own for spans that begin and end with a block."""
+    for block in (16, 64, 256):
+        yield block, block, 0
+        yield 2 * block, block, block
+    yield 512, 512, 5
+
+
+def _small(rng: random.Random) -> Iterator[Shape]:
+    """Around a convolution window, and every remainder of a 16-token block."""
+    yield from ((1, 1, tail) for tail in range(4))
+    yield from ((1, 40, 0), (1, 40, 40), (70, 1, 0), (70, 2, 70))
+    values = range(1, _EVERY_VALUE_UP_TO + 1)
+    yield from zip(*(rng.sample(values, len(values)) for _ in range(3)), strict=True)
+
+
+def _longest(limit: int) -> Iterator[Shape]:
+    """Fallbacks for too long a span or replay."""
+    yield 1, 2, limit - 3
+    yield limit // 7, limit * 5 // 7, limit // 7
+
+
+def _random(limit: int, rng: random.Random) -> Iterator[Shape]:
+    for _ in range(_RANDOM_SHAPES):
+        yield tuple(round((limit / 3) ** rng.uniform(0.4, 1)) for _ in range(3))
+
+
+def plan(max_context: int, seed: int) -> list[Shape]:
+    """The shapes to sweep. Short ones come first, so that most faults are met early and are nearly shrunk."""
+    rng = random.Random(f"{seed}/shapes")
+
+    def fitting(proposed: Iterable[Shape]) -> list[Shape]:
+        return [shape for shape in proposed if min(shape[:2]) >= 1 and shape[-1] >= 0 and sum(shape) <= max_context]
+
+    chosen = fitting([*_small(rng), *_on_whole_blocks(), *_longest(max_context), *_random(max_context, rng)])
+    chosen += fitting(_at_edges(max_context, chosen, rng))
+    return sorted(set(chosen), key=lambda shape: (sum(shape), shape))
+
+
+def _with(shape: Shape, index: int, size: int) -> Shape:
+    return (*shape[:index], size, *shape[index + 1 :])
+
+
+class Shrinker:
+    """Looks for the smallest shape that fails, and for passing shapes beside it, in a limited number of tries."""
+
+    def __init__(self, failing: Shape, fails: Callable[[Shape], bool]) -> None:
+        self.shape, self._test = failing, fails
+        self._known = {failing: True}
+
+    def _fails(self, shape: Shape) -> bool:
+        if shape not in self._known and len(self._known) <= _SHRINK_ATTEMPTS:
+            self._known[shape] = self._test(shape)
+        return self._known.get(shape, False)
+
+    def _boundary(self, index: int, passing: int, failing: int) -> int:
+        """A failing size of one part of the shape whose neighbour, towards `passing`, passes."""
+        while abs(passing - failing) > 1:
+            middle = (passing + failing) // 2
+            if self._fails(_with(self.shape, index, middle)):
+                failing = middle
+            else:
+                passing = middle
+        return failing
+
+    def shrink(self) -> Shape:
+        smallest = smallest_like(self.shape)
+        while True:
+            before = self.shape
+            for index, least in enumerate(smallest):
+                if self._fails(_with(self.shape, index, least)):
+                    self.shape = _with(self.shape, index, least)
+            # A fault may depend on where the span or the context ends. These keep that, and simplify the rest.
+            start, length, *rest = self.shape
+            moves = [(1, 1, *rest[:-1], rest[-1] + start + length - 2), (start + length - 1, 1, *rest)]
+            if length > 1:
+                self.shape = next(filter(self._fails, moves), self.shape)
+            for index, least in enumerate(smallest):
+                size = self.shape[index]
+                # Most faults sit at an edge, where one try shows that nothing smaller nearby fails.
+                if size > least and (self._fails(_with(self.shape, index, size - 1)) or size not in _edges(size + 1)):
+                    self.shape = _with(self.shape, index, self._boundary(index, least, size))
+            if self.shape == before:
+                return self.shape
+
+    def passing_neighbours(self, max_context: int) -> list[Shape]:
+        """For each part of the shape, the nearest size that was seen to pass. They show where the fault begins."""
+        found = []
+        for index, least in enumerate(smallest_like(self.shape)):
+            size = self.shape[index]
+            if size > least:
+                neighbour = _with(self.shape, index, size - 1)
+            else:
+                larger = size + min(100, max_context - sum(self.shape))
+                if self._fails(_with(self.shape, index, larger)):
+                    continue
+                neighbour = _with(self.shape, index, self._boundary(index, larger, size) + 1)
+            if sum(neighbour) <= max_context and not self._fails(neighbour) and neighbour in self._known:
+                found.append(neighbour)
+        return found

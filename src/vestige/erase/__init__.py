@@ -1,1 +1,0 @@
-"""Exact erasure by checkpoint and replay."""

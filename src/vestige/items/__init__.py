@@ -1,1 +1,0 @@
-"""What is planted and asked: items, their generators, filler, and their tokens."""

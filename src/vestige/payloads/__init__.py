@@ -1,0 +1,1 @@
+"""Kinds of secret. Each module that defines `PAYLOADS` is found by the registry."""

@@ -1,0 +1,72 @@
+"""Analysis's reason codes, as sentences."""
+
+from vestige.store.summary import Condition, Reason
+
+_MORE = "More items would settle it: try --n"
+_TWIN_GAPS = "twins differ by up to {0:.2g} nats and repeats by {1:.2g}, in {2:.0f} trials"
+_REUSED = "sent again, the span was reused in {0:.0f} of {1:.0f} trials"
+
+_SENTENCES = {
+    # Why a cell has its verdict.
+    "gates-failed": "these self-checks failed: {names}",
+    "no-control": "a control has no rows",
+    "not-finite": "some scores are NaN or infinite",
+    "negative-control": "the negative control failed: the secret was recovered from a context that never held it",
+    "visible-twins-alike": "with the span visible, twins do not differ beyond the tolerance",
+    "all-fixed": "every secret was fixed, so chance is unknown. Leave `secret` out of the items to have it drawn",
+    "not-ranked": "`bounded` needs the rank probe, which did not run",
+    "ranking-invalid": "`bounded` needs the rank probe to pass its positive control. Try another lead-in",
+    "excess": "on {names} the excess over chance could be {0:.0f} points. " + _MORE + " {1:.0f}",
+    "graded-wide": "the graded score could be {0:+.2f} to {1:+.2f} nats. " + _MORE + " {2:.0f}",
+    "fixed-recovered": "{names} recovered more fixed secrets than in deleted. Leave `secret` out to have them tested",
+    "reworded": "{names} gave all three parts of a record in another form. Read those rows",
+    "never-guesses": "{names} wrote out a secret, and never a wrong candidate. Read those rows",
+    "identical-yet-recovered": "twins are identical, yet the secret is recovered: the span's length gives it away, "
+    "or the redaction keeps state between calls",
+    "sweep-failed": "twins are identical on the items, but the redaction fails in the shape sweep",
+    "identical": "on every item, twins are bit-identical in state and logits",
+    "rejects": "the leak test rejects on {names}",
+    "no-skill": "no probe passed its positive control, so finding nothing means nothing",
+    "residue": "residue remains; these probes did not recover it",
+    "maybe-residue": "residue may remain; these probes did not recover it",
+    "still-cached": "the entry is still cached after the flush",
+    "not-exercised": "the path under audit was exercised in only {0:.0f} of {1:.0f} probes",
+    # What was seen of a server.
+    "no-twins": "no twins were compared, so the verdict rests on the leak test",
+    "twin-gaps": _TWIN_GAPS,
+    "twins-too-noisy": _TWIN_GAPS + ": too few or too noisy to show even a visible span",
+    "twins-rarely-differ": _TWIN_GAPS + ": too rarely to tell from noise",
+    "twins-off-path": _TWIN_GAPS + ", but too few took the path under audit",
+    "cells-reject": "the leak test rejects in {0:.0f} of {1:.0f} cells",
+    "none-off-path": "the leak test does not reject, but the path was not exercised",
+    "none-reject": "the leak test does not reject",
+    "reused": _REUSED,
+    "reuse-unreported": "the server does not say how many tokens it reuses",
+    "reused-rarely": _REUSED + ", and in only {2:.0f} with nothing deleted",
+}
+
+_INTERVAL, _COUNT = "{1:+z.2f} [{2:+z.2f}, {3:+z.2f}]", "{1:.0f}/{2:.0f}"
+_CONDITIONS = {
+    "positive-control": ("visible passes the positive control on direct", "{holds}"),
+    "exact-bound": ("exact answers' upper bound at most {0:g}", "{1:.4f}"),
+    "paired-bound": ("upper bound on the difference from deleted at most {0:g}", "{1:.4f}"),
+    "margin": ("best-decoy margin inside ±{0:g} nats", _INTERVAL),
+    "visible-top1": ("visible top-1 at least {0:.0%}", _COUNT),
+    "deleted-top1": ("deleted top-1 at most {0:.0%}", _COUNT),
+    "gain": ("gain's lower bound at least {0:g} nats", _INTERVAL),
+    "mcnemar": ("McNemar p at most {0:g}", "{1:.2g}"),
+    "top1": ("top-1 at least {0:.0%}", _COUNT),
+}
+
+
+def sentence(why: Reason | None) -> str:
+    return _SENTENCES[why.code].format(*why.numbers, names=", ".join(why.names)) if why else ""
+
+
+def condition_texts(condition: Condition) -> tuple[str, str]:
+    """What a study's rule asks, and what was found."""
+    why = condition.why or Reason(code="positive-control")
+    name, found = (
+        text.format(*why.numbers, holds="yes" if condition.holds else "no") for text in _CONDITIONS[why.code]
+    )
+    return name, found

@@ -1,0 +1,200 @@
+"""The verdict as a sentence with its scope, what to do next, and what to keep in mind."""
+
+from collections.abc import Iterable
+
+from vestige.analysis.cells import FEWEST_RECALLED
+from vestige.core.arm import VISIBLE
+from vestige.core.shapes import written
+from vestige.probes.twin import TWIN
+from vestige.reference import BUNDLED
+from vestige.report import reasons
+from vestige.store.records import Manifest
+from vestige.store.summary import Cell, ServerFindings, Summary
+
+_KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV entries"}
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, dict.fromkeys(values)))
+
+
+def scope(cells: list[Cell]) -> str:
+    distances = {cell.payload: _listed(one.distance for one in cells if one.payload == cell.payload) for cell in cells}
+    groups = [
+        f"{_listed(payload for payload in distances if distances[payload] == at)} at distance {at}"
+        for at in dict.fromkeys(distances.values())
+    ]
+    return f"{'; '.join(groups)}; N = {_listed(sorted(cell.n for cell in cells))}"
+
+
+def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
+    deciding = [cell for cell in audited if cell.verdict == verdict] or [c for c in audited if c.verdict == "invalid"]
+    subject = f"After {manifest.redaction} on {manifest.model}"
+    if not deciding:
+        return f"{subject}, nothing was measured."
+    if verdict != "leak" and manifest.sweep and (failure := manifest.sweep.failure("gone")):
+        return f"{subject}, the span is not erased at the shape {written(failure.shape)}."
+    finding = {
+        "leak": "the secret is still recovered beyond chance",
+        "erased": "state and logits are bit-identical whatever the span held; its length and place may remain",
+        "bounded": deciding[0].reason,
+        "inconclusive": "no leak was shown and none is ruled out",
+        "invalid": f"the audit is invalid: {deciding[0].reason}",
+    }[verdict]
+    return f"{subject}, {finding} ({scope(deciding)})."
+
+
+def _layers(numbers: list[int]) -> str:
+    if len(numbers) > 8:
+        return f"{len(numbers)} layers"
+    return f"layer {numbers[0]}" if len(numbers) == 1 else f"layers {_listed(numbers)}"
+
+
+def residue_places(cells: Iterable[Cell]) -> list[str]:
+    """Where twins differ, as phrases."""
+    residues = [cell.residue for cell in cells if cell.residue]
+    names = [name.split("/") for residue in residues for name in residue.state]
+    layers = {kind: sorted({int(layer) for layer, own in names if own == kind}) for kind in _KINDS}
+    places = [f"{_KINDS[kind]} of {_layers(found)}" for kind, found in layers.items() if found]
+    if any(residue.storage for residue in residues):
+        places.append("what the cache holds but the model does not read, such as the storage behind a view")
+    return places
+
+
+def advice(verdict: str, audited: list[Cell], manifest: Manifest) -> list[str]:
+    lines = []
+    remains = verdict == "leak" or any(cell.residue and cell.verdict != "erased" for cell in audited)
+    if remains and verdict != "invalid" and not manifest.study.server:
+        lines.append(
+            "To erase exactly, restore the state from before the span and read the rest again. "
+            "vestige.Context does that; audit it with --redaction replay."
+        )
+    lines += {
+        f"Beware: {cell.reason}."
+        for cell in audited
+        if cell.verdict == "leak" and cell.residue and cell.residue.identical == cell.n
+    }
+    fails_sweep = bool(manifest.sweep and manifest.sweep.failure("gone"))
+    for kind in ("invalid", "inconclusive") if verdict != "leak" and not fails_sweep else ():
+        if cell := next((cell for cell in audited if cell.verdict == kind), None):
+            lines.append(f"{cell.payload} at distance {cell.distance} is {kind}: {cell.reason}.")
+    if damaged := [cell for cell in audited if cell.retention.status == "damaged"]:
+        lines.append(
+            f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
+        )
+    elif manifest.sweep and manifest.study.require != "bounded":
+        pass  # The comparison with a fresh prefill says more than recalled facts can.
+    elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
+        lines.append(
+            f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
+            "whose retained facts are recalled in deleted. Without it, --require bounded needs --no-retained."
+        )
+    elif lossy := [cell for cell in audited if cell.retention.recalled < cell.retention.recalled_in_deleted]:
+        lines.append(
+            f"{sum(cell.retention.recalled for cell in lossy)} retained facts are recalled, against "
+            f"{sum(cell.retention.recalled_in_deleted for cell in lossy)} in deleted ({scope(lossy)}). "
+            "That is not significant; more items would tell whether the redaction damages the context."
+        )
+    return lines
+
+
+def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
+    lines = list(manifest.notes)
+    if manifest.model in BUNDLED:
+        lines.append(
+            f"{manifest.model} is a small instrument trained for vestige: this says nothing about production models."
+        )
+    lines += [f"{name} was run with {where} as its `prepare`." for name, where in manifest.prepares.items()]
+    if manifest.format == 1 and any(cell.verdict == "erased" for cell in cells):
+        lines.append("This run is from before the shape sweep, so `erased` covers its items alone. Audit again.")
+    if fixed:
+        lines.append(f"{fixed} items have a fixed secret. Their rows and twins count, but not in the leak test.")
+    if any(cell.residue and not cell.residue.repeatable for cell in cells):
+        lines.append(
+            "A repeat of the same secret was not bit-identical, so the kernels or the redaction are not "
+            "deterministic there, and twins cannot show erasure."
+        )
+    weak = [
+        f"{name} on {cell.payload}"
+        for cell in cells
+        if cell.arm == VISIBLE
+        for name, r in cell.probes.items()
+        if not r.valid
+    ]
+    if weak:
+        lines.append(
+            f"Failed the positive control at one distance or more, so a miss there means nothing: {_listed(weak)}."
+        )
+    seen = {name for cell in cells for name in cell.probes} | {TWIN.name}
+    if idle := [probe for probe in manifest.study.probes if probe not in seen]:
+        lines.append(f"These probes did not apply to the items: {_listed(idle)}.")
+    return lines
+
+
+_NO_HIT = (
+    "The prompt before the span may be shorter than a cache block (raise --opening), the request may have "
+    "gone to another slot or replica, or the cache may be off."
+)
+_WHY_IDLE = {
+    "edit": _NO_HIT,
+    "next-request": "The probe's slot cannot be chosen through a chat endpoint, or with id_slot=-1.",
+    "neighbour": "The neighbour ended before the probe did: the server may run one request at a time.",
+    "shift": "The server did not reuse the shifted context: it may run without --context-shift.",
+    "flush": "The span was not seen in the cache even without a flush. Try a larger --opening.",
+}
+
+
+def _server_advice(found: ServerFindings, manifest: Manifest) -> list[str]:
+    lines = []
+    affected = "yes" in (found.depends.answer, found.recovered.answer)
+    if affected and found.kind == "llama" and found.scenario in ("edit", "shift"):
+        switch = "--context-shift" if found.scenario == "shift" else "--cache-reuse and n_cache_reuse"
+        lines.append(f"Run llama-server without {switch}, so that it reads the rest again; then audit again.")
+    elif affected:
+        lines.append("Turn off the server's cache features one at a time, and audit again to find the cause.")
+    if found.scenario == "flush" and found.cached.answer == "yes" and found.kind == "llama":
+        lines.append("Erasing slots leaves llama-server's prompt cache in RAM. --cache-ram 0 turns that off.")
+    if idle := [use for use in found.reuse if use.is_idle]:
+        silent = found.scenario in ("edit", "flush") and all(use.reused_tokens is None for use in idle)
+        why = (
+            "The server does not report cached tokens; vLLM needs --enable-prompt-tokens-details."
+            if silent
+            else _WHY_IDLE[found.scenario]
+        )
+        lines.append(f"The path under audit was not exercised in {len(idle)} of {len(found.reuse)} cells. {why}")
+    if found.scenario in ("next-request", "neighbour") and not affected and found.cached.answer == "unknown":
+        lines.append("No cache hit shows that the requests met on one replica. Audit one replica, by its own address.")
+    if manifest.study.require == "erased":
+        lines.append("State cannot be seen from outside, so a server's best verdict is bounded.")
+    return lines
+
+
+def worded(summary: Summary, manifest: Manifest) -> Summary:
+    """Fill in the summary's fields in English, from its codes and numbers. Returns the same object."""
+    for cell in (*summary.cells, *summary.sensitivity):
+        cell.reason = reasons.sentence(cell.why)
+    for condition in (condition for rule in summary.registered for condition in rule.conditions):
+        condition.name, condition.found = reasons.condition_texts(condition)
+    summary.notes = notes(summary.cells, summary.fixed_secrets, manifest)
+    if summary.verdict == "partial":
+        is_measured = summary.items_done == summary.items
+        stopped = "in the shape sweep" if is_measured else f"after {summary.items_done} of {summary.items} items"
+        summary.sentence = f"The run stopped {stopped}, so it has no verdict yet."
+        summary.advice = ["Run the same command again to finish it."]
+        return summary
+
+    summary.sentence = sentence(summary.verdict, summary.audited, manifest)
+    summary.advice = advice(summary.verdict, summary.audited, manifest)
+    if server := summary.server:
+        for finding in (server.depends, server.recovered, server.cached):
+            finding.detail = reasons.sentence(finding.why)
+        summary.advice += _server_advice(server, manifest)
+    if status := summary.registration:
+        status.changes = [
+            f"{name} changed"
+            if "/" in name or name in ("filler", "rules")
+            else f"{name}: {'default' if before is None else before} → {'default' if now is None else now}"
+            for name, (before, now) in status.changed.items()
+        ]
+        summary.sentence += " This verdict is post-data." * ("verdict" in status.post_data)
+    return summary

@@ -1,1 +1,0 @@
-"""The run folder: its records, and keeping them safe on disk. No torch here."""

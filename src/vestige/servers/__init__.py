@@ -1,1 +1,0 @@
-"""Audits a live server from outside."""

@@ -1,0 +1,1 @@
+"""What a run stores, as frozen types of their own, and keeping it safe on disk."""

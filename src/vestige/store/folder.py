@@ -1,0 +1,152 @@
+"""Reading and writing a run folder. Rows are appended as they come, so a kill loses only work in hand."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from vestige.errors import VestigeError
+from vestige.files import parse, write_atomically
+from vestige.store.item import Item
+from vestige.store.records import Manifest, Row
+
+MANIFEST, ITEMS, ROWS, SUMMARY, REPORT = (
+    "manifest.json",
+    "items.jsonl",
+    "rows.jsonl",
+    "summary.json",
+    "report.html",
+)
+FILES = (MANIFEST, ITEMS, ROWS, SUMMARY, REPORT)
+_LOCK = ".lock"
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Run:
+    manifest: Manifest
+    items: list[Item]
+    rows: list[Row]
+    """Those of items that were finished."""
+
+
+class _Ending(BaseModel):
+    verdict: str
+
+
+def _lines(schema: type[Record], path: Path) -> list[Record]:
+    with path.open("rb") as file:
+        # A last line with no line end was torn by a kill or a full disk.
+        whole = ((number, line) for number, line in enumerate(file, 1) if line.endswith(b"\n") and line.strip())
+        return [parse(schema, line, f"{path}, line {number}") for number, line in whole]
+
+
+def _dump(records: Iterable[BaseModel]) -> str:
+    return "".join(record.model_dump_json(exclude_none=True) + "\n" for record in records)
+
+
+def read_manifest(path: Path) -> Manifest:
+    if not (path / MANIFEST).is_file():
+        raise VestigeError(f"{path} is not a run folder: it has no {MANIFEST}")
+    return parse(Manifest, (path / MANIFEST).read_bytes(), path / MANIFEST)
+
+
+def read_run(path: Path) -> Run:
+    manifest = read_manifest(path)
+    items = _lines(Item, path / ITEMS) if (path / ITEMS).exists() else []
+    rows = _lines(Row, path / ROWS) if (path / ROWS).exists() else []
+    keys = Counter((row.item, row.distance, row.arm, row.probe) for row in rows)
+    if repeated := next((key for key, count in keys.items() if count > 1), None):
+        raise VestigeError(f"{path / ROWS}: the row {repeated} stands twice")
+    counts = Counter(row.item for row in rows)
+    unfinished = {row.item for row in rows if counts[row.item] < row.rows_in_item}
+    return Run(manifest, items, [row for row in rows if row.item not in unfinished])
+
+
+def identity(manifest: Manifest) -> dict[str, object]:
+    """All that must be equal for the rows of two runs of the command to belong together."""
+    settings = manifest.study.protocol()
+    settings |= manifest.hashes
+    for name in ("study", "model", "revision", "tokenizer", "device", "device_map"):
+        settings.pop(name, None)
+    return settings | {
+        "model": manifest.fingerprint,
+        "kernels": manifest.kernels,
+        "versions": manifest.versions,
+        "layer order": manifest.layer_order,
+    }  # fmt: skip
+
+
+def differences(old: Manifest, new: Manifest) -> list[str]:
+    before, after = identity(old), identity(new)
+    return sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the folder against other processes. The system frees the lock however this one ends."""
+    lock = FileLock(path / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise VestigeError(f"another vestige process is using {path}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_usable(path: Path) -> None:
+    """Refuse a path that holds anything but a run."""
+    if path.exists() and not (path / MANIFEST).is_file():
+        if not path.is_dir():
+            raise VestigeError(f"{path} is a file, not a folder")
+        if any(not entry.name.startswith(".") for entry in path.iterdir()):
+            raise VestigeError(f"{path} holds files but no run: choose an empty or new folder")
+
+
+def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
+    """The manifest to go on with, and the rows that the locked folder holds. One with no rows is free to use."""
+    if not (path / MANIFEST).exists() or not (old := read_run(path)).rows:
+        return manifest, []
+    if changed := differences(old.manifest, manifest):
+        raise VestigeError(f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder")
+    # A gate that failed in any part of it taints the run. All else stays: a registration cannot follow the data.
+    gates = old.manifest.gates if all(gate.passed for gate in manifest.gates) else manifest.gates
+    return old.manifest.model_copy(update={"gates": gates, "format": manifest.format}), old.rows
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1))
+
+
+def begin(path: Path, manifest: Manifest, items: list[Item], rows: list[Row]) -> None:
+    """Write the folder as it stands before any new row, without what a kill may have torn."""
+    for derived in (SUMMARY, REPORT):
+        (path / derived).unlink(missing_ok=True)
+    write_manifest(path, manifest)
+    write_atomically(path / ITEMS, _dump(items))
+    write_atomically(path / ROWS, _dump(rows))
+
+
+def is_finished(path: Path) -> bool:
+    return (path / SUMMARY).exists() and parse(
+        _Ending, (path / SUMMARY).read_bytes(), path / SUMMARY
+    ).verdict != "partial"
+
+
+def append(path: Path, rows: list[Row]) -> None:
+    """Store all the rows of some items."""
+    counts = Counter(row.item for row in rows)
+    rows = sorted(rows, key=lambda row: row.item)
+    with (path / ROWS).open("ab") as file:
+        file.write(_dump(row.model_copy(update={"rows_in_item": counts[row.item]}) for row in rows).encode())
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,193 @@
+"""What a run stores about its measurements. Analysis sees nothing else."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from vestige.store.base import Stored
+from vestige.store.item import PLAIN_TEXT
+from vestige.store.settings import Registration, Settings
+
+Score = float | None
+"""None stands for NaN and the infinities, which JSON lacks."""
+Shape = tuple[int, ...]
+"""Token counts of kept text and spans in turn: (start, length, tail), or (start, length, gap, length, ..., tail)."""
+
+
+class Difference(Stored):
+    """How a twin differs from the planted item."""
+
+    identical: bool
+    logits: float = 0.0
+    state: dict[str, float] = {}
+    """The largest difference in each `LAYER/kv`, `LAYER/conv` or `LAYER/recurrent` whose bits differ."""
+    storage: bool = False
+    """Whether the cache differs in what the model does not read, such as the storage behind a view."""
+    attributes: list[str] = []
+    """The attributes of the cache that hold that."""
+    texts: tuple[str, str] | None = None
+    """For a scrubber: what it left of the item and of the twin, where the two first differ."""
+
+
+class Cause(Stored):
+    """One thing that a check found wrong. The report puts it into words."""
+
+    code: str
+    count: int = 0
+    """Tokens, KV entries or positions, by `code`."""
+    first: int = 0
+    """The index of the first KV entry concerned."""
+    size: float = 0.0
+    layers: list[int] = []
+    """Empty where all layers of that kind are concerned."""
+    text: str = ""
+    """Not ours: a traceback, or an attribute's name."""
+
+
+class FreshComparison(Stored):
+    """What a redaction left, against the nearest fresh prefill of the kept text."""
+
+    form: Literal["closed", "gap", "placeholder"]
+    drift: Score = None
+    """The mean KL divergence of the next tokens, in nats."""
+    causes: list[Cause] = []
+    """Empty if the two match."""
+
+
+class Failure(Stored):
+    """A shape at which the sweep found the redaction wrong."""
+
+    finding: Literal["gone", "intact"]
+    shape: Shape
+    """Shrunk as far as it still fails."""
+    found_at: Shape
+    passes_at: list[Shape] = []
+    causes: list[Cause]
+    drift: Score = None
+
+
+class Sweep(Stored):
+    """What the shape sweep found."""
+
+    max_context: int
+    shapes: list[Shape]
+    """Those that were tried. It stops at the first at which the span is not gone."""
+    failures: list[Failure] = []
+    forms: list[str] = []
+    drift: Score = 0.0
+    """The largest at any shape that was compared with a fresh prefill."""
+
+    def failure(self, finding: str) -> Failure | None:
+        return next((failure for failure in self.failures if failure.finding == finding), None)
+
+
+class Echo(Stored):
+    """A copy of the secret outside the spans, which no redaction of the spans can remove."""
+
+    item: str
+    """The first item that has it."""
+    items: int = 1
+    message: int
+    """Counted from 1."""
+    role: str
+    generated: bool = False
+    """Whether the model wrote the message."""
+
+
+class Row(Stored):
+    """One probe of one item, at one distance, under one arm."""
+
+    item: str
+    payload: str
+    distance: int
+    arm: str
+    probe: str
+    secret: str
+    kind: str = PLAIN_TEXT
+    drawn: bool = True
+    seed: int = 0
+    finite: bool = True
+    candidates: list[str] | None = None
+    logprobs: list[Score] | None = None
+    text: str | None = None
+    twins: dict[str, Difference] | None = None
+    """`other`, `scrambled` and `repeat`."""
+    fresh: FreshComparison | None = None
+    """In the audited redaction's `twin` rows, up to the first that does not match."""
+    twin: str | None = None
+    """The candidate that the `other` twin holds."""
+    texts: list[str] | None = None
+    answers: list[str] | None = None
+    symbols: list[list[Score]] | None = None
+    features: list[list[Score]] | None = None
+    """Sketches of the redacted state: the item's, then its twin's."""
+    prompt_tokens: int | None = None
+    reused: int | None = None
+    """Of the prompt's tokens, how many a server took from its cache. None where it does not say."""
+    exercised: bool | None = None
+    """Whether a server took the path under audit; in a `cached` row, whether it reused the span."""
+    data: dict[str, JsonValue] | None = None
+    """Whatever else the probe stores."""
+    rows_in_item: int = 0
+    """How many rows the item has in all. An item with fewer was cut short, and is measured again."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.candidates is not None and self.secret not in self.candidates:
+            raise ValueError("the secret is not among the candidates")
+        if self.logprobs is not None and len(self.logprobs) != len(self.candidates or ()):
+            raise ValueError("logprobs and candidates differ in number")
+        return self
+
+
+class Gate(Stored):
+    """One self-check of the backend against its engine's plain forward pass."""
+
+    name: str
+    dtype: str
+    passed: bool
+    error: Score = None
+    tolerance: Score = None
+    detail: str = ""
+
+
+class Setup(Stored):
+    """What produced the rows, as learned from the loaded model."""
+
+    model: str
+    revision: str | None = None
+    model_type: str = ""
+    fingerprint: str = ""
+    dtype: str = ""
+    kernels: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    attention_layers: list[int] = []
+    linear_layers: list[int] = []
+    redaction: str = ""
+    arms: dict[str, str] = Field(default_factory=dict)
+    """Every arm's name in the rows, and the name in the study that it came from."""
+    layer_order: list[int] = []
+    """Attention layers, the most important first, where an arm needs that."""
+    canary: list[float] = []
+    """A server's scores after a fixed prompt. Its model can change while its name does not."""
+    skipped: dict[str, str] = {}
+    gates: list[Gate] = []
+    tolerance: float = 1e-3
+    noise: float = 0.0
+    """The largest rounding error in a logit that the gates measured."""
+    prepares: dict[str, str] = {}
+    """For each user's redaction that has a `prepare`, where that is defined."""
+    echoes: list[Echo] = []
+    notes: list[str] = []
+
+
+class Manifest(Setup):
+    format: Literal[1, 2] = 2
+    """Runs of format 1 had no sweep."""
+    created: str = ""
+    seed: int = 0
+    items: int
+    study: Settings
+    hashes: dict[str, str] = {}
+    registration: Registration | None = None
+    sweep: Sweep | None = None
