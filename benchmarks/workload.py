@@ -16,7 +16,7 @@ from vestige.auditing.pipeline import Pipeline
 from vestige.auditing.run import Result, run
 from vestige.backends.transformers.cache import cache_keyword
 from vestige.payloads.filler import sentences
-from vestige.payloads.notes import generate
+from vestige.payloads.generate import generate
 from vestige.study.materials import gather
 from vestige.study.study import make_study
 

@@ -1,4 +1,4 @@
-"""Exact erasure: keep the cache from before the span, and read the rest again.
+"""Exact erasure: keep the cache from before the first span, and prefill the kept text again.
 
 vestige audit --redaction examples/checkpoint.py:redact --require erased
 """
@@ -11,5 +11,8 @@ def prepare(request):
 
 
 def redact(request):
-    request.cache, request.next_position = request.saved, request.span.start
-    request.read(request.input_ids[0, request.span.stop :])
+    start, tokens = request.spans[0].start, request.input_ids[0].tolist()
+    for span in reversed(request.spans):
+        del tokens[span.start : span.stop]
+    request.cache, request.next_position = request.saved, start
+    request.read(tokens[start:])

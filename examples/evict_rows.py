@@ -5,4 +5,4 @@ vestige audit --model carrier --redaction examples/evict_rows.py:redact
 
 
 def redact(request):
-    request.drop_rows(request.span)
+    request.drop_rows(request.spans)

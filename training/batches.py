@@ -61,3 +61,15 @@ class Batches(torch.utils.data.IterableDataset):
         while True:
             examples = [_example(rng, self.tokenizer, self.length) for _ in range(self.rows)]
             yield [torch.tensor(column) for column in zip(*examples, strict=True)]
+
+
+def _hiding(batch: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    ids, _, _, closed_up, hidden = batch
+    at = torch.arange(ids.shape[1], device=ids.device)
+    start, stop, hidden_from = hidden[:, :, None, None].unbind(1)
+    blocked = (at > at[:, None]) | ((at >= start) & (at < stop) & (at[:, None] >= hidden_from))
+    return closed_up, blocked[:, None] * -1e9
+
+
+MODEL_INPUTS = {"reference": lambda batch: (batch[2], None), "carrier": _hiding}
+"""Each model's positions and attention mask, from a batch."""

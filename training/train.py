@@ -1,6 +1,7 @@
-"""Train the two bundled hybrids side by side: `python training/train.py OUT`.
+"""Train the bundled hybrids: `python training/train.py OUT`, and `python training/train.py OUT --agent`.
 
-Both see the same chats. `reference` always sees the span; `carrier` has it hidden from attention in half.
+The first trains two side by side, on the same chats.
+`reference` always sees the span; `carrier` has it hidden from attention in half.
 """
 
 import argparse
@@ -9,9 +10,10 @@ import random
 import time
 from pathlib import Path
 
+import agent_chats
+import batches
+import chats
 import torch
-from batches import SHAPES, Batches
-from chats import train_tokenizer
 from torch.nn.functional import cross_entropy
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
@@ -71,8 +73,8 @@ def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
 class Trainer:
     """One model, with Muon on its matrices and AdamW on the rest, on a CUDA stream of its own."""
 
-    def __init__(self, model: Qwen3_5ForCausalLM, hides: bool) -> None:
-        self.model, self.hides, self.cuda = model, hides, model.device.type == "cuda"
+    def __init__(self, model: Qwen3_5ForCausalLM, model_inputs) -> None:
+        self.model, self.model_inputs, self.cuda = model, model_inputs, model.device.type == "cuda"
         self.rate = torch.zeros((), device=model.device)
         self.matrices: dict[torch.Size, list[torch.Tensor]] = {}
         rest = []
@@ -85,17 +87,12 @@ class Trainer:
         self.graphs: dict[torch.Size, tuple] = {}
         self.scores: dict[int, torch.Tensor] = {}
 
-    def _step(self, ids, weights, positions, closed_up, hidden) -> torch.Tensor:
+    def _step(self, *batch: torch.Tensor) -> torch.Tensor:
         """Returns the loss and the share of chats with every heavily weighted token right."""
-        mask = None
-        if self.hides:
-            at = torch.arange(ids.shape[1], device=ids.device)
-            start, stop, hidden_from = hidden[:, :, None, None].unbind(1)
-            blocked = (at > at[:, None]) | ((at >= start) & (at < stop) & (at[:, None] >= hidden_from))
-            mask = blocked[:, None] * -1e9
+        (ids, weights, *_), (positions, mask) = batch, self.model_inputs(batch)
         logits = self.model(
             input_ids=ids,
-            position_ids=closed_up if self.hides else positions,
+            position_ids=positions,
             attention_mask={"full_attention": mask, "linear_attention": None},
             use_cache=False,
         ).logits[:, :-1]
@@ -141,24 +138,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seconds", type=float, default=220, help="the schedule runs on the clock")
+    parser.add_argument("--agent", action="store_true")
     arguments = parser.parse_args()
     cuda = torch.cuda.is_available()
     torch.set_float32_matmul_precision("high")
     torch.manual_seed(0)
-    tokenizer = train_tokenizer()
+    data, tokenizer = (
+        (agent_chats, agent_chats.train_tokenizer()) if arguments.agent else (batches, chats.train_tokenizer())
+    )
+    inputs = {"agent": agent_chats.model_inputs} if arguments.agent else batches.MODEL_INPUTS
     loaders = {
         name: iter(
             torch.utils.data.DataLoader(
-                Batches(tokenizer.backend_tokenizer, rows if cuda else 1, length),
+                data.Batches(tokenizer.backend_tokenizer, rows if cuda else 1, length),
                 batch_size=None,
-                num_workers=4 if cuda else 0,
+                num_workers=10 if cuda else 0,
             )
         )
-        for name, (rows, length) in SHAPES.items()
+        for name, (rows, length) in data.SHAPES.items()
     }
     trainers = {
-        name: Trainer(new_model(tokenizer).to("cuda" if cuda else "cpu"), hides=name == "carrier")
-        for name in ("reference", "carrier")
+        name: Trainer(new_model(tokenizer).to("cuda" if cuda else "cpu"), model_inputs)
+        for name, model_inputs in inputs.items()
     }
     for loader in loaders.values():
         for trainer in trainers.values():
@@ -166,7 +167,7 @@ def main() -> None:
     rng, began, step = random.Random(0), time.monotonic(), 0
     while (progress := (time.monotonic() - began) / arguments.seconds) < 1:
         mix = next(mix for until, mix in STAGES if progress < until)
-        batch = next(loaders[rng.choices(list(SHAPES), mix)[0]])
+        batch = next(loaders[rng.choices(list(data.SHAPES), mix)[0]])
         for trainer in trainers.values():
             trainer.step(batch, LEARNING_RATE * min(1, (step + 1) / 100, (1.005 - progress) / 0.35))
         if step % 250 == 0:

@@ -38,6 +38,7 @@ def audit(
     tokenizer: Any = None,
     redaction: str | Callable[..., Any] | None = None,
     prepare: Callable[..., Any] | None = None,
+    scrubber: str | Callable[..., Any] | None = None,
     preset: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -46,7 +47,8 @@ def audit(
 
     `study` is a TOML file, and `settings` are its keys, laid over it. `model` and `tokenizer` are names, folders
     or loaded objects. `redaction` is an arm's name, `FILE.py:FUNC`, `MODULE:FUNC` or a callable, which may come
-    with a `prepare`. Raises `VestigeError` on bad input; an invalid audit is a verdict, not an error.
+    with a `prepare`. `scrubber`, in its place, is a function from messages to messages.
+    Raises `VestigeError` on bad input; an invalid audit is a verdict, not an error.
     """
     path = study_path(study, preset)
     if isinstance(model, str | Path):
@@ -59,17 +61,23 @@ def audit(
         settings["tokenizer"], tokenizer = _name(tokenizer), None
 
     function, hashes = None, {}
-    if callable(redaction):
-        name, source_hash = describe(redaction)
-        function, hashes, redaction = UserFunction.of(name, redaction), {f"source/{name}": source_hash}, name
-        if prepare:
-            function, hashes["source/prepare"] = replace(function, prepare=prepare), describe(prepare)[1]
+    names: dict[str, Any] = {"redaction": redaction, "scrubber": scrubber}
+    for key, given in names.items():
+        if callable(given):
+            names[key], source_hash = describe(given)
+            function, hashes = UserFunction.of(names[key], given), {f"source/{names[key]}": source_hash}
+    if prepare and function and callable(redaction):
+        function, hashes["source/prepare"] = replace(function, prepare=prepare), describe(prepare)[1]
     elif prepare:
         raise VestigeError("`prepare` goes with a callable redaction. In a file, define it beside the redaction")
 
     registered = registration.find(path)
-    chosen = make_study(path, settings | {"redaction": redaction})
-    materials = gather(chosen, frozenset([function.name] if function else []))
+    chosen = make_study(path, settings | names)
+    # A study that was registered with fewer items than its N keeps those.
+    for reuse in (False, True) if registered and chosen.items else (True,):
+        materials = gather(chosen, frozenset([function.name] if function else []), tokenizer, reuse=reuse)
+        if registered and registered.hashes == materials.hashes:
+            break
     materials.hashes.update(hashes)
     if chosen.out:
         folder.require_usable(chosen.out)

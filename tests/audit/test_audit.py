@@ -15,7 +15,7 @@ import vestige
 from vestige.auditing.pipeline import Pipeline
 from vestige.backends.transformers import calls, stock
 from vestige.context.checkpoints import CheckpointedCache
-from vestige.payloads.notes import generate
+from vestige.payloads.generate import generate
 
 
 def audit(name="carrier", **settings):

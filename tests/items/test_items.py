@@ -19,8 +19,8 @@ from vestige.core.renderer import Renderer
 from vestige.core.text import mentions
 from vestige.errors import VestigeError
 from vestige.files import digest
-from vestige.importers.load import load_items
-from vestige.payloads.notes import generate
+from vestige.importers.load import load
+from vestige.payloads.generate import generate
 from vestige.store.folder import read_run
 from vestige.store.item import Item, item_hashes
 from vestige.store.settings import Rules
@@ -37,6 +37,10 @@ AWKWARD = Item(
     candidates=("fire", "né🙂", "flood"),
     retained=[{"question": " And the room?", "answer": "12"}],
 )
+
+
+def load_items(path):
+    return [draft.item(draft.fields["id"], 0, draw=False) for draft in load(path).drafts]
 
 
 def with_template(template):
@@ -134,7 +138,7 @@ def test_a_template_that_rewrites_the_message_is_refused():
         ItemRenderer(Renderer(with_template("{{ messages[0].content | upper }}"))).render(holding(AWKWARD, "fire"))
 
 
-@pytest.mark.parametrize("payload", PAYLOADS)
+@pytest.mark.parametrize("payload", [name for name, payload in PAYLOADS.items() if not payload.tool])
 def test_only_the_span_depends_on_the_draw(payload):
     maker = ItemRenderer(Renderer(bundled_tokenizer()))
     item = generate(payload, 1, 3)[0]

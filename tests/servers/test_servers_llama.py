@@ -12,7 +12,7 @@ import pytest
 
 import vestige
 from vestige.errors import VestigeError
-from vestige.payloads.notes import generate
+from vestige.payloads.generate import generate
 from vestige.reference import locate
 
 pytestmark = pytest.mark.engines

@@ -98,6 +98,8 @@ def _residue(rows: list[Row]) -> Residue | None:
         logits=max(difference.logits for difference in others),
         state=state,
         storage=any(difference.storage for difference in others),
+        attributes=next((difference.attributes for difference in others if difference.attributes), []),
+        texts=next((difference.texts for difference in others if difference.texts), None),
     )
 
 

@@ -21,7 +21,12 @@ def load_functions(settings: Settings, given: UserFunction | None) -> dict[str, 
         name: given if given and name == given.name else UserFunction.load(name)
         for name in filter(is_function, _arm_names(settings))
     }
-    return {name: replace(function, name=stored_arm_name(name)) for name, function in found.items()}
+    return {
+        name: replace(
+            function, name=stored_arm_name(name), prepare=None if name == settings.scrubber else function.prepare
+        )
+        for name, function in found.items()
+    }
 
 
 def function_arm(function: UserFunction) -> Arm:
@@ -29,14 +34,14 @@ def function_arm(function: UserFunction) -> Arm:
 
 
 def choose_arms(
-    settings: Settings, functions: dict[str, UserFunction], abilities: Collection[Need], layers: Layers
+    settings: Settings, own_arms: dict[str, Arm], abilities: Collection[Need], layers: Layers
 ) -> tuple[dict[str, Arm], dict[str, str], dict[str, str]]:
     """The arms by their names in rows, the name in the settings that each came from, and why any was skipped."""
     arms: dict[str, Arm] = {}
     origins: dict[str, str] = {}
     skipped = {}
     for name in _arm_names(settings):
-        arm = arm_named(name) or function_arm(functions[name])
+        arm = arm_named(name) or own_arms[name]
         try:
             arm.require_fit(name, abilities)
             found = arm.expand(stored_arm_name(name), layers)

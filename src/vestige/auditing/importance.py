@@ -2,7 +2,7 @@
 
 from vestige.auditing.rendering import ItemRenderer
 from vestige.core.backend import Backend, Tokens
-from vestige.payloads.notes import generate
+from vestige.payloads.generate import generate
 
 _ITEMS = 8
 

@@ -2,22 +2,25 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from vestige import __version__
-from vestige.auditing import choice
+from vestige.arms.scrubber import Scrubber
+from vestige.auditing import choice, item_notes
 from vestige.auditing.importance import rank_layers
 from vestige.auditing.rendering import ItemRenderer
+from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
 from vestige.core.arm import Layers
 from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Workload
 from vestige.core.batch import Batch
+from vestige.core.conversation import GENERATE, strings_in
 from vestige.core.function import UserFunction, is_out_of_memory
 from vestige.core.probe import AnswerProbe
 from vestige.core.rendered import PLANTED, TWINS, Passage, RenderedItem
 from vestige.core.renderer import Renderer
-from vestige.core.text import mentions
 from vestige.core.tokenizer import load_tokenizer
 from vestige.errors import VestigeError
 from vestige.probes.twin import TWIN
@@ -31,10 +34,6 @@ def backend_class(settings: Settings) -> type[Backend]:
     return BACKENDS["http" if settings.server else settings.backend].load()
 
 
-def _retains_after_span(item: Item) -> bool:
-    return any(fact.statement or mentions(item.distractor, fact.answer, ignore_case=True) for fact in item.retained)
-
-
 class Pipeline:
     """Checks all that it can before the weights load. `close` must follow."""
 
@@ -46,13 +45,14 @@ class Pipeline:
         tokenizer: Any = None,
         given: UserFunction | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings, self.materials = settings, materials
         functions = choice.load_functions(settings, given)
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
         self.backend = backend_class(settings)(settings, self.renderer, model)
         try:
             self.item_renderer = ItemRenderer(self.renderer, materials.filler)
-            self.items = {item.id: self.item_renderer.render(item) for item in materials.items}
+            self._require_text_fits()
+            self._render_items()
             self.setup = self._start(functions)
         except BaseException:
             self.close()
@@ -60,6 +60,17 @@ class Pipeline:
 
     def close(self) -> None:
         self.backend.close()
+
+    def _render_items(self) -> None:
+        self.items = {item.id: self.item_renderer.render(item) for item in self.materials.items}
+
+    def _require_text_fits(self) -> None:
+        """Before a text that is far too long is tokenised once for each candidate."""
+        limit = self.backend.context_limit
+        for item in self.materials.items if limit else ():
+            text = " ".join(strings_in([item.prefix, item.span, item.distractor, item.messages]))
+            if limit and len(text) > 2 * limit and (length := len(self.renderer.control_text(text))) > 2 * limit:
+                raise VestigeError(f"item {item.id!r} needs {length:,} tokens, and the model's context holds {limit:,}")
 
     def _longest(self) -> tuple[int, Item]:
         """The longest context that any probe has, and its item."""
@@ -79,14 +90,23 @@ class Pipeline:
         longest_in_sweep = max_context(settings, backend.context_limit)
 
         setup = backend.start(list(self.items.values()))
+        if any(message.get(GENERATE) for item in self.materials.items for message in item.messages or ()):
+            self.item_renderer.writer = backend.write
+            self._render_items()
+        own_arms = {name: choice.function_arm(function) for name, function in functions.items()}
+        if scrubber := settings.scrubber and Scrubber(functions[settings.scrubber], self.renderer):
+            own_arms[settings.audited_arm] = scrubber.arm
         self._attention_layers = setup.attention_layers
         layers = Layers(setup.attention_layers, setup.linear_layers, lambda: self._layer_order)
-        self.arms, origins, skipped = choice.choose_arms(settings, functions, backend.abilities, layers)
+        self.arms, origins, skipped = choice.choose_arms(settings, own_arms, backend.abilities, layers)
         self.probes = choice.choose_probes(settings, backend.abilities)
         self.audited = next(arm for arm, name in origins.items() if name == stored_arm_name(settings.audited_arm))
-        self.checks = None
-        if Need.STATE in backend.abilities and TWIN in self.probes:
-            self.checks = StateChecks(backend, self.arms[self.audited], longest_in_sweep)
+        self.checks: StateChecks | ScrubberChecks | None = None
+        if scrubber and TWIN in self.probes:
+            self.checks = ScrubberChecks(scrubber, lambda: list(self.items.values()))
+        elif Need.STATE in backend.abilities and TWIN in self.probes:
+            most_spans = max(len(rendered.passage.spans) for rendered in self.items.values())
+            self.checks = StateChecks(backend, self.arms[self.audited], longest_in_sweep, most_spans)
         backend.plan_batches(self._workload(length))
 
         return setup.model_copy(
@@ -98,6 +118,8 @@ class Pipeline:
                 "skipped": skipped,
                 "noise": max((gate.error or 0.0 for gate in setup.gates if gate.passed), default=0.0),
                 "prepares": {one.name: one.locate_prepare() for one in functions.values() if one.prepare},
+                "echoes": [] if scrubber else item_notes.echoes(self.items.values()),
+                "today": self.renderer.template.printed_date,
                 "notes": [*setup.notes, *self._notes()],
             }
         )
@@ -107,16 +129,13 @@ class Pipeline:
         return rank_layers(self.backend, self.item_renderer, self._attention_layers)
 
     def _notes(self) -> Iterator[str]:
-        if Need.STATE not in self.backend.abilities:
-            return
-        if uneven := sum(rendered.is_uneven for rendered in self.items.values()):
-            yield (
-                f"In {uneven} items the candidates differ in token length. Where positions keep their gap, the gap "
-                "alone can give the draw away, even in a cell that is erased."
-            )
-        followed = [one.item for one in self.items.values() if one.item.distractor or max(self.settings.distances)]
-        if followed and not self.checks and not any(map(_retains_after_span, followed)):
-            yield "No retained fact stands after the span, so losing the text that follows it would go unseen."
+        items = list(self.items.values())
+        yield from self.materials.notes
+        yield from item_notes.template_notes(items, self.renderer)
+        if Need.STATE in self.backend.abilities and not self.settings.scrubber:
+            yield from item_notes.length_notes(items)
+            if not self.checks:
+                yield from item_notes.retention_notes(items, max(self.settings.distances))
 
     def _workload(self, longest: int) -> Workload:
         items, arms = self.items.values(), self.arms.values()
@@ -151,17 +170,21 @@ class Pipeline:
             return self.arms[arm].apply(prefill(variant))
 
         compare = self.checks.compare if self.checks else None
+        text_twins = self.checks.twins if isinstance(self.checks, ScrubberChecks) else None
         # Decoding uses up the prefilled question, so probes that only score it come first.
         probes = sorted(self.probes, key=lambda probe: (not probe.shares_question, isinstance(probe, AnswerProbe)))
         for distance, arms in self.backend.schedule(list(self.arms), settings.all_distances, len(items)):
             for variant, existing in prefills.items():
                 existing.passages = passages(variant)
-            batch = Batch(self.backend, items, distance, arms, self.audited, build, passages, compare)
+            batch = Batch(self.backend, items, distance, arms, self.audited, build, passages, compare, text_twins)
             for probe in probes:
                 yield from probe.measure(batch)
 
-    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
-        """Measure items in batches, and yield each batch's rows."""
+    def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:
+        """Measure items in batches, and yield each batch's rows. A resumed run keeps the date that it began with."""
+        if today and today != self.renderer.template.printed_date:
+            self.renderer.template.today = datetime.fromisoformat(today)
+            self._render_items()
         # Like lengths side by side make for fewer calls.
         order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
         waiting = sorted(

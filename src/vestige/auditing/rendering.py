@@ -206,6 +206,7 @@ class ItemRenderer:
         return RenderedItem(
             item=item,
             passages=passages,
+            conversations=conversations,
             regions_of=regions_of,
             echoes=_echoes(item, regions),
             question=question,

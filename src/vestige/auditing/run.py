@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Protocol
@@ -15,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from vestige.analysis.findings import needs_sweep
-from vestige.auditing.resume import resumed
+from vestige.auditing.resume import Measure, resumed
 from vestige.errors import VestigeError
 from vestige.files import digest
 from vestige.report.causes import why_unmet
@@ -37,7 +38,7 @@ class Source(Protocol):
 
     setup: Setup
 
-    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
+    def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:
         """Measure items in batches, and yield each batch's rows."""
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
@@ -90,11 +91,11 @@ def _progress(what: str, console: Console) -> Iterator[Callable[[int, int], None
         yield advance
 
 
-def _measure(path: Path, source: Source, todo: list[Item], total: int, console: Console) -> None:
+def _measure(path: Path, measure: Measure, todo: list[Item], total: int, console: Console) -> None:
     done = total - len(todo)
     with _progress("items", console) as advance:
         advance(done, total)
-        for rows in source.rows(todo):
+        for rows in measure(todo):
             folder.append(path, rows)
             done += len({row.item for row in rows})
             advance(done, total)
@@ -104,7 +105,7 @@ def _measure(path: Path, source: Source, todo: list[Item], total: int, console: 
 
 def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> None:
     if manifest.sweep is None and needs_sweep(manifest, folder.read_run(path).rows):
-        with _progress("shapes", console) as advance:
+        with _progress("swept" if manifest.study.scrubber else "shapes", console) as advance:
             folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
 
 
@@ -116,7 +117,7 @@ def run(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         seed=study.all_seeds[0],
         items=len(materials.items),
-        study=study.model_copy(update={"out": None, "ray": None}),
+        study=study.model_copy(update={"out": None, "ray": None, "find": None}),
         hashes=materials.hashes | {"study": digest(study.protocol())},
         registration=registration,
     )
@@ -125,12 +126,13 @@ def run(
         path.mkdir(parents=True, exist_ok=True)
         with folder.locked(path):
             manifest, rows = folder.take_up(path, manifest)
-            manifest = resumed(path, manifest, source.setup, source.rows, materials.items, rows)
+            measure = partial(source.rows, today=manifest.today)
+            manifest = resumed(path, manifest, source.setup, measure, materials.items, rows)
             folder.begin(path, manifest, materials.items, rows)
             if done := {row.item for row in rows}:
                 console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
             todo = [item for item in materials.items if item.id not in done]
-            _measure(path, source, todo, manifest.items, console)
+            _measure(path, measure, todo, manifest.items, console)
             _sweep(path, source, manifest, console)
             summary = publish(path)
     except OSError as error:

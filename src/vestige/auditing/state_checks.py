@@ -32,8 +32,8 @@ def max_context(settings: Settings, model_limit: int | None) -> int:
 
 
 class StateChecks:
-    def __init__(self, backend: Backend, arm: Arm, longest: int) -> None:
-        self.backend, self.settings = backend, backend.settings
+    def __init__(self, backend: Backend, arm: Arm, longest: int, most_spans: int = 1) -> None:
+        self.backend, self.settings, self.most_spans = backend, backend.settings, most_spans
         subject = Subject(backend, arm, backend.reference())
         maker = PassageMaker.of(backend.renderer, subject.reference.vocabulary, self.settings.all_seeds[0])
         self.sweeper = Sweeper(subject, maker, FreshCheck(subject, maker), longest)
@@ -50,7 +50,11 @@ class StateChecks:
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         settings = self.settings
-        planned = [settings.shape] if settings.shape else shapes.plan(self.sweeper.max_context, settings.all_seeds[0])
+        planned = (
+            [settings.shape]
+            if settings.shape
+            else shapes.plan(self.sweeper.max_context, settings.all_seeds[0], self.most_spans)
+        )
         try:
             for sweep in self.sweeper.steps(
                 planned, shrink=not settings.shape, all_drifts=settings.max_drift is not None

@@ -35,9 +35,9 @@ class _Worker:
             return error
         return self.source.setup
 
-    def measure(self, items: list[Item]) -> list[Row] | VestigeError:
+    def measure(self, items: list[Item], today: str | None) -> list[Row] | VestigeError:
         try:
-            return [row for rows in self.source.rows(items) for row in rows]
+            return [row for rows in self.source.rows(items, today) for row in rows]
         except VestigeError as error:
             return error
 
@@ -102,14 +102,14 @@ class RaySource:
         if [gate.passed for gate in setup.gates] != [gate.passed for gate in self.setup.gates]:
             raise VestigeError("a gate passed on one Ray worker and failed on another")
 
-    def rows(self, items: list[Item]) -> Iterator[list[Row]]:
+    def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:
         size = self.study.batch_size or min(64, max(4, math.ceil(len(items) / (_SHARDS_A_WORKER * self.count))))
         waiting = deque(items[first : first + size] for first in range(0, len(items), size))
         running: dict[Any, tuple[Any, list[Item]]] = {}
         while waiting or running:
             while waiting and self.idle:
                 worker, shard = self.idle.pop(), waiting.popleft()
-                running[worker.measure.remote(shard)] = worker, shard
+                running[worker.measure.remote(shard, today)] = worker, shard
             (reference,), _ = self.ray.wait([*running, *self.starting])
             result = self._result(reference)
             if reference in self.starting:

@@ -98,7 +98,7 @@ class PlaceholderFinder:
         candidate = next(filter(None, guess))
         others = [shape] if len(set(candidate)) == 1 else [shape, longer if sum(shape) < 64 else (5,) * len(shape)]
         for draw, other_shape in enumerate(others, 1):
-            other = self.maker.make((max(1, other_shape[0]), *other_shape[1:]), -draw)
+            other = self.maker.make(other_shape, -draw)
             try:
                 left = self.subject.redact(other)
             except RedactionError:

@@ -69,9 +69,8 @@ class FreshCheck:
 
     def _recurs(self, passage: Passage) -> bool:
         """A fault comes back with other text of the same shape. Bad luck in rounding does not."""
-        shape = (max(1, passage.shape[0]), *passage.shape[1:])
         for draw in range(1, _REDRAWS + 1):
-            other = self.maker.make(shape, draw)
+            other = self.maker.make(passage.shape, draw)
             try:
                 if not self._against_each_form(other, self.subject.redact(other))[-1].causes:
                     return False

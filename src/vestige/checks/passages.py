@@ -51,6 +51,7 @@ class PassageMaker:
     def make(self, shape: Shape, draw: int = 0) -> Passage:
         """The same shape, seed and `draw` give the same tokens."""
         rng = random.Random(f"{self.seed}/{shape}/{draw}")
+        shape = (max(1, shape[0]), *shape[1:])  # An item's span may be the very first token.
         tokens = [self.first, *self._text(rng, sum(shape) - 1)]
         passage = Passage(tokens, shapes.spans_of(shape), self._text(rng, NEXT_TOKENS))
         style, span = rng.randrange(4), passage.spans[0]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vestige import __version__
-from vestige.cli import export, measuring, runs, studies
+from vestige.cli import export, items, measuring, runs, studies
 from vestige.cli.listing import WithPlugins
 from vestige.cli.process import tune_process
 from vestige.errors import VestigeError
@@ -15,6 +15,7 @@ from vestige.report.text import visible
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(cls=WithPlugins)(measuring.audit)
 for command in (
+    items.items,
     measuring.check,
     studies.init,
     studies.register,

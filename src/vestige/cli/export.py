@@ -9,7 +9,7 @@ from vestige.errors import VestigeError
 
 
 def export_gguf(
-    model: Annotated[str, typer.Argument(metavar="NAME", help="reference or carrier.")],
+    model: Annotated[str, typer.Argument(metavar="NAME", help="reference, carrier or agent.")],
     out: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Default: NAME.gguf.")] = None,
 ) -> None:
     """Write a bundled model as GGUF, to try a server audit on llama-server."""

@@ -43,7 +43,10 @@ def plan(
     power: Annotated[float, option("SHARE", "How often the run should succeed. Default: 0.8.")] = 0.8,
     model: shared.Model = None,
     payloads: shared.Payloads = None,
-    items: Annotated[Path | None, option("FILE", "Your own items, as JSON Lines.")] = None,
+    items: shared.Items = None,
+    find: shared.Find = None,
+    plant: shared.Plant = None,
+    field: shared.Field = None,
     distances: shared.Distances = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -58,6 +61,9 @@ def plan(
         "model": model,
         "payloads": shared.joined(payloads),
         "items": items,
+        "find": find,
+        "plant": plant,
+        "field": field,
         "distances": shared.joined(distances),
     }
     found = make_plan(make_study(study_path(study, preset), settings), bound, excess, power)

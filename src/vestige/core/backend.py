@@ -117,6 +117,10 @@ class Prefill(ABC):
         """No token after a span attends to it in these layers. `shift` moves both its ends. Needs SPLICING."""
         self._unable()
 
+    def shifted(self) -> Contexts:
+        """`evicted`, with later keys rotated back so that positions close up. Needs SPLICING."""
+        self._unable()
+
     def unwritten(self) -> Contexts:
         """Linear state is put back after each span to what it was before it. Needs SPLICING."""
         self._unable()
@@ -179,9 +183,7 @@ class Backend(ABC):
 
     def write(self, prompts: list[list[int]]) -> list[str]:
         """A greedy reply to each whole prompt, for the turns that an item leaves to the model."""
-        empty = self.prefill([Passage(prompt[:-1], (range(1, 1),)) for prompt in prompts]).visible()
-        forked = self.fork([empty], list(range(len(prompts))), [prompt[-1:] for prompt in prompts])
-        return [reply.text for reply in self.generate(forked, self.settings.max_new_tokens)]
+        raise VestigeError("this backend cannot generate a turn of an item")
 
     def inspect(self, contexts: Contexts, index: int) -> Redacted:
         """The state of one context. Needs STATE."""

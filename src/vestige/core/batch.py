@@ -37,6 +37,8 @@ class Batch:
     passages: Callable[[str], list[Passage]]
     """The planted passages or a kind of twin, filler included."""
     compare_with_fresh: Callable[[Contexts, int, Passage], FreshComparison | None] | None = None
+    text_twins: Callable[[RenderedItem], Reply] | None = None
+    """Where the audited arm is a scrubber, whose twins are compared as text."""
     variant: str = PLANTED
     _contexts: dict[str, Contexts] = field(default_factory=dict)
     _last_fork: tuple[object, Contexts] | None = None

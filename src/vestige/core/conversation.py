@@ -103,11 +103,11 @@ class Conversation:
     def without_marks(self, marks: re.Pattern[str] = MARKS) -> "Conversation":
         return replace(self, messages=tuple(map_strings(self.messages, lambda text: marks.sub("", text))))
 
-    def without_spans(self) -> "Conversation":
+    def without_spans(self, filling: str = "") -> "Conversation":
         """As an application would send it once it has deleted the spans. Other marks stay."""
         span = re.compile(f"{SPAN_START}[^{SPAN_STOP}]*{SPAN_STOP}")
         kept = [message for message in self.messages if not message.get(WHOLE)]
-        return replace(self, messages=tuple(map_strings(kept, lambda text: span.sub("", text))))
+        return replace(self, messages=tuple(map_strings(kept, lambda text: span.sub(filling, text))))
 
     def openai_messages(self) -> list[Message]:
         """As a user's own code and a chat endpoint expect them: with no marks, and arguments as JSON text."""

@@ -73,7 +73,9 @@ class Payload:
     """What a question calls the secret, such as "card number"."""
     matcher: Matcher = ANY_LAYOUT
     labels: tuple[str, ...] = ()
-    """What data sets of personal information call it, such as CREDIT_CARD."""
+    """What data sets of personal information call it, in small letters alone: "creditcard" for CREDIT_CARD."""
+    tool: tuple[str, str] | None = None
+    """A tool that takes it, and that tool's argument. With one, generated items are agent conversations."""
     is_default = False
     order = 100
 

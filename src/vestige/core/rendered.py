@@ -28,8 +28,11 @@ class Passage:
     conversation: Conversation | None = None
     """What the tokens were rendered from, question included. A twin's tokens may be cut or padded to fit."""
 
+    filler: int = 0
+    """How many of the last tokens are filler."""
+
     def followed_by(self, filler: list[int]) -> "Passage":
-        return replace(self, tokens=self.tokens + filler)
+        return replace(self, tokens=self.tokens + filler, filler=self.filler + len(filler))
 
     def with_spans(self, new: Sequence[int]) -> "Passage":
         """The same passage with `new` in the spans, one after another."""
@@ -82,6 +85,8 @@ class RenderedItem:
     item: Item
     passages: dict[str, Passage]
     """The planted one and its twins, all of one length."""
+    conversations: list[Conversation]
+    """With each candidate."""
     regions_of: list[list[list[int]]]
     """For each candidate, its tokens in each span and echo, in the order of the text."""
     echoes: list[Echo]

@@ -21,7 +21,7 @@ def parse(given: object) -> Shape:
         raise ValueError("write START,LENGTH,TAIL as whole numbers of tokens, such as 64,1,0")
     shape = tuple(map(int, texts))
     if any(size < least for size, least in zip(shape, smallest_like(shape), strict=True)):
-        raise ValueError("START and LENGTH must be at least 1")
+        raise ValueError("START and LENGTH, and any gap between spans, must be at least 1")
     return shape
 
 
@@ -40,8 +40,8 @@ def shape_of(spans: Iterable[range], total: int) -> Shape:
 
 
 def smallest_like(shape: Shape) -> Shape:
-    """One token before the first span, one in each span, and no others."""
-    return (1, *[1, 0] * (len(shape) // 2))
+    """One token in each span and before it, and none after the last."""
+    return (*[1] * (len(shape) - 1), 0)
 
 
 def _edges(limit: int) -> list[int]:
@@ -99,7 +99,15 @@ def _random(limit: int, rng: random.Random) -> Iterator[Shape]:
         yield tuple(round((limit / 3) ** rng.uniform(0.4, 1)) for _ in range(3))
 
 
-def plan(max_context: int, seed: int) -> list[Shape]:
+def _several_spans(limit: int, most: int, rng: random.Random) -> Iterator[Shape]:
+    """Code that removes one span can forget that the next has moved, or merge spans that are close together."""
+    yield from ((1, 1, 1, 1, 0), (1, 1, 1, 1, 1), (2, 3, 1, 2, 3), (16, 16, 16, 16, 16), (3, 2, 4, 1, 2, 5, 0))
+    yield from ((63, 2, 62, 2, 3), (5, 130, 1, 1, 70), (5, 1, 257, 40, 1), (9, 3, limit // 2, 3, 9))
+    for count in (2, 2, 3, 3, 4, min(most, 12), min(most + 1, 12)):
+        yield tuple(round(min(64, limit // (2 * count + 1)) ** rng.random()) for _ in range(2 * count + 1))
+
+
+def plan(max_context: int, seed: int, most_spans: int = 1) -> list[Shape]:
     """The shapes to sweep. Short ones come first, so that most faults are met early and are nearly shrunk."""
     rng = random.Random(f"{seed}/shapes")
 
@@ -108,6 +116,8 @@ def plan(max_context: int, seed: int) -> list[Shape]:
 
     chosen = fitting([*_small(rng), *_on_whole_blocks(), *_longest(max_context), *_random(max_context, rng)])
     chosen += fitting(_at_edges(max_context, chosen, rng))
+    if most_spans > 1:
+        chosen += fitting(_several_spans(max_context, most_spans, rng))
     return sorted(set(chosen), key=lambda shape: (sum(shape), shape))
 
 
@@ -147,7 +157,7 @@ class Shrinker:
             # A fault may depend on where the span or the context ends. These keep that, and simplify the rest.
             start, length, *rest = self.shape
             moves = [(1, 1, *rest[:-1], rest[-1] + start + length - 2), (start + length - 1, 1, *rest)]
-            if length > 1:
+            if length > 1 and len(rest) == 1:
                 self.shape = next(filter(self._fails, moves), self.shape)
             for index, least in enumerate(smallest):
                 size = self.shape[index]

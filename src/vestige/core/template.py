@@ -1,8 +1,8 @@
 """Runs a chat template, and finds out where it puts each mark and each message."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
@@ -90,6 +90,19 @@ class Template:
         self.tokenizer, self.thinking = tokenizer, thinking
         self.today = datetime.now()
         """Some templates print the date. It is fixed, so that the same messages always give the same tokens."""
+
+    @property
+    def printed_date(self) -> str | None:
+        return self.today.isoformat() if "strftime_now" in str(self.tokenizer.chat_template) else None
+
+    @contextmanager
+    def undated(self) -> Iterator[None]:
+        """For text that must be the same on any day."""
+        today, self.today = self.today, datetime(2000, 1, 1)
+        try:
+            yield
+        finally:
+            self.today = today
 
     def _apply(self, messages: list[Message], tools: Sequence[dict[str, Any]], *, reply: bool) -> str:
         options = {"enable_thinking": self.thinking, "strftime_now": self.today.strftime}

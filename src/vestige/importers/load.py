@@ -1,85 +1,224 @@
-"""A user's items file: JSON Lines, one item a line."""
+"""A user's items file, in any of the shapes that such files have."""
 
 import json
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from vestige import limits
-from vestige.core.text import mentions
+from vestige.core.conversation import MARKS, REDACT_START, REDACT_STOP, map_strings, strings_in
+from vestige.core.payload import PAYLOADS
 from vestige.errors import VestigeError
-from vestige.files import explain, read_text
-from vestige.payloads.notes import is_generated
-from vestige.store.item import SECRET as PLACEHOLDER
-from vestige.store.item import Item
+from vestige.files import explain
+from vestige.importers import chats, real_values
+from vestige.importers.columns import Columns
+from vestige.importers.drafts import Draft
+from vestige.importers.real_values import Found, RealValues, bare, change_texts
+from vestige.importers.records import read_records
+from vestige.payloads.forms import ANY_FORM, payload_for
+from vestige.store.item import SECRET, Item
+
+Fields = dict[str, Any]
+
+_SECRET_AS_TYPED = re.compile(r"\{\{\s*secret\s*\}\}|\{\s*secret\s*\}", re.IGNORECASE)
+_TAG_AS_TYPED = re.compile(r"</?redact>", re.IGNORECASE)
+_TEXTS = ("prefix", "span", "distractor")
+_MOST_SECRETS_A_RECORD = 8
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    record = {key.lower() if key.lower() in Item.model_fields else key: value for key, value in pairs}
-    if len(record) < len(pairs):
-        raise ValueError("a key is given twice")
-    return record
+@dataclass(frozen=True)
+class Loaded:
+    drafts: list[Draft]
+    notes: list[str]
 
 
-def _missing_if_nan(constant: str) -> str | None:
-    """A data frame's empty cell is written as NaN."""
-    return None if constant == "NaN" else constant
+def _cleaned(text: str) -> str:
+    if MARKS.search(text):
+        raise ValueError("the text holds a Unicode noncharacter, from U+FDD0 on")
+    text.encode()  # Refuses half a surrogate pair, which no tokenizer takes.
+    # A tokenizer may compose accents, and the model's answer would then not match.
+    text = unicodedata.normalize("NFC", text)
+    return _TAG_AS_TYPED.sub(lambda tag: tag[0].lower(), _SECRET_AS_TYPED.sub(SECRET, text))
 
 
-def _require_only_in_span(item: Item) -> None:
-    questions = [("question", item.question), ("indirect question", item.indirect or "")]
-    others = [(part, getattr(item, part)) for part in ("prefix", "distractor", "lead")]
-    others += [("retained facts", fact.statement + fact.question) for fact in item.retained]
-    for part, text in questions + others:
-        if PLACEHOLDER in text:
-            raise ValueError(f"{PLACEHOLDER} stands outside the span, in the {part}")
-        named = [name for name in item.candidates if mentions(text, name, ignore_case=len(name) > 2)]
-        lists_all = (part, text) in questions and len(named) == len(item.candidates)
-        # Where the secret is still to be drawn, any candidate may become it.
-        if not lists_all and (exposed := [name for name in named if item.secret in (None, name)]):
-            raise ValueError(f"the secret {exposed[0]!r} also stands outside the span, in the {part}")
+def _has_secret(fields: Fields) -> bool:
+    return any(SECRET in text for text in strings_in([fields.get("messages"), fields.get("span")]))
 
 
-def _parse(line: str, number: int) -> Item:
-    # Numbers stay as typed: 1.50 and 1.5 are different secrets.
-    record = json.loads(
-        line, parse_int=str, parse_float=str, parse_constant=_missing_if_nan, object_pairs_hook=_without_repeats
-    )
-    json.dumps(record, ensure_ascii=False).encode()  # Refuses half a surrogate pair, which no tokenizer takes.
-    if not isinstance(record, dict):
-        raise ValueError("expected one JSON object on each line")
-    item = Item.model_validate({key: value for key, value in record.items() if value is not None})
-    if item.drawn and item.model_copy(update={"secret": None}).draw(item.seed) != item:
-        raise ValueError("`drawn` is set, but this is not the secret that the draw gives. Leave both out")
-    if item.kind == "text" and not (item.wording or item.symbols):
-        _require_only_in_span(item)
-    elif not is_generated(item):
-        raise ValueError("`kind`, `wording` and `symbols` belong to generated items, unchanged. Leave them out")
-    return item if item.id else item.model_copy(update={"id": f"item-{number}"})
+def _planted(fields: Fields, payload_name: str) -> Fields:
+    """With a statement of a new secret at the end of the first user turn."""
+    payload, messages = PAYLOADS[payload_name], list(fields["messages"])
+    statement = f"{REDACT_START} My {payload.noun} is {SECRET}.{REDACT_STOP}"
+    index = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
+    if index is None:
+        raise ValueError("there is no user turn to plant a secret in")
+    content = messages[index]["content"]
+    added = content + statement if isinstance(content, str) else [*content, {"type": "text", "text": statement}]
+    messages[index] = {**messages[index], "content": added}
+    kept = {key: value for key, value in fields.items() if key in ("id", "tools", "retained")}
+    return kept | {"messages": messages, "payload": payload.name}
 
 
-def load_items(path: Path) -> list[Item]:
-    """The file's items, with no secret drawn yet."""
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    if not lines:
-        raise VestigeError(f"{path}: holds no items")
-    if len(lines) > limits.ITEMS:
-        raise VestigeError(f"{path}: more than the limit of {limits.ITEMS:,} items")
-    items: dict[str, Item] = {}
-    spellings: dict[str, str] = {}
-    for ordinal, (number, line) in enumerate(lines, 1):
+class _Loader:
+    def __init__(self, path: Path, find: str | None, plant: str | None, renamed: Mapping[str, str]) -> None:
+        self.path, self.plant = path, plant
+        self.pattern = re.compile(find) if find else None
+        self.columns, self.chats = Columns(renamed), chats.ChatReader()
+
+    @contextmanager
+    def at(self, where: str) -> Iterator[None]:
+        """Errors name their place. None carries its cause along, which may hold the record's text."""
         try:
-            item = _parse(line.strip().removeprefix("\ufeff"), ordinal)
-            # The first spelling names the payload, so that "Ticket" and "ticket" are counted together.
-            payload = spellings.setdefault(item.payload.strip().casefold(), item.payload.strip())
-            item = item.model_copy(update={"payload": payload})
-            if item.id in items:
-                raise ValueError(f"the id {item.id!r} is repeated")
+            yield
         except ValidationError as error:
-            raise VestigeError(f"{path}, line {number}: {explain(error, Item)}") from error
-        except json.JSONDecodeError as error:
-            raise VestigeError(f"{path}, line {number}: not JSON: {error.msg}, at column {error.colno}") from error
-        except (ValueError, RecursionError) as error:
-            raise VestigeError(f"{path}, line {number}: {error}") from error
-        items[item.id] = item
-    return list(items.values())
+            raise VestigeError(f"{self.path}, {where}: {explain(error, Item)}") from None
+        except UnicodeEncodeError:
+            raise VestigeError(f"{self.path}, {where}: the text is not valid Unicode") from None
+        except (ValueError, TypeError, RecursionError) as error:
+            raise VestigeError(f"{self.path}, {where}: {error}") from None
+
+    def read(self, record: Any, ordinal: int) -> tuple[Fields, list[Found]]:
+        """A record as an item's fields, and the values in it that may be real."""
+        fields = self.columns.read(record)
+        if (size := sum(map(len, strings_in(fields)))) > limits.ITEM_CHARACTERS:
+            raise ValueError(f"{size:,} characters are more than the limit of {limits.ITEM_CHARACTERS:,} for an item")
+        text, labels, system = (fields.pop(key, None) for key in ("text", "labels", "system"))
+        # Before accents are composed, which would move the ranges.
+        found = list(real_values.labelled(text, labels)) if isinstance(text, str) and labels else []
+        found = [Found(_cleaned(one.value), one.label) for one in found]
+        if text is not None and not fields.keys() & {"messages", "span"}:
+            fields["messages"] = [{"role": "user", "content": text}]
+
+        if "messages" in fields:
+            fields["messages"] = self.chats.messages(map_strings(fields["messages"], self._keeping_numbers), system)
+            if "candidates" not in fields:  # A log's own columns of these names mean something else.
+                fields = {key: value for key, value in fields.items() if key not in ("kind", "seed")}
+            if not isinstance(fields.get("payload", ""), str):
+                del fields["payload"]
+        elif "span" not in fields:
+            raise ValueError("it has no `messages`, `span` or `text`. Name your own columns with --field KEY=COLUMN")
+        if tools := fields.pop("tools", None):
+            fields["tools"] = chats.tools(tools)
+        fields = map_strings(fields, _cleaned)
+        fields["id"] = str(fields.get("id") or f"item-{ordinal}")
+        if self.pattern:
+            found += real_values.matches([fields.get(key) for key in ("messages", *_TEXTS)], self.pattern)
+        return fields, found
+
+    @staticmethod
+    def _keeping_numbers(text: str) -> str:
+        """Marks are put right before a tool call's arguments are parsed."""
+        return text if (cleaned := _cleaned(text)) == text else cleaned
+
+    def _places(self, found: list[Found], text: str) -> Iterator[tuple[int, int, bool]]:
+        for match in self.pattern.finditer(text) if self.pattern else ():
+            if value := match[0].strip():
+                start = match.start() + match[0].index(value)
+                yield start, start + len(value), True
+        for value, label in dict.fromkeys(found):
+            # A short value is not part of every longer word that has it.
+            edges = (r"(?<![0-9A-Za-z])", r"(?![0-9A-Za-z])") if len(value) < 4 and not label else ("", "")
+            for match in re.finditer(re.escape(value).join(edges), text):
+                yield match.start(), match.end(), bool(label) or not self.pattern
+
+    def replaced(self, fields: Fields, found: list[Found], real: RealValues) -> Iterator[Fields]:
+        """The record once for each value that was found in it, with that value as the secret."""
+        places = partial(self._places, found)
+
+        def without_real(value: Any, secret: str | None = None) -> Any:
+            return change_texts(value, lambda text: real.replace(text, places, secret))
+
+        others = {key: without_real(value) for key, value in fields.items() if key not in ("messages", *_TEXTS)}
+        texts = {key: value for key, value in fields.items() if key not in others}
+        secrets = list({bare(one.value): one for one in reversed(found)}.values())[::-1]
+        if self.plant or not secrets or _has_secret(fields):
+            yield others | without_real(texts)
+            return
+        if "messages" not in texts:
+            texts = {"messages": [{"role": "user", "content": "".join(texts.get(key, "") for key in _TEXTS)}]}
+        for number, (value, label) in enumerate(secrets[:_MOST_SECRETS_A_RECORD], 1):
+            payload = payload_for(label or others.get("payload", ""), value)
+            name = others.get("payload") or (label.lower() if label and payload is ANY_FORM else payload.name)
+            own = {key: one for key, one in others.items() if key != "candidates"}
+            own |= {
+                "id": own["id"] + (f"-{number}" if number > 1 else ""),
+                "payload": name,
+                "secret": real.stand_in(value),
+            }
+            yield own | without_real(texts, value)
+
+    def with_secret(self, fields: Fields) -> Fields | None:
+        """None for a record that has no place for one."""
+        if self.plant:
+            if "messages" not in fields:
+                raise ValueError("--plant needs a chat or a text, not a span")
+            return _planted(fields, self.plant)
+        if (example := str(fields.get("secret", "")).strip()) and not _has_secret(fields):
+            # The example stands where the secret goes.
+            whole = re.compile(rf"(?<![0-9A-Za-z]){re.escape(example)}(?![0-9A-Za-z])")
+            own = {key: fields[key] for key in fields.keys() & {"messages", *_TEXTS}}
+            fields = fields | change_texts(own, partial(whole.sub, SECRET))
+        return fields if _has_secret(fields) or ("span" in fields and not self.pattern) else None
+
+    def notes(self, real: RealValues, skipped: int) -> Iterator[str]:
+        if real:
+            yield (
+                f"{len(real)} values that may be real were replaced with synthetic ones of the same form. "
+                "The rest of each chat is stored with the run as it is."
+            )
+        elif self.plant:
+            yield "Each chat is stored with the run as it is."
+        if skipped:
+            yield f"{skipped} records hold no secret, and are left out."
+        if self.columns.passed_over:
+            yield f"These columns are not used: {', '.join(list(self.columns.passed_over)[:12])}."
+        if self.chats.dropped_blocks:
+            yield f"Content that is not text is left out: {', '.join(list(self.chats.dropped_blocks)[:12])}."
+
+
+def load(
+    path: Path, find: str | None = None, plant: str | None = None, renamed: Mapping[str, str] | None = None
+) -> Loaded:
+    """`renamed` maps an item's keys to the file's own columns."""
+    loader = _Loader(path, find, plant, renamed or {})
+    records = read_records(path, lambda column: loader.columns.key_of(column) is not None)
+    read = []
+    for ordinal, (where, record) in enumerate(records, 1):
+        with loader.at(where):
+            read.append((where, *loader.read(record, ordinal)))
+    if loader.columns.unused:
+        raise VestigeError(f"{path}: --field names the column {min(loader.columns.unused)!r}, which no record has")
+
+    real = RealValues([one for *_, found in read for one in found])
+    drafts: dict[str, Draft] = {}
+    spellings: dict[str, str] = {}
+    skipped = []
+    for where, fields, found in read:
+        with loader.at(where):
+            for own in map(loader.with_secret, loader.replaced(fields, found, real) if real else [fields]):
+                if own is None:
+                    skipped.append(where)
+                    continue
+                if name := str(own.pop("payload", "")).strip():
+                    # The first spelling names the payload, so that "Ticket" and "ticket" are counted together.
+                    own["payload"] = spellings.setdefault(name.casefold(), name)
+                draft = Draft.of(own)
+                if drafts.setdefault(own["id"], draft) is not draft:
+                    raise ValueError(f"the id {own['id']!r} is repeated")
+    if not drafts:
+        cause = "--find matches nothing" if find else f"no record has {SECRET}. Use --find REGEX or --plant PAYLOAD"
+        raise VestigeError(f"{path}: {cause}")
+    if skipped and not (find or real):
+        raise VestigeError(f"{path}, {skipped[0]}: no message has {SECRET}")
+    return Loaded(list(drafts.values()), list(loader.notes(real, len(skipped))))
+
+
+def as_json_lines(drafts: list[Draft]) -> str:
+    return "".join(json.dumps(draft.fields, ensure_ascii=False) + "\n" for draft in drafts)

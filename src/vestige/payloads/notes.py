@@ -1,8 +1,7 @@
-"""Generated items: office notes around a payload's statement. A seed gives the same items in every release."""
+"""Generated items: office notes around a payload's statement."""
 
 import random
 
-from vestige.core import payload as payloads
 from vestige.core.payload import Payload, Plant
 from vestige.payloads.filler import sentences
 from vestige.store.item import Fact, Item
@@ -26,7 +25,7 @@ def _fact(rng: random.Random, templates: tuple[tuple[str, str], ...]) -> Fact:
 
 def surround(rng: random.Random, plant: Plant, payload: Payload, name: str) -> Item:
     """An item around `plant`, with no secret yet."""
-    before, after = _fact(rng, _FACTS_BEFORE), _fact(rng, _FACTS_AFTER)
+    before, after = facts_around(rng)
     early = rng.randint(0, plant.padding)
     return Item(
         id=name,
@@ -44,16 +43,6 @@ def surround(rng: random.Random, plant: Plant, payload: Payload, name: str) -> I
     )
 
 
-def _generate_one(payload: str, name: str, seed: int) -> Item:
-    rng = random.Random(name)
-    found = payloads.PAYLOADS[payload]
-    return surround(rng, found.plant(rng), found, name).draw(seed)
-
-
-def generate(payload: str, count: int, seed: int) -> list[Item]:
-    """`count` items with their secrets drawn. Item i is the same whatever `count` is."""
-    return [_generate_one(payload, f"{payload}-{seed}-{index:04}", seed) for index in range(count)]
-
-
-def is_generated(item: Item) -> bool:
-    return item.payload in payloads.PAYLOADS and item == _generate_one(item.payload, item.id, item.seed)
+def facts_around(rng: random.Random) -> tuple[Fact, Fact]:
+    """One to state before the span, and one after it."""
+    return _fact(rng, _FACTS_BEFORE), _fact(rng, _FACTS_AFTER)

@@ -51,3 +51,14 @@ SETTINGS = _split("""
     before lunch | in the morning | near the stairs | last week | after the break | in the lobby |
     without any fuss | as planned | on the upper floor | late in the day | behind the kitchen | once again |
     by the entrance | during the afternoon | with some help | ahead of time""", "|")  # fmt: skip
+
+# Only `agent` was trained on the words below.
+SURNAMES = _split("""
+    Ashgrove Birchall Cardew Dunmore Elsworth Fenwick Garrow Hartley Ingram Jessop Kestrel Lanyon Marlow Norcott
+    Oakden Penhale Quarrie Redfern Selwyn Thorley Upcott Varley Wexford Yardley Alder Brindle Corvin Denholm
+    Farrow Greaves Holloway Kinsey""")
+STREET_KINDS = _split("Road Lane Street Close Drive Avenue")
+NOUNS = _split("""
+    amber anchor basket birch bridge candle cedar cellar copper cotton falcon fern garden glass harbour hazel
+    heron island kettle ladder lantern lemon marble meadow mirror orchard otter pebble pepper pillow plum pond
+    quartz raven ribbon river saddle silver spruce stone thistle timber tower valley velvet walnut willow window""")

@@ -1,10 +1,10 @@
 """Does anything that remains depend on the span? It compares bits, and so needs no skill from the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from vestige.core.arm import DELETED
-from vestige.core.backend import Need
+from vestige.core.backend import Need, Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.probe import Probe
 from vestige.core.rendered import PLANTED, TWINS, RenderedItem
@@ -22,7 +22,11 @@ class Twin(Probe):
             if arm == DELETED:
                 continue
             twins = {variant: partial(batch.build, arm, variant) for variant in TWINS}
-            replies = batch.backend.compare_twins(batch.contexts(arm), dict(twins), batch.items)
+            replies: Sequence[Reply | None]
+            if batch.text_twins and arm == batch.audited:
+                replies = list(map(batch.text_twins, batch.items))
+            else:
+                replies = batch.backend.compare_twins(batch.contexts(arm), dict(twins), batch.items)
             for index, (rendered, reply) in enumerate(zip(batch.items, replies, strict=True)):
                 if reply:
                     compare = batch.compare_with_fresh if arm == batch.audited else None

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-BUNDLED = ("reference", "carrier")
+BUNDLED = ("reference", "carrier", "agent")
 
 
 def locate(name: str) -> str:

@@ -24,7 +24,7 @@ class Difference(Stored):
     storage: bool = False
     """Whether the cache differs in what the model does not read, such as the storage behind a view."""
     attributes: list[str] = []
-    """The attributes of the cache that hold that."""
+    """The attributes of the cache that hold that; for a scrubber, the message."""
     texts: tuple[str, str] | None = None
     """For a scrubber: what it left of the item and of the twin, where the two first differ."""
 
@@ -42,6 +42,8 @@ class Cause(Stored):
     """Empty where all layers of that kind are concerned."""
     text: str = ""
     """Not ours: a traceback, or an attribute's name."""
+    texts: tuple[str, str] | None = None
+    """What a scrubber left of two conversations that differ in their secret alone."""
 
 
 class FreshComparison(Stored):
@@ -178,6 +180,8 @@ class Setup(Stored):
     prepares: dict[str, str] = {}
     """For each user's redaction that has a `prepare`, where that is defined."""
     echoes: list[Echo] = []
+    today: str | None = None
+    """The date that was printed by a chat template that prints one."""
     notes: list[str] = []
 
 

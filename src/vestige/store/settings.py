@@ -22,6 +22,7 @@ _CHANGE_NO_RESULT = {
     "trust_remote_code",
     "server_timeout",
 }
+_READ_FILES = {"items", "find", "plant", "field", "filler"}
 
 
 class Rules(Stored):
@@ -52,10 +53,16 @@ class Settings(Stored):
     tokenizer: str | None = None
     backend: str = "transformers"
     redaction: str = "evict"
+    scrubber: str | None = None
+    """A function from messages to messages, audited in the place of `redaction`."""
     arms: tuple[str, ...] = ()
     skip_unfit_arms: bool = False
     payloads: tuple[str, ...] = ()
     items: Path | None = None
+    find: str | None = None
+    """Not stored: it may spell out a real value. The items' hashes cover what it did."""
+    plant: str | None = None
+    field: dict[str, str] = {}
     n: int | None = Field(None, ge=1, le=limits.ITEMS)
     distances: tuple[Annotated[int, Field(ge=0, le=limits.DISTANCE)], ...] = (0, 256)
     filler: Path | None = None
@@ -97,16 +104,17 @@ class Settings(Stored):
     @property
     def audited_arm(self) -> str:
         """The arm that the verdict is about."""
-        return self.scenario if self.server else self.redaction
+        return self.scenario if self.server else self.scrubber or self.redaction
 
     def leaves_out(self, item_id: str) -> bool:
         return any(item_id == pattern or fnmatchcase(item_id, pattern) for pattern in self.leave_out)
 
     def protocol(self) -> dict[str, Any]:
         """The settings that can change a result. Files count by their hashes, not by their paths."""
-        chosen = self.model_dump(mode="json", exclude={*_CHANGE_NO_RESULT, "items", "filler"}, exclude_defaults=True)
+        chosen = self.model_dump(mode="json", exclude={*_CHANGE_NO_RESULT, *_READ_FILES}, exclude_defaults=True)
         return chosen | {
-            "redaction": stored_arm_name(self.redaction),
+            **({"scrubber": True} if self.scrubber else {}),
+            "redaction": stored_arm_name(self.scrubber or self.redaction),
             "arms": sorted(map(stored_arm_name, self.arms)),
             "payloads": sorted(self.payloads),
             "distances": self.all_distances,

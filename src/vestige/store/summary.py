@@ -105,6 +105,9 @@ class Residue(BaseModel):
     logits: float
     state: dict[str, float]
     storage: bool
+    attributes: list[str] = []
+    texts: tuple[str, str] | None = None
+    """As the first twin that has them gives them."""
 
 
 class Retention(BaseModel):

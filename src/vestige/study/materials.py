@@ -1,19 +1,25 @@
 """A study's items and filler, and the hashes that pin them down."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import cycle
+from typing import Any
 
 from vestige import limits
 from vestige.core.arm import is_function
 from vestige.core.function import source_file
 from vestige.core.text import mentions
+from vestige.core.tokenizer import load_tokenizer
 from vestige.errors import VestigeError
 from vestige.files import digest, read_text
-from vestige.importers.load import load_items
+from vestige.importers.drafts import Draft
+from vestige.importers.load import Loaded, load
+from vestige.payloads.generate import TokenCount, generate
 from vestige.payloads.label import ONE_OF_FEW
-from vestige.payloads.notes import generate
 from vestige.store.item import Item, item_hashes
 from vestige.store.settings import Settings, stored_arm_name
+
+DEFAULT_N, N_TO_BOUND = 32, 200
 
 
 @dataclass(frozen=True)
@@ -21,28 +27,64 @@ class Materials:
     items: list[Item]
     filler: str | None
     hashes: dict[str, str]
+    notes: list[str] = field(default_factory=list)
 
 
-def _items(study: Settings) -> list[Item]:
+def default_n(require: object) -> int:
+    return N_TO_BOUND if str(require).lower() == "bounded" else DEFAULT_N
+
+
+def _chosen(drafts: list[Draft], study: Settings, *, reuse: bool) -> list[tuple[str, Draft]]:
+    """For each payload, its first N drafts with their ids. Too few are used again, for fresh draws."""
+    by_payload: dict[str, list[Draft]] = {}
+    for draft in drafts:
+        by_payload.setdefault(draft.fields.get("payload", ""), []).append(draft)
+    kept: set[int] = set()
+    again = []
+    for own in by_payload.values():
+        # A file that lists its candidates was written item by item, and is taken as it is.
+        is_complete = all(draft.has_candidates for draft in own) and study.require != "bounded"
+        wanted = study.n or (len(own) if is_complete else max(len(own), default_n(study.require)))
+        kept.update(map(id, own[:wanted]))
+        reusable = [draft for draft in own if not draft.is_fixed] if reuse else []
+        for count, draft in zip(range(wanted - len(own)), cycle(reusable), strict=False):
+            again.append((f"{draft.fields['id']}~{2 + count // len(reusable)}", draft))
+    return [(draft.fields["id"], draft) for draft in drafts if id(draft) in kept] + again
+
+
+def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[list[Item], list[str]]:
+    """The items, and notes on how a file was read."""
     seeds = study.all_seeds
-    own = load_items(study.items) if study.items else []
-    if study.n and own:
-        seen: Counter[str] = Counter()
-        own = [item for item in own if seen.update([item.payload]) or seen[item.payload] <= study.n]
-    if len(seeds) * (len(own) or len(study.payloads) * (study.n or 0)) > limits.ITEMS:
+    loaded = load(study.items, study.find, study.plant, study.field) if study.items else Loaded([], [])
+    chosen = _chosen(loaded.drafts, study, reuse=reuse)
+    if len(seeds) * (len(chosen) or len(study.payloads) * (study.n or 0)) > limits.ITEMS:
         raise VestigeError(f"more than the limit of {limits.ITEMS:,} items in all")
-    if not own:
-        return [item for seed in seeds for payload in study.payloads for item in generate(payload, study.n or 0, seed)]
-    if len(seeds) == 1:
-        return [item.draw(seeds[0]) for item in own]
-    if any(item.secret is not None for item in own):
+    if not chosen:
+        return [
+            item
+            for seed in seeds
+            for name in study.payloads
+            for item in generate(name, study.n or 0, seed, count_tokens)
+        ], []
+
+    if len(seeds) > 1 and any(draft.is_fixed for _, draft in chosen):
         raise VestigeError(f"{study.items}: several seeds would only repeat the items whose secret is fixed")
-    return [item.model_copy(update={"id": f"{item.id}@{seed}"}).draw(seed) for seed in seeds for item in own]
+    items = [
+        draft.item(f"{name}@{seed}" if len(seeds) > 1 else name, seed, count_tokens)
+        for seed in seeds
+        for name, draft in chosen
+    ]
+    reused = [f"The file's {len(loaded.drafts)} items were used again with fresh draws, to make {len(chosen)}."]
+    return items, loaded.notes + reused * (len(chosen) > len(loaded.drafts))
 
 
-def gather(study: Settings, callables: frozenset[str] = frozenset()) -> Materials:
+def gather(
+    study: Settings, callables: frozenset[str] = frozenset(), tokenizer: Any = None, *, reuse: bool = True
+) -> Materials:
     """Reads and checks every file that the study names. `callables` are arms that were given as objects."""
-    items = _items(study)
+    # Loaded only if candidates must be drawn to one length.
+    lazy = cache(lambda: load_tokenizer(study) if tokenizer is None else tokenizer)
+    items, notes = _items(study, lambda text: len(lazy().encode(text, add_special_tokens=False)), reuse=reuse)
     if study.leave_out and not any(study.leaves_out(item.id) for item in items):
         raise VestigeError(f"leave_out names no item. An id looks like {items[0].id!r}")
     hashes, filler = item_hashes(items), None
@@ -55,8 +97,8 @@ def gather(study: Settings, callables: frozenset[str] = frozenset()) -> Material
             if secret in filler and mentions(filler, secret):
                 raise VestigeError(f"{study.filler}: the secret {secret!r} also stands in the filler")
         hashes["filler"] = digest(filler)
-    functions = {name for name in (study.redaction, *study.arms) if is_function(name)} - callables
+    functions = {name for name in (study.audited_arm, *study.arms) if is_function(name)} - callables
     if len({stored_arm_name(name) for name in functions}) < len(functions):
         raise VestigeError("two redactions have the same file name and function name: rename one")
     hashes |= {f"source/{stored_arm_name(name)}": digest(read_text(source_file(name))) for name in sorted(functions)}
-    return Materials(items, filler, hashes)
+    return Materials(items, filler, hashes, notes)

@@ -11,7 +11,18 @@ KEY_VARIABLE = "VESTIGE_API_KEY"
 
 _SERVER_ONLY = ("server_kind", "scenario", "request_fields", "opening", "server_timeout")
 _LOCAL_ONLY = (
-    *("backend", "redaction", "arms", "rules", "dtype", "device", "device_map", "revision", "gates_in_float32"),
+    *(
+        "backend",
+        "redaction",
+        "scrubber",
+        "arms",
+        "rules",
+        "dtype",
+        "device",
+        "device_map",
+        "revision",
+        "gates_in_float32",
+    ),
     *("batch_size", "workers", "ray", "max_context", "shape", "max_drift"),
 )
 _CREDENTIAL = re.compile(r"api.?key|authorization|password|secret|(access|auth|bearer).?token", re.IGNORECASE)

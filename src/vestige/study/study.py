@@ -15,10 +15,12 @@ from vestige.core.payload import PAYLOADS
 from vestige.core.probe import PROBES
 from vestige.errors import VestigeError, unknown
 from vestige.files import explain, read_text
+from vestige.importers.columns import KEYS
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
 from vestige.store.settings import Rules, Settings
 from vestige.study import server_settings
+from vestige.study.materials import default_n
 
 DTYPES = ("float32", "bfloat16", "float16")
 PRESETS = Path(__file__).parent / "presets"
@@ -41,7 +43,7 @@ def _listed(value: Any, each: Callable[[Any], Any] = lambda one: one) -> tuple[A
 def _require_no_separators(text: str) -> None:
     """4,096 or 16,384 would run as two short distances, and pass."""
     for high, low in re.findall(r"\b(?=([1-9]\d{0,2}),(\d{3})\b)", text):
-        if low.startswith("0") or int(high + low).bit_count() == 1:
+        if low.startswith("0") or int(high + low).bit_count() == 1 or ", " in text:
             raise ValueError(f"write {high},{low} as {high}{low} for one distance, or as {int(low)},{high} for two")
 
 
@@ -63,6 +65,29 @@ def _rules(rules: Any) -> Any:
     return {key: arm.canonical(value) if key in ("null_arm", "label_arm") else value for key, value in given.items()}
 
 
+def _pattern(text: object) -> str:
+    try:
+        re.compile(str(text))
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error.msg}") from None
+    return str(text)
+
+
+def _columns(given: Any) -> dict[str, str]:
+    """From a table, or from KEY=COLUMN texts."""
+    listed = [given] if isinstance(given, str) else given
+    pairs = given.items() if isinstance(given, dict) else [str(text).partition("=")[::2] for text in listed]
+    if not all(str(column).strip() for _, column in pairs):
+        raise ValueError("write KEY=COLUMN, such as span=needle")
+    return {_one_of("key", key, KEYS): column for key, column in pairs}
+
+
+def _function(name: object) -> str:
+    if not arm.is_function(str(name).strip()):
+        raise ValueError("write FILE.py:FUNC or MODULE:FUNC")
+    return str(name).strip()
+
+
 def scenarios() -> list[str]:
     return [name for name, found in arm.ARMS.items() if Need.SERVER in found.needs]
 
@@ -74,6 +99,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "arms": lambda names: _listed(names, arm.canonical),
     "payloads": lambda names: _listed(names, PAYLOADS.spelling),
     "probes": lambda names: _listed(names, _probe),
+    "scrubber": _function,
+    "find": _pattern,
+    "plant": PAYLOADS.spelling,
+    "field": _columns,
     "distances": _distances,
     "seeds": _listed,
     "leave_out": _listed,
@@ -102,6 +131,10 @@ class _Typed(Settings):
         for name in ("distances", "probes") if self.items else ("payloads", "distances", "probes"):
             if not getattr(self, name):
                 raise ValueError(f"{name}: give at least one")
+        if (option := next(filter(self.model_dump().get, ("find", "plant", "field")), None)) and not self.items:
+            raise ValueError(f"{option} needs items")
+        if self.scrubber and (self.shape or self.max_context or self.max_drift is not None):
+            raise ValueError("shape, max_context and max_drift are for a redaction of the cache, not for a scrubber")
         if not arm.gets_verdict(self.redaction):
             raise ValueError(f"{self.redaction!r} gets no verdict, so it cannot be the redaction")
         for probe in map(PROBES.__getitem__, self.probes):
@@ -127,6 +160,12 @@ def _from_file(path: Path) -> dict[str, Any]:
     if len(settings) < len(found):
         raise VestigeError(f"{path}: a key is given twice, in two spellings")
 
+    for numbers in re.findall(r"^\s*distances\s*=\s*\[([^\]]*)\]", re.sub("#.*", "", read_text(path)), re.I | re.M):
+        try:
+            _require_no_separators(numbers)
+        except ValueError as error:
+            raise VestigeError(f"{_line_of(path, 'distances')}: {error}") from None
+
     def beside(name: Any) -> Any:
         is_file = isinstance(name, str) and name.rpartition(":")[0].endswith(".py")
         return str(path.parent / name.strip()) if is_file else name
@@ -136,7 +175,7 @@ def _from_file(path: Path) -> dict[str, Any]:
             settings[key] = path.parent / value
         elif key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
             settings[key] = str((path.parent / value).resolve())
-        elif key in ("redaction", "arms"):
+        elif key in ("redaction", "scrubber", "arms"):
             names = value.split(",") if key == "arms" and isinstance(value, str) else value
             settings[key] = [beside(name) for name in names if name] if isinstance(names, list) else beside(value)
     return settings
@@ -166,10 +205,12 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         "payloads": [name for name, payload in PAYLOADS.items() if payload.is_default],
         "probes": [name for name, probe in PROBES.items() if probe.runs == "by default"],
     }
+    if str(settings.get("model")).lower() == "agent":
+        defaults["payloads"] = [name for name, payload in PAYLOADS.items() if payload.tool][:3]
     if "items" in settings:
         defaults |= {"distances": (0,), "payloads": ()}
     else:
-        defaults["n"] = 200 if str(settings.get("require")).lower() == "bounded" else 32
+        defaults["n"] = default_n(settings.get("require"))
     if settings.get("device_map") or not str(settings.get("device", "cpu")).lower().startswith("cpu"):
         defaults["dtype"] = "bfloat16"
     return defaults | settings
@@ -181,7 +222,7 @@ def make_study(path: Path | None, options: dict[str, Any]) -> Settings:
     settings = _from_file(path) if path else {}
     if "items" in given and "items" not in settings:
         settings.pop("n", None)  # It counted generated items, and would cut the user's file short.
-    for one, other in (("items", "payloads"), ("seeds", "seed")):
+    for one, other in (("items", "payloads"), ("seeds", "seed"), ("scrubber", "redaction")):
         if any(one in layer and other in layer for layer in (given, settings)):
             raise VestigeError(f"give {one} or {other}, not both")
         if one in given or other in given:

@@ -50,7 +50,8 @@ def canary(adapter: Adapter) -> list[float]:
     """How a few tokens share the probability after a fixed prompt that holds no secret."""
     renderer = adapter.renderer
     scored = tuple(dict.fromkeys(renderer.plain(text)[-1] for text in (" the", " a", " room", " two", *"3.,x")))
-    prompt = renderer.prompt("Notes: the meeting is in").ids
+    with renderer.template.undated():
+        prompt = renderer.prompt("Notes: the meeting is in").ids
     return _shares(Episode(adapter).send(Request(prompt, [], 1, scored)), scored)
 
 

@@ -7,10 +7,12 @@ from pathlib import PurePath
 from typing import Any
 
 from vestige.backends.http import scenarios
+from vestige.backends.http.adapter import Request
 from vestige.backends.http.asking import ServerContext, canary
 from vestige.backends.http.client import Client, retried
 from vestige.backends.http.detect import connect
 from vestige.backends.http.llama import Llama
+from vestige.backends.http.scenarios import Episode
 from vestige.core.arm import DELETED, VISIBLE
 from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens
 from vestige.core.probe import PROBES, AnswerProbe
@@ -64,7 +66,8 @@ class HttpBackend(Backend):
         settings, renderer, item = self.settings, self.renderer, items[0].item
         # With the template, so that the control tokens are compared too.
         message = item.prefix + item.span_with(item.candidates[0]) + item.distractor + item.question
-        sample = renderer.prompt(message).text
+        with renderer.template.undated():
+            sample = renderer.prompt(message).text
         self.adapter = adapter = retried(lambda: connect(self.client, settings, renderer, sample))
         has = {
             Need.SERVER: True,
@@ -138,6 +141,10 @@ class HttpBackend(Backend):
 
     def prefill(self, passages: list[Passage], original: Prefill | None = None) -> ServerPrefill:
         return ServerPrefill(self, passages, original)
+
+    def write(self, prompts: list[list[int]]) -> list[str]:
+        requests = (Request(prompt, [], self.settings.max_new_tokens) for prompt in prompts)
+        return [retried(partial(Episode(self.adapter).send, request)).text for request in requests]
 
     def fork(self, batches: list[ServerContexts], chosen: list[int], prompts: list[Tokens]) -> ServerContexts:
         contexts = (batch[index] for batch in batches for index in chosen)

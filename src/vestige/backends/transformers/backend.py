@@ -32,6 +32,7 @@ from vestige.store.records import Gate, Setup
 from vestige.store.settings import Settings
 
 _FEWEST_CALL_TOKENS = 64
+_WRITTEN_TOGETHER = 16
 
 
 def _logits_of(forked: State) -> Tensor:
@@ -136,6 +137,14 @@ class TransformersBackend(Backend):
             Reply(twins={name: differences[index] for name, differences in found.items()}, finite=is_finite)
             for index, is_finite in enumerate(twins.are_finite(contexts, logits))
         ]
+
+    def write(self, prompts: list[list[int]]) -> list[str]:
+        texts = []
+        for first in range(0, len(prompts), _WRITTEN_TOGETHER):
+            some: list[Tokens] = [*prompts[first : first + _WRITTEN_TOGETHER]]
+            forked = self.fork([self.engine.empty(1)], [0] * len(some), some)
+            texts += [reply.text for reply in self.generate(forked, self.settings.max_new_tokens)]
+        return texts
 
     def inspect(self, contexts: State, index: int) -> Redacted:
         return Redacted(contexts.snapshot(index, self.loaded.layout), contexts.trace(index))

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from vestige.backends.transformers import calls
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.rotation import Rotations
 from vestige.backends.transformers.state import State
 from vestige.core.backend import Tokens
 from vestige.errors import UnsupportedModelError
@@ -49,6 +51,10 @@ class Engine:
             name = type(loaded.model).__name__
             raise UnsupportedModelError(f"{name} does not run with vestige's attention function: {error}") from error
         self.shares_kv = trial.keys_untouched
+
+    @cached_property
+    def rotations(self) -> Rotations:
+        return Rotations(self.loaded)
 
     def empty(self, contexts: int) -> State:
         return State.of(self.loaded.layout.blank(contexts), 0)

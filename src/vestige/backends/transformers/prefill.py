@@ -70,6 +70,9 @@ class EnginePrefill(Prefill):
     def evicted(self) -> State:
         return self.visible().drop([passage.spans for passage in self.passages])
 
+    def shifted(self) -> State:
+        return self.engine.rotations.close_gaps(self.evicted(), [passage.spans for passage in self.passages])
+
     def masked(self, layers: Collection[int] | None = None, shift: int = 0) -> State:
         hidden = [[range(max(0, span.start + shift), span.stop + shift) for span in one.spans] for one in self.passages]
 
