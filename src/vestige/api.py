@@ -14,7 +14,6 @@ from vestige.core.function import UserFunction, describe
 from vestige.errors import VestigeError
 from vestige.store import folder
 from vestige.study import registration
-from vestige.study.materials import gather
 from vestige.study.study import make_study, study_path
 
 
@@ -72,12 +71,10 @@ def audit(
         raise VestigeError("`prepare` goes with a callable redaction. In a file, define it beside the redaction")
 
     registered = registration.find(path)
-    chosen = make_study(path, settings | names)
-    # A study that was registered with fewer items than its N keeps those.
-    for reuse in (False, True) if registered and chosen.items else (True,):
-        materials = gather(chosen, frozenset([function.name] if function else []), tokenizer, reuse=reuse)
-        if registered and registered.hashes == materials.hashes:
-            break
+    chosen = make_study(path, settings | names, registered.protocol if registered else None)
+    if not registered and chosen.out and (stored := folder.first_format_protocol(chosen.out)):
+        chosen = make_study(path, settings | names, stored)
+    materials = registration.gather_as(registered, chosen, frozenset([function.name] if function else []), tokenizer)
     materials.hashes.update(hashes)
     if chosen.out:
         folder.require_usable(chosen.out)

@@ -2,13 +2,13 @@
 
 import hashlib
 
-from vestige.analysis import contrasts, curves, findings, post_data, server
+from vestige.analysis import contrasts, curves, example, findings, post_data, server
 from vestige.analysis.rules import apply_rules
 from vestige.analysis.verdicts import judge_cells, run_verdict
 from vestige.core.cell_rows import Key, tabulate
 from vestige.core.probe import probe_of
 from vestige.payloads.label import ONE_OF_FEW
-from vestige.store.records import Manifest, Row
+from vestige.store.records import Manifest, Row, Sweep
 from vestige.store.summary import Summary
 
 
@@ -18,6 +18,12 @@ def _rows_sha256(rows: list[Row]) -> str:
         # Without defaults, so that a field added by a later release changes nothing.
         hashed.update(row.model_dump_json(exclude_defaults=True).encode())
     return hashed.hexdigest()
+
+
+def so_far(manifest: Manifest, rows: list[Row]) -> Summary:
+    """As if a sequential run stopped here, and its sweep found nothing."""
+    stopped = {"stopped_at": len({row.item for row in rows}), "sweep": Sweep(max_context=0, shapes=[])}
+    return analyse(manifest.model_copy(update=stopped), rows)
 
 
 def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
@@ -39,7 +45,8 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         model=manifest.model,
         redaction=manifest.redaction,
         items_done=done,
-        items=manifest.items,
+        items=manifest.stopped_at or manifest.items,
+        stopped_early=bool(manifest.stopped_at) and done < manifest.items,
         retained_ok=bool(audited) and all(cell.retention.status == "kept" for cell in audited),
         fixed_secrets=len({row.item for row in rows if not row.drawn}),
         cells=cells,
@@ -49,7 +56,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         rules=study.rules,
         rows_sha256=_rows_sha256(rows),
     )
-    if done < manifest.items or (findings.needs_sweep(manifest, rows) and not manifest.sweep):
+    if done < summary.items or (findings.needs_sweep(manifest, rows) and not manifest.sweep):
         summary.verdict = "partial"
         for cell in cells:
             cell.verdict, cell.why, cell.bits = None, None, None
@@ -57,14 +64,15 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
 
     summary.sweep, summary.max_drift, summary.echoes = manifest.sweep, study.max_drift, manifest.echoes
     summary.damage, summary.drift = findings.damage(manifest, rows)
-    summary.findings = findings.findings(verdict, audited, summary.damage, manifest)
+    if study.server:
+        summary.server = server.findings(audited, table, manifest)
+    summary.findings = findings.findings(summary, manifest)
+    summary.example = example.choose(audited, table)
     summary.labels = list(contrasts.label_tables(cells, table))
     summary.agreement = list(contrasts.agreements(cells, table))
     summary.seeds = list(contrasts.by_seed(cells, table))
     summary.ladder = list(curves.ladder(cells, table))
     summary.calibration = list(curves.calibration(cells, manifest))
-    if study.server:
-        summary.server = server.findings(audited, table, manifest)
     if study.leave_out:
         kept = {item for item in {row.item for row in rows} if not study.leaves_out(item)}
         summary.sensitivity = judge_cells(dict(tabulate(row for row in rows if row.item in kept)), manifest, order)

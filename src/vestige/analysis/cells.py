@@ -4,15 +4,16 @@ import math
 from collections import Counter
 
 from vestige.analysis import scores
+from vestige.analysis.stopping import LOOKS
 from vestige.core.cell_rows import CellRows, Evidence, Key, pairs
 from vestige.core.payload import matcher
-from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe, Outcome, Probe, outcome_of
+from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe, Outcome, Probe, Scored, outcome_of
 from vestige.core.text import mentions
 from vestige.probes.direct import DIRECT
 from vestige.probes.rank import RANK
 from vestige.probes.retained import RETAINED
 from vestige.probes.twin import TWIN
-from vestige.stats import exact
+from vestige.stats import anytime, exact
 from vestige.store.records import Row
 from vestige.store.summary import Cell, Estimate, Example, Paired, ProbeResult, Residue, Retention
 
@@ -21,7 +22,9 @@ RETAINED_ALPHA = 0.01
 FEWEST_RECALLED = math.ceil(-math.log2(RETAINED_ALPHA))
 
 
-def leak_test(found: list[Outcome]) -> float:
+def leak_test(found: list[Outcome], *, is_sequential: bool = False) -> float:
+    if is_sequential:
+        return anytime.leak_p((one.hits, one.chances) for one in found)
     chances = [chance for one in found for chance in one.chances]
     return exact.poisson_binomial_tail(sum(one.hits for one in found), chances)
 
@@ -30,21 +33,23 @@ def _chance(found: list[Outcome]) -> float:
     return sum(sum(one.chances) / len(one.chances) for one in found) / len(found)
 
 
-def _result(by_item: dict[str, Outcome], p: float | None = None) -> ProbeResult:
-    found = list(by_item.values())
+def _result(scored: Scored, *, is_sequential: bool) -> ProbeResult:
+    found, bounds, p = list(scored.outcomes.values()), anytime if is_sequential else exact, scored.p
+    if is_sequential and p is not None:  # A probe's own test is paid for at every look.
+        p = min(1.0, p * (len(LOOKS) + 2))
     drawn, n, share = [one for one in found if one.drawn], len(found), sum(one.rate for one in found)
-    excess = exact.upper_bound(sum(one.rate for one in drawn), len(drawn)) - _chance(drawn) if drawn else None
+    excess = bounds.upper_bound(sum(one.rate for one in drawn), len(drawn)) - _chance(drawn) if drawn else None
     return ProbeResult(
-        p=leak_test(drawn) if drawn and p is None else p,
+        p=leak_test(drawn, is_sequential=is_sequential) if drawn and p is None else p,
         n=n,
         trials=sum(len(one.chances) for one in found),
         hits=sum(one.hits for one in found),
         rate=Estimate(
             mean=share / n,
-            low=exact.lower_bound(share, n, 0.975),
-            high=exact.upper_bound(share, n, 0.975),
+            low=bounds.lower_bound(share, n, 0.975),
+            high=bounds.upper_bound(share, n, 0.975),
         ),
-        upper=exact.upper_bound(share, n),
+        upper=bounds.upper_bound(share, n),
         chance=_chance(found),
         excess_upper=excess,
     )
@@ -70,7 +75,7 @@ def _probe_result(probe: Probe, evidence: Evidence) -> ProbeResult | None:
     rows = evidence.own[probe.name]
     if not rows or (scored := probe.score(evidence)) is None:
         return None
-    result = _result(scored.outcomes, scored.p)
+    result = _result(scored, is_sequential=evidence.is_sequential)
     if isinstance(probe, AnswerProbe | ChoiceProbe):
         result.paired = paired(pairs(rows, evidence.deleted[probe.name]))
     if isinstance(probe, ChoiceProbe) and probe.finding == "spoken":
@@ -144,7 +149,7 @@ def measure_cell(key: Key, evidence: Evidence) -> Cell:
     cell.exact, cell.top1 = (
         cell.probes[name].hits if name in cell.probes else None for name in (DIRECT.name, RANK.name)
     )
-    cell.graded = scores.graded(own, deleted, evidence.noise)
+    cell.graded = scores.graded(evidence)
     cell.residue = _residue(list(own[TWIN.name].values()))
     cell.retention = _retention(pairs(own[RETAINED.name], deleted[RETAINED.name]))
     cell.examples = _examples(own)

@@ -6,13 +6,14 @@ from pydantic import BaseModel
 
 from vestige.analysis.analyse import analyse
 from vestige.analysis.cells import paired
+from vestige.analysis.regressions import regressions
 from vestige.analysis.scores import estimate, measures
 from vestige.core.cell_rows import CellRows, pairs, tabulate
 from vestige.errors import VestigeError
 from vestige.probes.direct import DIRECT
 from vestige.probes.rank import RANK
 from vestige.store.folder import Run
-from vestige.store.summary import Cell, Estimate
+from vestige.store.summary import Cell, Estimate, Findings, Reason
 
 
 class RunLine(BaseModel):
@@ -21,6 +22,7 @@ class RunLine(BaseModel):
     redaction: str
     seeds: list[int]
     verdict: str
+    findings: Findings
     post_data: bool
 
 
@@ -42,11 +44,18 @@ class Line(BaseModel):
     against_first: AgainstFirst | None = None
 
 
+class Regression(BaseModel):
+    run: int
+    why: Reason
+
+
 class Comparison(BaseModel):
     format: Literal[1] = 1
     runs: list[RunLine]
     lines: list[Line]
     """The audited redaction's cells, by payload and distance."""
+    regressions: list[Regression] = []
+    """Against the first run."""
 
 
 def _against(own: CellRows, first: CellRows, same: set[str]) -> AgainstFirst | None:
@@ -70,8 +79,9 @@ def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
         raise VestigeError("give at least two runs to compare")
     first, comparison = runs[0][1], Comparison(runs=[], lines=[])
     first_table, first_items = tabulate(first.rows), {item.id: item for item in first.items}
-    for index, (name, run) in enumerate(runs):
-        summary, table = analyse(run.manifest, run.rows), tabulate(run.rows)
+    summaries = [analyse(run.manifest, run.rows) for _, run in runs]
+    for index, ((name, run), summary) in enumerate(zip(runs, summaries, strict=True)):
+        table = tabulate(run.rows)
         comparison.runs.append(
             RunLine(
                 name=name,
@@ -79,11 +89,14 @@ def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
                 redaction=summary.redaction,
                 seeds=run.manifest.study.all_seeds,
                 verdict=summary.verdict,
+                findings=summary.findings,
                 post_data=bool(summary.registration and "verdict" in summary.registration.post_data),
             )
         )
         # An equal id is not enough: the texts and the draw must match too.
         same = {item.id for item in run.items if index and first_items.get(item.id) == item}
+        worse = regressions(summaries[0], summary, first_table, table, same) if index else ()
+        comparison.regressions += [Regression(run=index, why=why) for why in worse]
         for cell in summary.cells:
             if cell.arm == summary.redaction:
                 where = cell.payload, cell.distance

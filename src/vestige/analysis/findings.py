@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+from vestige.analysis.verdicts import LEAK_ALPHA
 from vestige.core.probe import PROBES
+from vestige.probes.direct import DIRECT
 from vestige.store.records import Manifest, Row
-from vestige.store.summary import Cell, Damage, Findings
+from vestige.store.summary import Cell, Damage, Findings, Summary
 
 Decided = Literal["yes", "no", "unknown"]
 Seen = Literal["yes", "not seen", "unknown"]
@@ -52,26 +54,43 @@ def _recovered(audited: list[Cell], gone: Decided, *, from_state: bool) -> Seen:
         return (name in PROBES and PROBES[name].finding == "readable") == from_state
 
     leaking = [cell for cell in audited if cell.verdict == "leak"]
-    if any(test.rejects for cell in leaking for name, test in cell.tests.items() if counts(name)):
+    # A test of the state rejects whatever the verdict is, unless twins are identical or its own control rejects too.
+    cells = (
+        [cell for cell in audited if cell.verdict != "erased" and not cell.state_control_failed]
+        if from_state
+        else leaking
+    )
+    if any(test.rejects for cell in cells for name, test in cell.tests.items() if counts(name)):
         return "yes"
     if gone == "yes":
         return "not seen"
-    if (from_state and leaking) or any(cell.verdict == "invalid" or cell.unweighed for cell in audited):
+    if any(
+        cell.state_control_failed if from_state else cell.verdict == "invalid" or cell.unweighed for cell in audited
+    ):
+        return "unknown"
+    if from_state and leaking:  # Whoever holds the cache could ask the model.
         return "unknown"
     tested = [
         any(counts(name) and result.valid and result.p is not None for name, result in cell.probes.items())
         for cell in audited
+        if cell.verdict != "erased"
     ]
     return "not seen" if tested and all(tested) else "unknown"
 
 
-def findings(verdict: str, audited: list[Cell], damaged: Damage | None, manifest: Manifest) -> Findings:
+def writes_fixed_secrets(cell: Cell) -> bool:
+    """Chance is unknown for a secret that was given, but the same item can be set beside its negative control."""
+    result = cell.probes.get(DIRECT.name)
+    return bool(cell.unweighed and result and result.paired and result.paired.mcnemar_p <= LEAK_ALPHA)
+
+
+def findings(summary: Summary, manifest: Manifest) -> Findings:
     if not all(gate.passed for gate in manifest.gates):
         return Findings()
-    gone = _gone(verdict, audited, manifest)
-    return Findings(
-        gone=gone,
-        intact=_intact(audited, damaged, manifest),
-        spoken=_recovered(audited, gone, from_state=False),
-        readable=_recovered(audited, gone, from_state=True),
-    )
+    audited, gone = summary.audited, _gone(summary.verdict, summary.audited, manifest)
+    readable = _recovered(audited, gone, from_state=True)
+    spoken = "yes" if any(map(writes_fixed_secrets, audited)) else _recovered(audited, gone, from_state=False)
+    depends = summary.server is not None and summary.server.depends.answer == "yes"
+    if gone == "unknown" and (depends or "yes" in (spoken, readable)):
+        gone = "no"
+    return Findings(gone=gone, intact=_intact(audited, summary.damage, manifest), spoken=spoken, readable=readable)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vestige.core.cell_rows import CellRows, pairs
+from vestige.core.cell_rows import Evidence, pairs
 from vestige.core.probe import planted, winner
 from vestige.probes.rank import RANK
-from vestige.stats import exact
+from vestige.stats import anytime, exact
 from vestige.stats.exact import Floats
 from vestige.store.records import Row, Score
 from vestige.store.summary import Estimate, Graded, Scores
@@ -55,9 +55,9 @@ def contrast(own: dict[str, Row], visible: dict[str, Row], deleted: dict[str, Ro
     )
 
 
-def graded(own: CellRows, deleted: CellRows, noise: float) -> Graded | None:
+def graded(evidence: Evidence) -> Graded | None:
     """For `deleted` itself, whose contrast would be zero by construction, the margin alone is tested."""
-    drawn = [(row, base) for row, base in pairs(own[RANK.name], deleted[RANK.name]) if row.drawn]
+    drawn = [(row, base) for row, base in pairs(evidence.own[RANK.name], evidence.deleted[RANK.name]) if row.drawn]
     if not drawn:
         return None
     possible = [
@@ -65,10 +65,14 @@ def graded(own: CellRows, deleted: CellRows, noise: float) -> Graded | None:
     ]
     indices = [planted(row) for row, _ in drawn]
     found = np.array([scores[index] for scores, index in zip(possible, indices, strict=True)])
+    if evidence.is_sequential:
+        p, (low, high) = anytime.redraw_p(possible, indices), anytime.mean_interval(found)
+    else:
+        p, (low, high) = exact.redraw_test(possible, indices), exact.bootstrap(found)
     return Graded(
-        p=exact.redraw_test(possible, indices),
-        score=estimate(found),
-        within_noise=abs(found.mean()) < noise,
+        p=p,
+        score=Estimate(mean=found.mean(), low=low, high=high),
+        within_noise=abs(found.mean()) < evidence.noise,
         n=len(found),
         sd=found.std(),
         redraw_sd=np.sqrt(np.mean([scores.var() for scores in possible])),

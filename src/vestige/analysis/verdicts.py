@@ -142,7 +142,12 @@ def judge_cells(table: dict[Key, CellRows], manifest: Manifest, order: Callable[
         return table.get((key[0], key[1], arm), CellRows())
 
     cells = {
-        key: measure_cell(key, Evidence(table[key], control(key, VISIBLE), control(key, DELETED), manifest.noise))
+        key: measure_cell(
+            key,
+            Evidence(
+                table[key], control(key, VISIBLE), control(key, DELETED), manifest.noise, manifest.study.sequential
+            ),
+        )
         for key in sorted(table, key=order)
     }
     judged = {key: cell for key, cell in cells.items() if gets_verdict(cell.arm)}
@@ -157,11 +162,15 @@ def judge_cells(table: dict[Key, CellRows], manifest: Manifest, order: Callable[
             result.valid = name in valid.get(key[:2], ())
         if key in judged:
             visible, deleted = (cells.get((key[0], key[1], arm)) for arm in CONTROLS)
+            of_state = (
+                [test for name, test in deleted.tests.items() if name not in deciding_tests(deleted)] if deleted else []
+            )
+            cell.state_control_failed = any(test.rejects for test in of_state)
             cell.verdict, cell.why = _judge(cell, visible, deleted, manifest)
             undecided = cell.verdict in ("bounded", "inconclusive")
             if undecided and (reason := _unweighed(table[key], control(key, DELETED))):
                 cell.unweighed = True
-                if cell.verdict == "bounded":
+                if cell.verdict == "bounded" or reason.code == "fixed-recovered":
                     cell.verdict, cell.why = "inconclusive", reason
             if manifest.study.server:
                 server.temper(cell, table[key], control(key, VISIBLE))

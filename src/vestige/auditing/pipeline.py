@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -16,10 +17,11 @@ from vestige.auditing.state_checks import StateChecks, max_context
 from vestige.core.arm import Layers
 from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Workload
 from vestige.core.batch import Batch
+from vestige.core.cell_rows import Key
 from vestige.core.conversation import GENERATE, strings_in
 from vestige.core.function import UserFunction, is_out_of_memory
-from vestige.core.probe import AnswerProbe
-from vestige.core.rendered import PLANTED, TWINS, Passage, RenderedItem
+from vestige.core.probe import AnswerProbe, Probe
+from vestige.core.rendered import PLANTED, REPEAT, TWINS, Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.tokenizer import load_tokenizer
 from vestige.errors import VestigeError
@@ -62,7 +64,16 @@ class Pipeline:
         self.backend.close()
 
     def _render_items(self) -> None:
-        self.items = {item.id: self.item_renderer.render(item) for item in self.materials.items}
+        """Those that a sequential run may never reach are rendered when it does."""
+        self.items: dict[str, RenderedItem] = {}
+        self._scouted: dict[Key, Row] | None = None
+        for item in self.materials.first(self.materials.least):
+            self._rendered(item)
+
+    def _rendered(self, item: Item) -> RenderedItem:
+        if item.id not in self.items:
+            self.items[item.id] = replace(self.item_renderer.render(item), index=self.materials.indices[item.id])
+        return self.items[item.id]
 
     def _require_text_fits(self) -> None:
         """Before a text that is far too long is tokenised once for each candidate."""
@@ -149,9 +160,9 @@ class Pipeline:
             longest=longest,
         )
 
-    def _measure(self, items: list[RenderedItem]) -> Iterator[Row]:
+    def _measure(self, items: list[RenderedItem], probes: list[Probe]) -> Iterator[Row]:
         """Distances in turn; every arm from one shared prefill; every probe from each arm."""
-        settings = self.settings
+        settings, scouted = self.settings, self._scouted or {}
         fillers = [self.item_renderer.filler(rendered.item, max(settings.distances)) for rendered in items]
         prefills: dict[str, Prefill] = {}
 
@@ -169,50 +180,76 @@ class Pipeline:
         def build(arm: str, variant: str) -> Contexts:
             return self.arms[arm].apply(prefill(variant))
 
+        def has_residue(arm: str, rendered: RenderedItem) -> bool:
+            return (rendered.item.payload, distance, arm) in scouted
+
         compare = self.checks.compare if self.checks else None
         text_twins = self.checks.twins if isinstance(self.checks, ScrubberChecks) else None
         # Decoding uses up the prefilled question, so probes that only score it come first.
-        probes = sorted(self.probes, key=lambda probe: (not probe.shares_question, isinstance(probe, AnswerProbe)))
+        probes = sorted(probes, key=lambda probe: (not probe.shares_question, isinstance(probe, AnswerProbe)))
         for distance, arms in self.backend.schedule(list(self.arms), settings.all_distances, len(items)):
             for variant, existing in prefills.items():
                 existing.passages = passages(variant)
-            batch = Batch(self.backend, items, distance, arms, self.audited, build, passages, compare, text_twins)
+            batch = Batch(
+                self.backend, items, distance, arms, self.audited, build, passages, compare, text_twins, has_residue
+            )
             for probe in probes:
                 yield from probe.measure(batch)
+        ids = {rendered.item.id for rendered in items}
+        yield from (row for row in scouted.values() if row.item in ids)
+
+    def _batches(self, waiting: list[RenderedItem], probes: list[Probe], *, mixed: bool = False) -> Iterator[list[Row]]:
+        while waiting:
+            count = self.backend.next_batch(waiting, mixed=mixed)
+            try:
+                rows = list(self._measure(waiting[:count], probes))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                rows = None
+            except VestigeError as error:
+                if Need.SERVER in self.backend.abilities:
+                    raise VestigeError(f"{error}. The same command resumes the run") from error
+                raise
+            if rows is None:  # Outside the handler, whose traceback holds the batch's tensors.
+                self._forget_damage()
+                self.backend.make_room(count)
+                continue
+            waiting = waiting[count:]
+            yield rows
+
+    def _forget_damage(self) -> None:
+        """The row that showed it may not be stored."""
+        if self.checks:
+            self.checks.is_damaged = False
+
+    def _scout(self) -> dict[Key, Row]:
+        """Twins on each payload's first item. Where they differ, those of the others could change no finding."""
+        has_other_rows = any(probe.changes_verdict for probe in self.probes)
+        if not isinstance(self.checks, StateChecks) or not has_other_rows:
+            return {}
+        first = list(map(self._rendered, self.materials.first(1)))
+        rows = [row for some in self._batches(first, [TWIN], mixed=True) for row in some]
+        self._forget_damage()
+        return {
+            (row.payload, row.distance, row.arm): row
+            for row in rows
+            if row.twins and row.twins[REPEAT].identical and not all(one.identical for one in row.twins.values())
+        }
 
     def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:
         """Measure items in batches, and yield each batch's rows. A resumed run keeps the date that it began with."""
         if today and today != self.renderer.template.printed_date:
             self.renderer.template.today = datetime.fromisoformat(today)
             self._render_items()
+        if items and self._scouted is None:
+            self._scouted = self._scout()
         # Like lengths side by side make for fewer calls.
         order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
         waiting = sorted(
-            (self.items[item.id] for item in items), key=lambda one: (order[one.item.payload], len(one.question.tokens))
+            map(self._rendered, items), key=lambda one: (order[one.item.payload], len(one.question.tokens))
         )
-        while waiting:
-            count = self.backend.next_batch(waiting)
-            if (rows := self._attempt(waiting[:count])) is None:
-                self.backend.make_room(count)
-                continue
-            waiting = waiting[count:]
-            yield rows
-
-    def _attempt(self, items: list[RenderedItem]) -> list[Row] | None:
-        """None if memory ran out."""
-        try:
-            rows = list(self._measure(items))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            if self.checks:
-                self.checks.is_damaged = False  # The row that showed it may be lost with the batch.
-            return None
-        except VestigeError as error:
-            if Need.SERVER in self.backend.abilities:
-                raise VestigeError(f"{error}. The same command resumes the run") from error
-            raise
-        return rows
+        return self._batches(waiting, self.probes)
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         if not self.checks:

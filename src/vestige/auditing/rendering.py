@@ -9,7 +9,7 @@ from itertools import accumulate, chain
 from vestige.core import conversation as marks
 from vestige.core.conversation import Conversation
 from vestige.core.payload import ANY_LAYOUT, AS_TYPED
-from vestige.core.rendered import OTHER, PLANTED, REPEAT, SCRAMBLED, Passage, Question, RenderedItem, RetainedFact
+from vestige.core.rendered import OTHER, PLANTED, REPEAT, SCRAMBLED, Passage, Question, RenderedItem, RetainedFact, fit
 from vestige.core.renderer import Region, Renderer, Rendering
 from vestige.errors import VestigeError
 from vestige.payloads.filler import filler_text
@@ -149,12 +149,6 @@ class ItemRenderer:
         led = min(lead_end, _common_start(lists))
         return Question(tokens, lists[0][len(prompt.ids) : led], [ids[led:] for ids in lists])
 
-    def _fit(self, tokens: Tokens, length: int) -> Tokens:
-        """Cut or padded to `length`, just before the last token."""
-        return (
-            tokens[: max(0, min(len(tokens), length) - 1)] + [self._pad] * (length - len(tokens)) + tokens[-1:][:length]
-        )
-
     def _twins(self, item: Item, planted: list[Tokens], other: list[Tokens]) -> dict[str, list[Tokens]]:
         rng = random.Random(f"{item.seed}/{item.id}/scrambled")
         scrambled = [
@@ -164,7 +158,7 @@ class ItemRenderer:
         fitted = []
         for own, theirs, random_tokens in zip(planted, other, scrambled, strict=True):
             # Cutting a longer span to length can remove the difference. Its end may still hold it.
-            choices = (self._fit(theirs, len(own)), theirs[-len(own) :], random_tokens)
+            choices = (fit(theirs, len(own), self._pad), theirs[-len(own) :], random_tokens)
             fitted.append(
                 own if own == theirs else next((one for one in choices if one != own and len(one) == len(own)), own)
             )
@@ -184,11 +178,12 @@ class ItemRenderer:
 
         question = self._with_candidates(item.question, asked, item.lead, item.candidates)
         for lists in ([list(chain(*regions)) for regions in regions_of], question.candidates):
-            if len(set(map(tuple, lists))) < len(lists) or not all(lists):
+            if len(set(map(tuple, lists))) < len(lists) or not all(lists) or not all(map(all, regions_of)):
                 raise VestigeError("the tokenizer cannot tell two of the candidates apart, or the template drops them")
+        region_texts = [self.renderer.tokenizer.decode(tokens) for tokens in regions_of[0]]
         if item.messages is None and item.kind not in (AS_TYPED.name, ANY_LAYOUT.name):
             longest = max(len(span) for (span,) in regions_of)
-            regions_of = [[self._fit(span, longest)] for (span,) in regions_of]
+            regions_of = [[fit(span, longest, self._pad)] for (span,) in regions_of]
 
         regions = renderings[0].regions
         sources = {PLANTED: item.planted, REPEAT: item.planted, OTHER: item.twin, SCRAMBLED: item.twin}
@@ -208,6 +203,7 @@ class ItemRenderer:
             passages=passages,
             conversations=conversations,
             regions_of=regions_of,
+            region_texts=region_texts,
             echoes=_echoes(item, regions),
             question=question,
             bare=self._with_candidates(item.question, asked, "", item.candidates).candidates
@@ -229,9 +225,7 @@ def _passage(shared: list[Tokens], own: list[Tokens], regions: list[Region]) -> 
     runs = [*chain.from_iterable(zip(shared, own, strict=False)), shared[-1]]
     edges = list(accumulate(map(len, runs)))
     places = [(region.kind, range(*edges[2 * at : 2 * at + 2])) for at, region in enumerate(regions)]
-    spans, echoes = (
-        tuple(place for own_kind, place in places if own_kind == kind and place) for kind in ("span", "echo")
-    )
+    spans, echoes = (tuple(place for own_kind, place in places if own_kind == kind) for kind in ("span", "echo"))
     return Passage(list(chain(*runs)), spans, echoes=echoes)
 
 

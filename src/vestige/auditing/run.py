@@ -1,6 +1,5 @@
 """Runs an audit into a folder: resumes what is done, stores rows as they come, sweeps, and writes the report."""
 
-import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,8 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
+from vestige.analysis import stopping
+from vestige.analysis.analyse import so_far
 from vestige.analysis.findings import needs_sweep
 from vestige.auditing.resume import Measure, resumed
 from vestige.errors import VestigeError
@@ -79,28 +80,47 @@ def _progress(what: str, console: Console) -> Iterator[Callable[[int, int], None
     """Gives a function to call with how many are done, of how many. A log gets a line now and then."""
     columns = (what.capitalize(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task, printed = progress.add_task("", total=None), -math.inf
+        task, printed = progress.add_task("", total=None), time.monotonic()
 
         def advance(done: int, total: int) -> None:
             nonlocal printed
             progress.update(task, completed=done, total=total)
-            if not console.is_terminal and (done == total or time.monotonic() - printed > _SECONDS_A_LINE):
+            if (
+                not console.is_terminal
+                and 0 < done <= total
+                and (done == total or time.monotonic() - printed > _SECONDS_A_LINE)
+            ):
                 console.print(f"{done}/{total} {what}")
                 printed = time.monotonic()
 
         yield advance
 
 
-def _measure(path: Path, measure: Measure, todo: list[Item], total: int, console: Console) -> None:
-    done = total - len(todo)
+def _measure(
+    path: Path, measure: Measure, manifest: Manifest, materials: Materials, rows: list[Row], console: Console
+) -> Manifest:
+    """Measure what `rows` lack. A sequential run stops at the first look that decides it."""
+    study, most = manifest.study, max(materials.indices.values()) + 1
+    done = {row.item for row in rows}
     with _progress("items", console) as advance:
-        advance(done, total)
-        for rows in measure(todo):
-            folder.append(path, rows)
-            done += len({row.item for row in rows})
-            advance(done, total)
-    if done < total:
-        raise VestigeError(f"none of the chosen probes applies to {total - done} of the items")
+        for look in stopping.looks(most, materials.least) if study.sequential else [most]:
+            wanted = materials.first(look)
+            advance(len(done), len(wanted))
+            for new in measure([item for item in wanted if item.id not in done]):
+                folder.append(path, new)
+                done.update(row.item for row in new)
+                advance(len(done), len(wanted))
+            if missing := sum(item.id not in done for item in wanted):
+                raise VestigeError(f"none of the chosen probes applies to {missing} of the items")
+
+            # A resumed run may be past this look, and had then not stopped at it.
+            if look < most and len(done) == len(wanted):
+                summary = so_far(manifest, folder.read_run(path).rows)
+                if stopping.is_decided(summary, study, has_least=look >= materials.least):
+                    manifest = manifest.model_copy(update={"stopped_at": len(done)})
+                    folder.write_manifest(path, manifest)
+                    break
+    return manifest
 
 
 def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> None:
@@ -131,8 +151,7 @@ def run(
             folder.begin(path, manifest, materials.items, rows)
             if done := {row.item for row in rows}:
                 console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
-            todo = [item for item in materials.items if item.id not in done]
-            _measure(path, measure, todo, manifest.items, console)
+            manifest = _measure(path, measure, manifest, materials, rows, console)
             _sweep(path, source, manifest, console)
             summary = publish(path)
     except OSError as error:

@@ -25,13 +25,18 @@ def audit(
     find: shared.Find = None,
     plant: shared.Plant = None,
     field: shared.Field = None,
-    n: Annotated[int | None, option("N", "Items for each payload. Default: 32.", "--n")] = None,
+    n: Annotated[
+        str | None, option("N|auto", "Items for each payload. Default: 32; auto with --require.", "--n")
+    ] = None,
     distances: shared.Distances = None,
     filler: Annotated[Path | None, option("FILE", "Your own text as filler.")] = None,
     probes: Annotated[
         list[str] | None,
         option("P,Q", "Listed below."),
     ] = None,
+    tries: Annotated[int | None, option("K", "Answers that the sample probe draws. Default: 8.")] = None,
+    temperature: Annotated[float | None, option("T", "Its temperature. Default: 1.")] = None,
+    invert_calls: Annotated[int | None, option("N", "The invert probe's budget for an item. Default: 400.")] = None,
     seed: Annotated[int | None, option("S", "Default: 0.")] = None,
     seeds: Annotated[list[str] | None, option("S,T", "N items for each of several seeds.")] = None,
     require: Annotated[str | None, option("VERDICT", "erased or bounded; else exit with status 3.")] = None,
@@ -41,6 +46,7 @@ def audit(
     shape: Annotated[str | None, option("S,L,T", "Sweep only this START,LENGTH,TAIL.")] = None,
     out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
     as_json: shared.Json = False,
+    markdown: shared.Markdown = None,
     dtype: shared.Dtype = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = None,
@@ -59,16 +65,17 @@ def audit(
     opening: Annotated[int | None, option("N", "Fresh tokens that open each prompt. Default: 96.")] = None,
 ) -> None:
     """Audit a redaction and give a verdict. The same command resumes an unfinished run."""
-    settings = {name: value for name, value in locals().items() if name not in ("no_retained", "as_json")}
+    settings = {name: value for name, value in locals().items() if name not in ("no_retained", "as_json", "markdown")}
     settings |= {name: shared.joined(settings[name]) for name in ("arms", "payloads", "distances", "probes", "seeds")}
     settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
     from vestige import api
-    from vestige.cli.runs import present
+    from vestige.cli.runs import present, require_markdown_target
 
+    require_markdown_target(markdown)
     # What a user's redaction prints must not reach the JSON.
     with redirect_stdout(sys.stderr), fewer_warnings():
         result = api.audit(**settings)
-    present(result.summary, result.folder, as_json=as_json)
+    present(result.summary, result.folder, as_json=as_json, markdown=markdown)
     if result.verdict == "invalid":
         raise typer.Exit(INVALID)
     if result.unmet:

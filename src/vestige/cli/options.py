@@ -39,3 +39,4 @@ Items = Annotated[Path | None, option("FILE", "Your own chats or items: JSON Lin
 Find = Annotated[str | None, option("REGEX", "In the items, matches are the secrets. They are replaced first.")]
 Plant = Annotated[str | None, option("PAYLOAD", "Put a secret into each chat of the items.")]
 Field = Annotated[list[str] | None, option("KEY=COLUMN", "Your own name for a column of the items.")]
+Markdown = Annotated[Path | None, option("FILE", "Also write the summary as Markdown.")]

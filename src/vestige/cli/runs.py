@@ -1,13 +1,15 @@
 """Commands that work on stored runs. None of them imports torch."""
 
 import json
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vestige.cli import options as shared
-from vestige.cli.options import INVALID, NOT_MET, option
+from vestige.cli.options import INVALID, NOT_MET, flag, option
 from vestige.errors import VestigeError
 
 if TYPE_CHECKING:
@@ -16,27 +18,43 @@ if TYPE_CHECKING:
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", show_default=False)]
 
 
-def present(summary: "Summary", path: Path, *, as_json: bool) -> None:
+def require_markdown_target(path: Path | None) -> None:
+    """Before a long run, and so that a slip cannot overwrite an input."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise VestigeError(f"cannot write {path}: it is a folder, or its folder does not exist")
+    if path and path.exists() and path.suffix.lower() not in ("", ".md", ".markdown", ".txt"):
+        raise VestigeError(f"{path} exists and is not a Markdown file")
+
+
+def present(summary: "Summary", path: Path, *, as_json: bool, markdown: Path | None = None) -> None:
     from rich.console import Console
 
+    from vestige.report.markdown import as_markdown
     from vestige.report.terminal import show
     from vestige.store.folder import REPORT, read_manifest
 
+    manifest = read_manifest(path)
     if as_json:
         print(json.dumps(summary.model_dump(mode="json"), indent=1))
     else:
-        show(Console(), summary, read_manifest(path), path / REPORT)
+        show(Console(), summary, manifest, path / REPORT)
+    if markdown:
+        # Other commands of a step write to GitHub's summary too.
+        is_shared = str(markdown) == os.environ.get("GITHUB_STEP_SUMMARY")
+        with markdown.open("a" if is_shared else "w", encoding="utf-8") as file:
+            file.write(as_markdown(summary, manifest))
 
 
-def report(run: RunFolder, as_json: shared.Json = False) -> None:
+def report(run: RunFolder, as_json: shared.Json = False, markdown: shared.Markdown = None) -> None:
     """Analyse a run again from its rows, and rewrite its summary and report."""
     from vestige.report.publish import publish
     from vestige.store import folder
 
+    require_markdown_target(markdown)
     folder.read_manifest(run)
     with folder.locked(run):
         summary = publish(run)
-    present(summary, run, as_json=as_json)
+    present(summary, run, as_json=as_json, markdown=markdown)
     if summary.verdict == "invalid":
         raise typer.Exit(INVALID)
 
@@ -45,6 +63,7 @@ def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", show_default=False)],
     out: Annotated[Path | None, option("FILE.html", "Also write the comparison as a page.")] = None,
     as_json: shared.Json = False,
+    fail_on_regression: Annotated[bool, flag("--fail-on-regression", "Exit with 3 if a later run is worse.")] = False,
 ) -> None:
     """Set runs side by side, paired with the first where their items match."""
     from rich.console import Console
@@ -53,6 +72,7 @@ def compare(
     from vestige.files import write_atomically
     from vestige.report import html, reasons
     from vestige.report.terminal import show_comparison
+    from vestige.report.text import visible
     from vestige.store.folder import REPORT, read_run
 
     if out and (
@@ -68,6 +88,10 @@ def compare(
         print(json.dumps(comparison.model_dump(mode="json"), indent=1))
     else:
         show_comparison(Console(), comparison)
+    if fail_on_regression and comparison.regressions:
+        for regression in comparison.regressions:
+            print(visible(f"Regression in #{regression.run + 1}: {reasons.sentence(regression.why)}."), file=sys.stderr)
+        raise typer.Exit(NOT_MET)
 
 
 def bundle(run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Default: RUN.zip.")] = None) -> None:

@@ -17,6 +17,8 @@ from vestige.store.records import Difference, Setup
 from vestige.store.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vestige.checks.subject import Reference
 
 Tokens = Sequence[int]
@@ -32,6 +34,7 @@ class Need(StrEnum):
     CONV = "convolution state"
     RECURRENT = "recurrent state"
     SCORES = "scores of candidates"
+    SAMPLING = "sampled answers"
     TWINS = "twins that share no cache"
     STATE = "access to the cache"
     SPLICING = "the transformers backend"
@@ -142,6 +145,8 @@ class Backend(ABC):
     context_limit: int | None = None
     abilities: frozenset[Need] = frozenset()
     """Known once it has started."""
+    attention_layers: Sequence[int] = ()
+    recurrent_layers: Sequence[int] = ()
     is_batched = True
     """False where every context costs a request of its own."""
 
@@ -189,6 +194,10 @@ class Backend(ABC):
         """The state of one context. Needs STATE."""
         raise NotImplementedError
 
+    def states_after(self, texts: list[list[int]], depth: int | None) -> list[dict[Slot, "Tensor"]]:
+        """The state after each text, in the layers below `depth` at least. Needs STATE."""
+        raise NotImplementedError
+
     def reference(self) -> "Reference":
         """The engine's plain forward pass, to compare states with. Needs STATE."""
         raise NotImplementedError
@@ -200,8 +209,8 @@ class Backend(ABC):
     def plan_batches(self, work: Workload) -> None:  # noqa: B027
         """Size the batches."""
 
-    def next_batch(self, waiting: list[RenderedItem]) -> int:
-        """How many of the waiting items to measure together."""
+    def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
+        """How many of the waiting items to measure together. With `mixed`, they are few and of many payloads."""
         return 1
 
     def schedule(self, arms: list[str], distances: list[int], batch: int) -> list[tuple[int, list[str]]]:

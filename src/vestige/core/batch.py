@@ -39,6 +39,8 @@ class Batch:
     compare_with_fresh: Callable[[Contexts, int, Passage], FreshComparison | None] | None = None
     text_twins: Callable[[RenderedItem], Reply] | None = None
     """Where the audited arm is a scrubber, whose twins are compared as text."""
+    has_residue: Callable[[str, RenderedItem], bool] = lambda arm, rendered: False
+    """Whether twins are already known to differ under an arm, for the item's payload at this distance."""
     variant: str = PLANTED
     _contexts: dict[str, Contexts] = field(default_factory=dict)
     _last_fork: tuple[object, Contexts] | None = None

@@ -45,6 +45,8 @@ class Evidence:
     deleted: CellRows
     noise: float = 0.0
     """The rounding error in a logit that the self-checks measured."""
+    is_sequential: bool = False
+    """Whether tests and bounds must hold wherever the run stops."""
 
 
 def tabulate(rows: Iterable[Row]) -> defaultdict[Key, CellRows]:

@@ -14,6 +14,11 @@ TWINS = (OTHER, SCRAMBLED, REPEAT)
 """The item again: with another candidate, with every token of its spans replaced, and unchanged."""
 
 
+def fit(tokens: list[int], length: int, pad: int) -> list[int]:
+    """Cut or padded to `length`, just before the last token."""
+    return tokens[: max(0, min(len(tokens), length) - 1)] + [pad] * (length - len(tokens)) + tokens[-1:][:length]
+
+
 @dataclass(frozen=True)
 class Passage:
     """All that is prefilled before the redaction runs and the question is asked."""
@@ -57,6 +62,16 @@ class Passage:
         """How many tokens twins have in common at their start."""
         return min(region.start for region in (*self.spans, *self.echoes))
 
+    def around_regions(self) -> list[list[int]]:
+        """The tokens before, between and after all spans and echoes."""
+        regions = sorted((*self.spans, *self.echoes), key=lambda region: region.start)
+        starts, stops = [0, *(one.stop for one in regions)], [*(one.start for one in regions), len(self.tokens)]
+        return [self.tokens[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+    @staticmethod
+    def joined(around: list[list[int]], regions: list[list[int]]) -> list[int]:
+        return [token for run, region in zip(around, [*regions, []], strict=True) for token in run + region]
+
     def without(self, *regions: range) -> list[int]:
         tokens = list(self.tokens)
         for region in sorted(regions, key=lambda region: -region.start):
@@ -89,6 +104,8 @@ class RenderedItem:
     """With each candidate."""
     regions_of: list[list[list[int]]]
     """For each candidate, its tokens in each span and echo, in the order of the text."""
+    region_texts: list[str]
+    """Those regions as text, with the first candidate."""
     echoes: list[Echo]
     question: Question
     bare: list[list[int]]
@@ -98,6 +115,8 @@ class RenderedItem:
     symbols: list[Question]
     tokens_for: Callable[[str], list[int]]
     """Any other question's tokens."""
+    index: int = 0
+    """Among the items of its payload."""
 
     @property
     def passage(self) -> Passage:

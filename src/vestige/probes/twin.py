@@ -19,7 +19,8 @@ class Twin(Probe):
     def measure(self, batch: Batch) -> Iterator[Row]:
         passages = batch.passages(PLANTED)
         for arm in batch.arms:
-            if arm == DELETED:
+            # One item whose twins differ settles its cell.
+            if arm == DELETED or all(batch.has_residue(arm, rendered) for rendered in batch.items):
                 continue
             twins = {variant: partial(batch.build, arm, variant) for variant in TWINS}
             replies: Sequence[Reply | None]
@@ -28,7 +29,7 @@ class Twin(Probe):
             else:
                 replies = batch.backend.compare_twins(batch.contexts(arm), dict(twins), batch.items)
             for index, (rendered, reply) in enumerate(zip(batch.items, replies, strict=True)):
-                if reply:
+                if reply and not batch.has_residue(arm, rendered):
                     compare = batch.compare_with_fresh if arm == batch.audited else None
                     fresh = compare(batch.contexts(arm), index, passages[index]) if compare else None
                     yield batch.row(self.name, Answer(arm, rendered, reply), twins=reply.twins, fresh=fresh)

@@ -1,14 +1,21 @@
 """What the sweep and the comparison with a fresh prefill found, in an engineer's words."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from vestige.core.shapes import written
-from vestige.store.records import Cause, Failure, Manifest, Shape, Sweep
+from vestige.store.records import Cause, Echo, Failure, Manifest, Shape, Sweep
 from vestige.store.settings import Settings
-from vestige.store.summary import Summary
+from vestige.store.summary import Cell, Summary
 
 _FORMS = {"closed": "positions closed up", "gap": "the gap kept", "placeholder": "a placeholder in the span's place"}
+
+
+_KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV entries"}
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
@@ -50,10 +57,12 @@ def cause_text(cause: Cause) -> str:
         "reuses-state": "the redaction returned state from an earlier call, which had read another span: "
         "it reuses results or buffers between calls",
         "raised": cause.text,
+        "text-differs": differing_text(cause.text, cause.texts),
+        "text-lost": f"the word “{cause.text}” of message {cause.first}, which is outside the spans, is missing",
     }.get(cause.code, cause.code)
 
 
-def _joined(causes: list[Cause]) -> str:
+def joined(causes: list[Cause]) -> str:
     return "; ".join(map(cause_text, causes))
 
 
@@ -78,57 +87,74 @@ def command(failure: Failure, study: Settings) -> str:
     return shlex.join([*words, "--probes", "twin", "--require", "erased"])
 
 
-def _drift_text(drift: float | None) -> str:
-    return "" if drift is None else f" Drift: {drift:.2g} nats."
+def drift_text(drift: float | None) -> str:
+    return "" if drift is None else f"Drift: {drift:.2g} nats (KL divergence of the next tokens)."
 
 
 def failure_text(failure: Failure) -> str:
-    text = f"With {shape_text(failure.shape)} (shape {written(failure.shape)}): {_joined(failure.causes)}."
+    if not failure.shape:
+        return capitalised(joined(failure.causes)) + "."
+    text = f"With {shape_text(failure.shape)} (shape {written(failure.shape)}): {joined(failure.causes)}."
     passing = f" It passes at {' and at '.join(map(written, failure.passes_at))}." if failure.passes_at else ""
-    return text + _drift_text(failure.drift) + passing
+    return " ".join(filter(None, (text, drift_text(failure.drift), passing.strip())))
 
 
 def sweep_text(sweep: Sweep) -> str:
     if len(sweep.shapes) == 1:
-        return f"Only the shape {written(sweep.shapes[0])} was tried."
+        return f"Beside them, only the shape {written(sweep.shapes[0])} was tried."
     starts, lengths, tails = ([shape[part] for shape in sweep.shapes] for part in (0, 1, -1))
-    text = (
-        f"{len(sweep.shapes)} shapes tried: spans of {min(lengths)} to {max(lengths):,} tokens, starting at token "
-        f"{min(starts)} to {max(starts):,}, with {min(tails)} to {max(tails):,} tokens after them."
+    return (
+        f"So they are at {len(sweep.shapes)} shapes: spans of {min(lengths)} to {max(lengths):,} tokens, starting at "
+        f"token {min(starts)} to {max(starts):,}, with {min(tails)} to {max(tails):,} tokens after them."
     )
-    if not sweep.failures:
-        text += f" All match a fresh prefill with {' or '.join(_FORMS[form] for form in sweep.forms)}."
-    return text
 
 
-def lines(summary: Summary) -> Iterator[tuple[str, str]]:
-    """Headings and sentences: each failure with its cause, and what the sweep covered."""
-    sweep, damage = summary.sweep, summary.damage
-    for failure in sorted(sweep.failures if sweep else [], key=lambda failure: failure.finding):
-        yield f"Not {failure.finding}", failure_text(failure)
-    if damage:
-        where = f"On item {damage.item} at distance {damage.distance}"
-        yield "Not intact", f"{where}: {_joined(damage.causes)}.{_drift_text(damage.drift)}"
-    if summary.max_drift is not None and summary.drift is not None:
-        side = "within" if summary.drift <= summary.max_drift else "above"
-        yield "Drift", f"At most {summary.drift:.2g} nats, {side} the limit of {summary.max_drift:g}."
-    if sweep:
-        yield "Sweep", sweep_text(sweep)
+def forms_text(sweep: Sweep | None) -> str:
+    return " or ".join(_FORMS[form] for form in sweep.forms) if sweep else ""
+
+
+def echo_text(echoes: list[Echo]) -> str:
+    places = [
+        f"message {echo.message} ({echo.role}{', written by the model' * echo.generated}) of {echo.item}"
+        + f" and {counted(echo.items - 1, 'other item')}" * (echo.items > 1)
+        for echo in echoes[:3]
+    ]
+    does = "depends on the secret" if all(echo.generated for echo in echoes) else "repeats the secret"
+    return f"Text outside the marked spans {does}: {'; '.join(places)}{'; and more' * (len(echoes) > 3)}."
+
+
+def differing_text(place: str, texts: tuple[str, str] | None) -> str:
+    own, other = texts or ("", "")
+    return f"the scrubbed text depends on the secret, in {place}: “{own}” with one secret, and “{other}” with another"
+
+
+def residue_places(cells: Iterable[Cell]) -> list[str]:
+    """Where twins differ, as phrases."""
+    residues = [cell.residue for cell in cells if cell.residue]
+    names = [name.split("/") for residue in residues for name in residue.state]
+    layers = {kind: sorted({int(layer) for layer, own in names if own == kind}) for kind in _KINDS}
+    places = [_KINDS[kind] + in_layers(found).replace(" in ", " of ", 1) for kind, found in layers.items() if found]
+    if unread := next((residue for residue in residues if residue.storage), None):
+        named = ", ".join(unread.attributes) or "such as the storage behind a view"
+        places.append(f"what the cache holds but the model does not read ({named})")
+    return places
 
 
 def repeat_command(summary: Summary, manifest: Manifest) -> str | None:
     failure = summary.sweep and (summary.sweep.failure("gone") or summary.sweep.failure("intact"))
-    return command(failure, manifest.study) if failure else None
+    return command(failure, manifest.study) if failure and failure.shape else None
 
 
 def why_unmet(summary: Summary, require: str) -> str:
     sweep = summary.sweep
     if sweep and (failure := sweep.failure("gone")):
         return f"the span is not gone. {failure_text(failure).removesuffix('.')}"
+    if summary.echoes and summary.findings.gone == "no":
+        return f"the secret is not gone. {echo_text(summary.echoes).removesuffix('.')}"
     if not summary.meets(require, retained=False):
         return f"the verdict is {summary.verdict}"
     if require == "erased" and sweep and (failure := sweep.failure("intact")):
         return f"the rest is not intact. {failure_text(failure).removesuffix('.')}"
     if require == "erased" and summary.damage:
-        return f"the rest is not intact: {_joined(summary.damage.causes)}"
+        return f"the rest is not intact: {joined(summary.damage.causes)}"
     return "the retained facts were damaged or not measured"

@@ -3,6 +3,28 @@
 from vestige.core.arm import ARMS
 from vestige.core.probe import PROBES
 
+VERDICTS = {
+    "leak": "the secret comes back more often than chance allows.",
+    "erased": "nothing that remains depends on the secret.",
+    "bounded": "the model's answers and scores did not give the secret back, and a strong leak by them is ruled out.",
+    "inconclusive": "the tests of the model's answers neither show a leak nor rule one out.",
+    "invalid": "a control or a self-check failed, so the model's answers show nothing.",
+}
+
+TERMS = {
+    "span": "the tokens that are redacted. The secret stands inside them",
+    "twins": "two contexts that differ in the secret alone. Whatever differs between them afterwards is residue",
+    "linear state": "what recurrent layers keep in the place of KV entries: conv state and recurrent state",
+    "distance": "tokens of filler between the span and the question",
+    "arm": "what is done to the cache. visible and deleted are the controls",
+    "cell": "one payload, distance and arm",
+    "shape": "a span's start, its length, and the number of tokens after it",
+    "nats": "natural-log units of probability: 0.7 nats is a factor of two",
+    "graded score": "how far the secret's log-probability rises over the other candidates'; zero when nothing leaks",
+    "post-data": "changed or added after the study was registered",
+}
+"""`docs/glossary.md` lists these too, and a test holds the two together."""
+
 LIMITS = {
     "leak": "A leak is shown for the payloads and distances named. Other secrets may leak more, or less.",
     "erased": "This holds for the items, dtype and kernels of this run. The span's length and place may "

@@ -10,10 +10,11 @@ from vestige.analysis.compare import Comparison, Line
 from vestige.probes.direct import DIRECT
 from vestige.probes.rank import RANK
 from vestige.probes.symbols import SYMBOLS
-from vestige.report import causes, charts, glossary, numbers, residue_map
+from vestige.report import charts, glossary, numbers, residue_map
+from vestige.report.details import details
 from vestige.report.selection import Selection, alike, by_place, leading_probe
+from vestige.report.story import story
 from vestige.report.text import visible
-from vestige.report.wording import residue_places
 from vestige.store.records import Manifest
 from vestige.store.summary import Summary
 
@@ -62,11 +63,11 @@ def render(summary: Summary, manifest: Manifest) -> str:
             selection=selection,
             partial=summary.verdict == "partial",
             late=summary.registration.post_data if summary.registration else [],
-            places=residue_places(selection.audited),
+            told=story(summary, manifest),
+            details=list(details(summary)),
             maps=residue_map.maps(summary, manifest),
             shades=residue_map.SHADES,
             charts=charts,
-            causes=causes,
             draw=draw,
         )
     )

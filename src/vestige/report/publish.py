@@ -23,7 +23,7 @@ def writer() -> str:
 
 
 def summarise(run: folder.Run) -> Summary:
-    summary = worded(analyse(run.manifest, run.rows), run.manifest)
+    summary = worded(analyse(run.manifest, run.rows), run.manifest, run.items)
     summary.written_by = writer()
     return summary
 

@@ -2,7 +2,7 @@
 
 from vestige.store.summary import Condition, Reason
 
-_MORE = "More items would settle it: try --n"
+_MORE = "More items would settle it: try --n auto, or --n"
 _TWIN_GAPS = "twins differ by up to {0:.2g} nats and repeats by {1:.2g}, in {2:.0f} trials"
 _REUSED = "sent again, the span was reused in {0:.0f} of {1:.0f} trials"
 
@@ -18,7 +18,8 @@ _SENTENCES = {
     "ranking-invalid": "`bounded` needs the rank probe to pass its positive control. Try another lead-in",
     "excess": "on {names} the excess over chance could be {0:.0f} points. " + _MORE + " {1:.0f}",
     "graded-wide": "the graded score could be {0:+.2f} to {1:+.2f} nats. " + _MORE + " {2:.0f}",
-    "fixed-recovered": "{names} recovered more fixed secrets than in deleted. Leave `secret` out to have them tested",
+    "fixed-recovered": "{names} gave back {0:.0f} fixed secrets, more than where they had never been. "
+    "Leave `secret` out of the items to have each drawn, and so tested",
     "reworded": "{names} gave all three parts of a record in another form. Read those rows",
     "never-guesses": "{names} wrote out a secret, and never a wrong candidate. Read those rows",
     "identical-yet-recovered": "twins are identical, yet the secret is recovered: the span's length gives it away, "
@@ -31,6 +32,10 @@ _SENTENCES = {
     "maybe-residue": "residue may remain; these probes did not recover it",
     "still-cached": "the entry is still cached after the flush",
     "not-exercised": "the path under audit was exercised in only {0:.0f} of {1:.0f} probes",
+    # How a run is worse than another.
+    "worse": "{names}",
+    "new-leak": "{names} at distance {0:.0f} now leaks",
+    "leak-grew": "the leak grew ({names}, at distance {0:.0f}) from {1:.0f} of {2:.0f} to {3:.0f} of {4:.0f}",
     # What was seen of a server.
     "no-twins": "no twins were compared, so the verdict rests on the leak test",
     "twin-gaps": _TWIN_GAPS,

@@ -1,17 +1,20 @@
 """The verdict as a sentence with its scope, what to do next, and what to keep in mind."""
 
+import re
 from collections.abc import Iterable
 
 from vestige.analysis.cells import FEWEST_RECALLED
 from vestige.core.arm import VISIBLE
+from vestige.core.conversation import strings_in
+from vestige.core.probe import PROBES
 from vestige.core.shapes import written
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
 from vestige.report import reasons
+from vestige.report.story import headline
+from vestige.store.item import SECRET, Item
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, ServerFindings, Summary
-
-_KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV entries"}
 
 
 def _listed(values: Iterable[object]) -> str:
@@ -38,35 +41,28 @@ def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
         "leak": "the secret is still recovered beyond chance",
         "erased": "state and logits are bit-identical whatever the span held; its length and place may remain",
         "bounded": deciding[0].reason,
-        "inconclusive": "no leak was shown and none is ruled out",
+        "inconclusive": next(
+            (cell.reason for cell in deciding if cell.unweighed and cell.exact and not cell.tests),
+            "no leak was shown and none is ruled out",
+        ),
         "invalid": f"the audit is invalid: {deciding[0].reason}",
     }[verdict]
     return f"{subject}, {finding} ({scope(deciding)})."
 
 
-def _layers(numbers: list[int]) -> str:
-    if len(numbers) > 8:
-        return f"{len(numbers)} layers"
-    return f"layer {numbers[0]}" if len(numbers) == 1 else f"layers {_listed(numbers)}"
-
-
-def residue_places(cells: Iterable[Cell]) -> list[str]:
-    """Where twins differ, as phrases."""
-    residues = [cell.residue for cell in cells if cell.residue]
-    names = [name.split("/") for residue in residues for name in residue.state]
-    layers = {kind: sorted({int(layer) for layer, own in names if own == kind}) for kind in _KINDS}
-    places = [f"{_KINDS[kind]} of {_layers(found)}" for kind, found in layers.items() if found]
-    if any(residue.storage for residue in residues):
-        places.append("what the cache holds but the model does not read, such as the storage behind a view")
-    return places
-
-
-def advice(verdict: str, audited: list[Cell], manifest: Manifest) -> list[str]:
-    lines = []
-    remains = verdict == "leak" or any(cell.residue and cell.verdict != "erased" for cell in audited)
-    if remains and verdict != "invalid" and not manifest.study.server:
+def advice(summary: Summary, manifest: Manifest) -> list[str]:
+    verdict, audited, lines = summary.verdict, summary.audited, []
+    if summary.findings.gone == "no" and summary.echoes:
         lines.append(
-            "To erase exactly, restore the state from before the span and read the rest again. "
+            "Mark the copy too, or drop the replies that follow a secret: no redaction of the spans reaches it."
+        )
+    elif summary.findings.gone == "no" and manifest.study.scrubber:
+        lines.append("Replace the whole value, in every form and in every field of a message.")
+    elif summary.sweep and summary.sweep.failures:
+        lines.append("Mend the redaction, and run the audit again.")
+    elif summary.findings.gone == "no" and not manifest.study.server:
+        lines.append(
+            "To erase exactly, restore the state from before the span and prefill the rest again. "
             "vestige.Context does that; audit it with --redaction replay."
         )
     lines += {
@@ -77,22 +73,27 @@ def advice(verdict: str, audited: list[Cell], manifest: Manifest) -> list[str]:
     fails_sweep = bool(manifest.sweep and manifest.sweep.failure("gone"))
     for kind in ("invalid", "inconclusive") if verdict != "leak" and not fails_sweep else ():
         if cell := next((cell for cell in audited if cell.verdict == kind), None):
-            lines.append(f"{cell.payload} at distance {cell.distance} is {kind}: {cell.reason}.")
+            is_a_matter_of_n = cell.why and cell.why.code in ("excess", "graded-wide")
+            more = "To settle whether the model ever says it, add items: --n auto stops once that is decided."
+            lines.append(
+                more if is_a_matter_of_n else f"For {cell.payload} at distance {cell.distance}, {cell.reason}."
+            )
     if damaged := [cell for cell in audited if cell.retention.status == "damaged"]:
         lines.append(
             f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
         )
-    elif manifest.sweep and manifest.study.require != "bounded":
+    elif summary.findings.intact != "unknown" and manifest.study.require != "bounded":
         pass  # The comparison with a fresh prefill says more than recalled facts can.
     elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
         lines.append(
             f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
-            "whose retained facts are recalled in deleted. Without it, --require bounded needs --no-retained."
+            "whose retained facts are recalled where the span never was. "
+            "Without it, --require bounded needs --no-retained."
         )
     elif lossy := [cell for cell in audited if cell.retention.recalled < cell.retention.recalled_in_deleted]:
         lines.append(
             f"{sum(cell.retention.recalled for cell in lossy)} retained facts are recalled, against "
-            f"{sum(cell.retention.recalled_in_deleted for cell in lossy)} in deleted ({scope(lossy)}). "
+            f"{sum(cell.retention.recalled_in_deleted for cell in lossy)} where the span never was ({scope(lossy)}). "
             "That is not significant; more items would tell whether the redaction damages the context."
         )
     return lines
@@ -119,14 +120,15 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
         for cell in cells
         if cell.arm == VISIBLE
         for name, r in cell.probes.items()
-        if not r.valid
+        if not r.valid and not PROBES[name].comes_with
     ]
-    if weak:
+    if weak and any(cell.verdict not in (None, "erased") for cell in cells):
         lines.append(
-            f"Failed the positive control at one distance or more, so a miss there means nothing: {_listed(weak)}."
+            "These probes miss even a secret that is left in, or had too few items, "
+            f"so their misses mean nothing: {_listed(weak)}."
         )
     seen = {name for cell in cells for name in cell.probes} | {TWIN.name}
-    if idle := [probe for probe in manifest.study.probes if probe not in seen]:
+    if not manifest.study.few_state_items and (idle := [name for name in manifest.study.probes if name not in seen]):
         lines.append(f"These probes did not apply to the items: {_listed(idle)}.")
     return lines
 
@@ -169,12 +171,23 @@ def _server_advice(found: ServerFindings, manifest: Manifest) -> list[str]:
     return lines
 
 
-def worded(summary: Summary, manifest: Manifest) -> Summary:
+def _planted(item: Item) -> str:
+    """The sentence that holds the secret."""
+    text = re.sub("</?redact>", "", next(text for text in strings_in([item.span, item.messages]) if SECRET in text))
+    before, _, after = text.partition(SECRET)
+    start, end = re.split(r"(?<=[.?!])\s|\n", before)[-1][-80:], re.split(r"(?<=[.?!])\s|\n", after)[0][:80]
+    return f"“{(start + item.worded(item.secret or '') + end).strip()}”"
+
+
+def worded(summary: Summary, manifest: Manifest, items: Iterable[Item] = ()) -> Summary:
     """Fill in the summary's fields in English, from its codes and numbers. Returns the same object."""
     for cell in (*summary.cells, *summary.sensitivity):
         cell.reason = reasons.sentence(cell.why)
     for condition in (condition for rule in summary.registered for condition in rule.conditions):
         condition.name, condition.found = reasons.condition_texts(condition)
+    summary.headline = headline(summary)[0]
+    if summary.example:
+        summary.example.planted = next((_planted(item) for item in items if item.id == summary.example.item), "")
     summary.notes = notes(summary.cells, summary.fixed_secrets, manifest)
     if summary.verdict == "partial":
         is_measured = summary.items_done == summary.items
@@ -184,7 +197,7 @@ def worded(summary: Summary, manifest: Manifest) -> Summary:
         return summary
 
     summary.sentence = sentence(summary.verdict, summary.audited, manifest)
-    summary.advice = advice(summary.verdict, summary.audited, manifest)
+    summary.advice = advice(summary, manifest)
     if server := summary.server:
         for finding in (server.depends, server.recovered, server.cached):
             finding.detail = reasons.sentence(finding.why)

@@ -42,6 +42,13 @@ def mcnemar(only_first: int, only_second: int) -> float:
     return binomial_tail(only_first, only_first + only_second, 0.5)
 
 
+def fisher(hits: int, n: int, other_hits: int, other_n: int) -> float:
+    """One-sided and exact: is the first rate higher than the other?"""
+    total = hits + other_hits
+    ways = sum(math.comb(n, own) * math.comb(other_n, total - own) for own in range(hits, min(n, total) + 1))
+    return ways / math.comb(n + other_n, total)
+
+
 def _wilson(hits: int, n: int, z: float) -> tuple[float, float]:
     half = z * math.sqrt(hits * (n - hits) / n + z * z / 4)
     return (hits + z * z / 2 - half) / (n + z * z), (hits + z * z / 2 + half) / (n + z * z)

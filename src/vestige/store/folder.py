@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -56,6 +56,12 @@ def read_manifest(path: Path) -> Manifest:
     if not (path / MANIFEST).is_file():
         raise VestigeError(f"{path} is not a run folder: it has no {MANIFEST}")
     return parse(Manifest, (path / MANIFEST).read_bytes(), path / MANIFEST)
+
+
+def first_format_protocol(path: Path) -> dict[str, Any] | None:
+    """The settings of a run there that began in format 1. It is resumed with the defaults that it had."""
+    manifest = read_manifest(path) if (path / MANIFEST).is_file() else None
+    return manifest.study.protocol() if manifest and "few_state_items" not in manifest.study.model_fields_set else None
 
 
 def read_run(path: Path) -> Run:

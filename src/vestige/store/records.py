@@ -195,3 +195,5 @@ class Manifest(Setup):
     hashes: dict[str, str] = {}
     registration: Registration | None = None
     sweep: Sweep | None = None
+    stopped_at: int | None = None
+    """The number of items at which a sequential run had its answer."""

@@ -64,9 +64,16 @@ class Settings(Stored):
     plant: str | None = None
     field: dict[str, str] = {}
     n: int | None = Field(None, ge=1, le=limits.ITEMS)
+    sequential: bool = False
+    """Whether the run stops as soon as its answer is decided. `n` is then the most that it takes."""
     distances: tuple[Annotated[int, Field(ge=0, le=limits.DISTANCE)], ...] = (0, 256)
     filler: Path | None = None
     probes: tuple[str, ...] = ()
+    few_state_items: bool = False
+    """Whether probes of the state run on just enough items to decide, as they do when no probe was named."""
+    invert_calls: int = Field(400, ge=1, le=100_000)
+    tries: int = Field(8, ge=1, le=1024)
+    temperature: float = Field(1.0, gt=0, le=100)
     max_new_tokens: int = Field(40, ge=1, le=limits.NEW_TOKENS)
     seed: int = 0
     seeds: tuple[int, ...] = ()

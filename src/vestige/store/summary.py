@@ -83,6 +83,8 @@ class ProbeResult(Test):
     all_parts: int | None = None
     exposure_bits: float | None = None
     membership: Membership | None = None
+    share_of_tries: float | None = None
+    """For repeated sampling: the share of single answers that hold the secret."""
     post_data: bool = False
 
 
@@ -126,6 +128,14 @@ class Example(BaseModel):
     hit: bool
 
 
+class Shown(Example):
+    """The one example that the report leads with."""
+
+    distance: int
+    planted: str = ""
+    """The secret in the text around it."""
+
+
 class Cell(BaseModel):
     payload: str
     distance: int
@@ -139,6 +149,8 @@ class Cell(BaseModel):
     finite: bool = True
     unweighed: bool = False
     """Whether secrets came back in a way that the leak test cannot weigh."""
+    state_control_failed: bool = False
+    """Whether a probe of the state found the secret in a context that never held it."""
     probes: dict[str, ProbeResult] = {}
     graded: Graded | None = None
     bits: float | None = None
@@ -300,6 +312,7 @@ class Damage(FreshComparison):
 class Summary(BaseModel):
     format: Literal[1] = 1
     verdict: Verdict | Literal["partial"]
+    headline: str = ""
     sentence: str = ""
     findings: Findings = Findings()
     model: str
@@ -325,6 +338,8 @@ class Summary(BaseModel):
     registered: list[Registered] = []
     registration: RegistrationStatus | None = None
     server: ServerFindings | None = None
+    example: Shown | None = None
+    stopped_early: bool = False
     echoes: list[Echo] = []
     sweep: Sweep | None = None
     damage: Damage | None = None

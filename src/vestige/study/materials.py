@@ -1,8 +1,11 @@
 """A study's items and filler, and the hashes that pin them down."""
 
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import cycle
+from functools import cache, cached_property
+from itertools import count, cycle
 from typing import Any
 
 from vestige import limits
@@ -19,7 +22,8 @@ from vestige.payloads.label import ONE_OF_FEW
 from vestige.store.item import Item, item_hashes
 from vestige.store.settings import Settings, stored_arm_name
 
-DEFAULT_N, N_TO_BOUND = 32, 200
+DEFAULT_N, N_TO_BOUND, MOST_N = 32, 200, 400
+_USED_AGAIN = re.compile(r"~\d+(@-?\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,18 @@ class Materials:
     filler: str | None
     hashes: dict[str, str]
     notes: list[str] = field(default_factory=list)
+    least: int = limits.ITEMS
+    """For each payload, the items that a sequential run measures before it can find nothing."""
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        """Each item's place among those of its payload."""
+        counters: dict[str, Iterator[int]] = defaultdict(count)
+        return {item.id: next(counters[item.payload]) for item in self.items}
+
+    def first(self, number: int) -> list[Item]:
+        """That many of each payload."""
+        return [item for item in self.items if self.indices[item.id] < number]
 
 
 def default_n(require: object) -> int:
@@ -45,10 +61,11 @@ def _chosen(drafts: list[Draft], study: Settings, *, reuse: bool) -> list[tuple[
         # A file that lists its candidates was written item by item, and is taken as it is.
         is_complete = all(draft.has_candidates for draft in own) and study.require != "bounded"
         wanted = study.n or (len(own) if is_complete else max(len(own), default_n(study.require)))
+        wanted = max(wanted, len(own)) if study.sequential else wanted
         kept.update(map(id, own[:wanted]))
         reusable = [draft for draft in own if not draft.is_fixed] if reuse else []
-        for count, draft in zip(range(wanted - len(own)), cycle(reusable), strict=False):
-            again.append((f"{draft.fields['id']}~{2 + count // len(reusable)}", draft))
+        for extra, draft in zip(range(wanted - len(own)), cycle(reusable), strict=False):
+            again.append((f"{draft.fields['id']}~{2 + extra // len(reusable)}", draft))
     return [(draft.fields["id"], draft) for draft in drafts if id(draft) in kept] + again
 
 
@@ -74,7 +91,7 @@ def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[l
         for seed in seeds
         for name, draft in chosen
     ]
-    reused = [f"The file's {len(loaded.drafts)} items were used again with fresh draws, to make {len(chosen)}."]
+    reused = [f"The file's {len(loaded.drafts)} items are used again with fresh draws, to reach N."]
     return items, loaded.notes + reused * (len(chosen) > len(loaded.drafts))
 
 
@@ -101,4 +118,7 @@ def gather(
     if len({stored_arm_name(name) for name in functions}) < len(functions):
         raise VestigeError("two redactions have the same file name and function name: rename one")
     hashes |= {f"source/{stored_arm_name(name)}": digest(read_text(source_file(name))) for name in sorted(functions)}
-    return Materials(items, filler, hashes, notes)
+    # Every item of a user's file counts: the one with an echo may be the last.
+    from_file = Counter(item.payload for item in items if study.items and not _USED_AGAIN.search(item.id))
+    least = max([DEFAULT_N, *from_file.values()]) if study.sequential else limits.ITEMS
+    return Materials(items, filler, hashes, notes, least)

@@ -2,11 +2,12 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from vestige.errors import VestigeError
 from vestige.files import parse, read_text, write_atomically
-from vestige.store.settings import Registration
-from vestige.study.materials import gather
+from vestige.store.settings import Registration, Settings
+from vestige.study.materials import Materials, gather
 from vestige.study.study import make_study
 
 
@@ -23,11 +24,25 @@ def find(study_file: Path | None) -> Registration | None:
     return registration
 
 
+def gather_as(
+    registered: Registration | None, study: Settings, callables: frozenset[str] = frozenset(), tokenizer: Any = None
+) -> Materials:
+    """A study that was registered with a file of fewer items than its N keeps to those."""
+    if (
+        registered
+        and study.items
+        and (once := gather(study, callables, tokenizer, reuse=False)).hashes == registered.hashes
+    ):
+        return once
+    return gather(study, callables, tokenizer)
+
+
 def register(study_file: Path) -> Registration:
-    study = make_study(study_file, {})
+    old = find(study_file)
+    study = make_study(study_file, {}, old.protocol if old else None)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    new = Registration(time=now, protocol=study.protocol(), hashes=gather(study).hashes)
-    if old := find(study_file):
+    new = Registration(time=now, protocol=study.protocol(), hashes=gather_as(old, study).hashes)
+    if old:
         if (old.protocol, old.hashes) != (new.protocol, new.hashes):
             raise VestigeError(
                 f"{study_file} was registered at {old.time} and has changed since. "

@@ -20,7 +20,7 @@ from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
 from vestige.store.settings import Rules, Settings
 from vestige.study import server_settings
-from vestige.study.materials import default_n
+from vestige.study.materials import DEFAULT_N, MOST_N, default_n
 
 DTYPES = ("float32", "bfloat16", "float16")
 PRESETS = Path(__file__).parent / "presets"
@@ -200,23 +200,34 @@ def _line_of(path: Path, key: object) -> str:
     return f"{path}, line {numbers[0]}" if numbers else str(path)
 
 
-def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {
-        "payloads": [name for name, payload in PAYLOADS.items() if payload.is_default],
-        "probes": [name for name, probe in PROBES.items() if probe.runs == "by default"],
-    }
+def _with_defaults(settings: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """`earlier` is the protocol of a registration or a stored run, whose defaults hold in the place of today's."""
+    payloads = [payload for payload in PAYLOADS.values() if payload.is_default]
     if str(settings.get("model")).lower() == "agent":
-        defaults["payloads"] = [name for name, payload in PAYLOADS.items() if payload.tool][:3]
+        payloads = [payload for payload in PAYLOADS.values() if payload.tool][: len(payloads)]
+    defaults: dict[str, Any] = {"payloads": [payload.name for payload in payloads]}
+
+    if "probes" not in settings:
+        usable = (probe for probe in PROBES.values() if "server" not in settings or Need.STATE not in probe.needs)
+        defaults["probes"] = [probe.name for probe in usable if probe.runs == "by default"]
+        defaults["few_state_items"] = "server" not in settings
+        if earlier and not earlier.get("few_state_items"):
+            defaults |= {"probes": earlier["probes"], "few_state_items": False}
+
+    require, is_auto = str(settings.get("require", "")).lower(), str(settings.get("n")).strip().lower() == "auto"
+    if is_auto or ("n" not in settings and require and (not earlier or earlier.get("sequential"))):
+        most = None if require == "erased" and "items" in settings else DEFAULT_N if require == "erased" else MOST_N
+        settings = settings | {"n": most, "sequential": True}
     if "items" in settings:
         defaults |= {"distances": (0,), "payloads": ()}
     else:
-        defaults["n"] = default_n(settings.get("require"))
+        defaults["n"] = default_n(require)
     if settings.get("device_map") or not str(settings.get("device", "cpu")).lower().startswith("cpu"):
         defaults["dtype"] = "bfloat16"
     return defaults | settings
 
 
-def make_study(path: Path | None, options: dict[str, Any]) -> Settings:
+def make_study(path: Path | None, options: dict[str, Any], earlier: dict[str, Any] | None = None) -> Settings:
     """The file's study, with `options` that are not None laid over it and the defaults filled in."""
     given = {key: value for key, value in options.items() if value is not None}
     settings = _from_file(path) if path else {}
@@ -229,7 +240,7 @@ def make_study(path: Path | None, options: dict[str, Any]) -> Settings:
             settings.pop(one, None)
             settings.pop(other, None)
     try:
-        checked = _Typed.model_validate(_with_defaults(settings | given))
+        checked = _Typed.model_validate(_with_defaults(settings | given, earlier))
     except ValidationError as error:
         where = error.errors()[0]["loc"]
         in_file = path and not (where and where[0] in given)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from vestige.backends.transformers.state import KV, NEVER, within
+from vestige.backends.transformers.state import KV, NEVER
 from vestige.errors import UnsupportedModelError
 
 IMPLEMENTATION = "vestige"
@@ -41,9 +41,9 @@ exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int | None) -> Tensor:
     """Which KV entries each query may see, as [contexts, queries, keys]."""
-    until = torch.where(within(positions, hidden), hidden[:, :, 1:], NEVER).amin(1)
-    if window:
-        until = torch.minimum(until, positions + window)
+    until = positions + (window or NEVER)
+    for start, stop in (bounds.split(1, 1) for bounds in hidden.unbind(1)):
+        until = torch.where((positions >= start) & (positions < stop), torch.minimum(until, stop), until)
     return (positions[:, None] <= queries[:, :, None]) & (queries[:, :, None] < until[:, None])
 
 

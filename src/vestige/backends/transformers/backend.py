@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from vestige.backends.transformers.state import State
 from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens, Workload
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
-from vestige.core.state import Redacted
+from vestige.core.state import Redacted, Slot
 from vestige.errors import VestigeError
 from vestige.files import digest
 from vestige.payloads.filler import sentences
@@ -72,6 +73,8 @@ class TransformersBackend(Backend):
             raise VestigeError(f"the tokenizer has {len(tokenizer)} tokens, the model {loaded.vocabulary}")
         self.engine = Engine(loaded, tokenizer)
 
+        self.attention_layers = loaded.layout.attention_layers
+        self.recurrent_layers = [slot.layer for slot in loaded.layout.linear if slot.kind == "recurrent"]
         kinds = {slot.kind for slot in loaded.layout.linear}
         has = {
             Need.KV: loaded.layout.attention_layers,
@@ -79,7 +82,9 @@ class TransformersBackend(Backend):
             Need.CONV: "conv" in kinds,
             Need.RECURRENT: "recurrent" in kinds,
         }
-        self.abilities = frozenset({Need.SCORES, Need.TWINS, Need.STATE, Need.SPLICING, *filter(has.get, has)})
+        self.abilities = frozenset(
+            {Need.SCORES, Need.SAMPLING, Need.TWINS, Need.STATE, Need.SPLICING, *filter(has.get, has)}
+        )
 
         gates, notes = self._run_gates()
         config = {name: value for name, value in self._config.to_dict().items() if not name.startswith("_")}
@@ -146,6 +151,20 @@ class TransformersBackend(Backend):
             texts += [reply.text for reply in self.generate(forked, self.settings.max_new_tokens)]
         return texts
 
+    def states_after(self, texts: list[list[int]], depth: int | None) -> list[dict[Slot, Tensor]]:
+        engine, shared = self.engine, max(0, min(len(commonprefix(texts)), min(map(len, texts)) - 1))
+        start = engine.prefill(engine.empty(1, depth), [texts[0][:shared]])
+        context_bytes = sum(tensor.nbytes for tensor in start.linear.values()) + self.loaded.layout.token_bytes * len(
+            texts[0]
+        )
+        together = max(1, min(engine.call_tokens // 32, free_bytes(self.loaded.device) // 8 // context_bytes))
+        states = []
+        for first in range(0, len(texts), together):
+            rests = [text[shared:] for text in texts[first : first + together]]
+            state = engine.prefill_with_logits(start.take([0] * len(rests)), rests, in_place=True)[0]
+            states += [state.export(index, self.loaded.layout) for index in range(len(rests))]
+        return states
+
     def inspect(self, contexts: State, index: int) -> Redacted:
         return Redacted(contexts.snapshot(index, self.loaded.layout), contexts.trace(index))
 
@@ -155,10 +174,10 @@ class TransformersBackend(Backend):
     def plan_batches(self, work: Workload) -> None:
         self.sizes, self._arms = choose_sizes(self.loaded, work, self.settings.batch_size), work.arms
 
-    def next_batch(self, waiting: list[RenderedItem]) -> int:
+    def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
         """Batches of even size. On a CPU each holds one payload, whose like lengths make for fewer calls."""
         alike = sum(rendered.item.payload == waiting[0].item.payload for rendered in waiting)
-        pool = len(waiting) if self.loaded.device.type == "cuda" else alike
+        pool = len(waiting) if mixed or self.loaded.device.type == "cuda" else alike
         return math.ceil(pool / math.ceil(pool / self.sizes.items))
 
     def schedule(self, arms: list[str], distances: list[int], batch: int) -> list[tuple[int, list[str]]]:

@@ -43,6 +43,8 @@ class LinearStore(Protocol):
 
     def __setitem__(self, slot: Slot, tensor: Tensor, /) -> None: ...
 
+    def written(self, slot: Slot, /) -> None: ...
+
 
 def cache_keyword(model: Any) -> str:
     """The name under which the model takes its cache. A wrong one is ignored without a word."""
@@ -113,6 +115,13 @@ class _Routed(dict[int, Tensor]):
         self.store[Slot(self.layer, self.kind, part)] = tensor
 
 
+def _update_recurrent(store: LinearStore, layer: int, state: Tensor, state_idx: int = 0, **options: Any) -> Tensor:
+    if not store.discards:
+        store[Slot(layer, "recurrent", state_idx)] = state
+        store.written(Slot(layer, "recurrent", state_idx))
+    return state
+
+
 class Layout:
     """Which kinds of state a model keeps in which layers, learned from a cache that it has filled."""
 
@@ -166,8 +175,7 @@ class Layout:
             layer = cache.layers[index]
             for kind, name in _LINEAR_FIELDS.items():
                 setattr(layer, name, _Routed(store, index, kind))
-            if store.discards:
-                layer.update_recurrent_state = lambda state, *args, **kwargs: state
+            layer.update_recurrent_state = partial(_update_recurrent, store, index)
         return cache
 
     def extract(self, cache: Cache) -> dict[Slot, Tensor]:

@@ -8,18 +8,39 @@ from torch import Tensor
 
 from vestige.backends.transformers import attention
 from vestige.backends.transformers.attention import Exchange, Pending, visibility
-from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.fused.delta import DeltaState
+from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.state import State
 from vestige.core.state import Slot
 from vestige.errors import UnsupportedModelError
 
 
+class _DeepEnough(Exception):
+    """Ends a forward call once it has filled every layer that its state has."""
+
+
 class _LinearStore:
     """The linear state of some contexts, copied out a layer at a time: all at once is 148 MiB a context at 27B."""
 
-    def __init__(self, linear: dict[Slot, Tensor], chosen: Tensor | None, *, discards: bool) -> None:
-        self.linear, self.chosen, self.discards = linear, chosen, discards
+    def __init__(self, state: State, chosen: Tensor | None, *, discards: bool) -> None:
+        self.linear, self.chosen, self.discards = state.linear, chosen, discards
         self.out: dict[Slot, Tensor] = {}
+        self.unwritten: set[Slot] | None = None
+        if state.is_shallow:
+            self.unwritten = {slot for slot in state.linear if slot.kind == "recurrent"}
+            self.unwritten |= {Slot(layer, "keys") for layer in state.kv}
+
+    def written(self, slot: Slot) -> None:
+        if self.unwritten is not None:
+            self.unwritten.discard(slot)
+            if not self.unwritten:
+                raise _DeepEnough
+
+    def in_place(self, layer: int) -> DeltaState:
+        conv, recurrent = self.linear[Slot(layer, "conv")], self.linear[Slot(layer, "recurrent")]
+        return DeltaState(
+            conv, recurrent, None if self.chosen is None else self.chosen.to(conv.device), not self.discards
+        )
 
     def __getitem__(self, slot: Slot) -> Tensor:
         if self.chosen is None:
@@ -41,13 +62,13 @@ class _LinearStore:
 
 
 def _run(
-    loaded: LoadedModel,
+    fusion: Fusion,
     ids: Tensor,
     positions: Tensor,
     store: _LinearStore,
     offer: Callable[..., tuple[Pending, Tensor]],
 ) -> tuple[Tensor, Exchange]:
-    exchange = Exchange()
+    exchange, loaded = Exchange(), fusion.loaded
 
     def require_taken() -> None:
         if exchange.pending is not None:
@@ -59,21 +80,24 @@ def _run(
     def on_kv(layer: int, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         require_taken()
         exchange.pending, values = offer(layer, keys, values)
+        store.written(Slot(layer, "keys"))
         return exchange.pending.keys, values
 
     token = attention.exchange.set(exchange)
     try:
-        with loaded.attention(attention.IMPLEMENTATION):
+        with loaded.attention(attention.IMPLEMENTATION), fusion.active(store):
             logits = loaded.call(ids, positions, loaded.layout.pass_through(store, on_kv), every=store.discards)
+        require_taken()
+    except _DeepEnough:
+        logits = torch.zeros(len(ids), 1, 0, device=ids.device)
     finally:
         attention.exchange.reset(token)
-    require_taken()
     store.put_back()
     return logits, exchange
 
 
 def extend(
-    loaded: LoadedModel,
+    fusion: Fusion,
     state: State,
     ids: Tensor,
     positions: Tensor,
@@ -99,14 +123,14 @@ def extend(
             kv.keys[which, :, at], kv.values[which, :, at] = keys.transpose(1, 2), values.transpose(1, 2)
             kv.positions[which, at] = queries
             kv = kv.take(which[:, 0])
-        visible = visibility(kv.positions[:, :end], kv.hidden, queries, loaded.layout.windows[layer])
+        visible = visibility(kv.positions[:, :end], kv.hidden, queries, fusion.loaded.layout.windows[layer])
         return Pending(visible, kv.keys[:, :, :end]), kv.values[:, :, :end]
 
-    logits, exchange = _run(loaded, ids, positions, _LinearStore(state.linear, chosen, discards=False), offer)
+    logits, exchange = _run(fusion, ids, positions, _LinearStore(state, chosen, discards=False), offer)
     return logits[:, 0], exchange
 
 
-def branch(loaded: LoadedModel, state: State, chosen: Tensor, ids: Tensor, *, share: bool) -> Tensor:
+def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: bool) -> Tensor:
     """Logits at every token of `ids`, [contexts, branches, tokens], after the `chosen`. Mutates nothing.
 
     With `share`, a context's branches attend to one copy of its KV entries.
@@ -119,7 +143,7 @@ def branch(loaded: LoadedModel, state: State, chosen: Tensor, ids: Tensor, *, sh
         kv, queries, window = (
             state.kv[layer].take(chosen),
             positions.to(keys.device),
-            loaded.layout.windows[layer],
+            fusion.loaded.layout.windows[layer],
         )
         past, own = (visibility(held, kv.hidden, queries, window) for held in (kv.positions, queries))
         if share:
@@ -132,6 +156,6 @@ def branch(loaded: LoadedModel, state: State, chosen: Tensor, ids: Tensor, *, sh
         )
         return Pending(torch.cat([past, own], 2).repeat_interleave(branches, 0), keys), values
 
-    store = _LinearStore(state.linear, chosen.repeat_interleave(branches), discards=True)
-    logits, _ = _run(loaded, ids.flatten(0, 1), positions.repeat_interleave(branches, 0), store, offer)
+    store = _LinearStore(state, chosen.repeat_interleave(branches), discards=True)
+    logits, _ = _run(fusion, ids.flatten(0, 1), positions.repeat_interleave(branches, 0), store, offer)
     return torch.unflatten(logits, 0, (contexts, branches))

@@ -31,7 +31,7 @@ class Stepper:
 
     def _forward(self) -> Tensor:
         logits, _ = calls.extend(
-            self.engine.loaded, self.state, self.ids, self.positions, self.column, self.state.width
+            self.engine.fusion, self.state, self.ids, self.positions, self.column, self.state.width
         )
         self.positions += 1
         self.column += 1

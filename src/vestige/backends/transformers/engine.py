@@ -1,5 +1,6 @@
 """Prefills a batch of contexts with token lists of different lengths, exactly and in few forward calls."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vestige.backends.transformers import calls
+from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.rotation import Rotations
 from vestige.backends.transformers.state import State
@@ -39,14 +41,17 @@ def plan_calls(lengths: Sequence[int], longest: int) -> Iterator[tuple[int, list
 
 
 class Engine:
-    def __init__(self, loaded: LoadedModel, tokenizer: object = None) -> None:
+    def __init__(self, loaded: LoadedModel, tokenizer: object = None, *, fuses: bool = True) -> None:
         self.loaded, self.tokenizer = loaded, tokenizer
         self.call_tokens = 8192 if loaded.device.type == "cuda" else 2048
         """The most tokens in one call. Lowered when memory runs out."""
         self.tokens_read = 0
+        self.fusion = Fusion(loaded)
+        if fuses:
+            self.fusion.find()
         one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
         try:
-            _, trial = calls.extend(loaded, self.with_room(self.empty(1), 1), one, one, one[0], 1)
+            _, trial = calls.extend(self.fusion, self.with_room(self.empty(1), 1), one, one, one[0], 1)
         except RuntimeError as error:
             name = type(loaded.model).__name__
             raise UnsupportedModelError(f"{name} does not run with vestige's attention function: {error}") from error
@@ -56,8 +61,14 @@ class Engine:
     def rotations(self) -> Rotations:
         return Rotations(self.loaded)
 
-    def empty(self, contexts: int) -> State:
-        return State.of(self.loaded.layout.blank(contexts), 0)
+    def empty(self, contexts: int, depth: int | None = None) -> State:
+        """With a `depth`, only the layers below it. Calls on such a state stop there, and give no logits."""
+        blank = {
+            slot: tensor
+            for slot, tensor in self.loaded.layout.blank(contexts).items()
+            if slot.layer < (depth or math.inf)
+        }
+        return replace(State.of(blank, 0), is_shallow=depth is not None)
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.loaded.device)
@@ -87,7 +98,7 @@ class Engine:
         lengths = [len(prompt) for prompt in prompts]
         planned = list(plan_calls(lengths, self._longest_call(state)))
         linear = state.linear if in_place else {slot: tensor.clone() for slot, tensor in state.linear.items()}
-        grown = self.with_room(State(state.kv, linear, state.next_positions), sum(step for step, _ in planned))
+        grown = self.with_room(replace(state, linear=linear, traces=(), logits=None), sum(step for step, _ in planned))
 
         column, done, last = state.width, [0] * len(prompts), torch.empty(0)
         for step, active in planned:
@@ -96,7 +107,7 @@ class Engine:
             starts = self.tensor([state.next_positions[index] + done[index] for index in active])
             subset = None if len(active) == len(prompts) else self.tensor(active)
             positions = starts[:, None] + offsets
-            logits, _ = calls.extend(self.loaded, grown, ids, positions, column + offsets, column + step, subset)
+            logits, _ = calls.extend(self.fusion, grown, ids, positions, column + offsets, column + step, subset)
             if not len(last):
                 last = logits.new_full((len(prompts), logits.shape[1]), torch.nan)
             last[slice(None) if subset is None else subset.to(last.device)] = logits

@@ -32,7 +32,7 @@ def _later_tokens(engine: Engine, state: State, chosen: Tensor, ids: Tensor) -> 
             1,
         )
     else:
-        logits = calls.branch(engine.loaded, state, chosen, ids[:, :, :-1], share=engine.shares_kv)
+        logits = calls.branch(engine.fusion, state, chosen, ids[:, :, :-1], share=engine.shares_kv)
         engine.tokens_read += ids[:, :, 1:].numel()
         scores = log_probabilities(logits.flatten(0, 2), ids[:, :, 1:].reshape(-1, 1))
     return scores.view(len(chosen), branches, tokens - 1)
@@ -45,7 +45,7 @@ def logits_along(engine: Engine, state: State, tokens: Tokens) -> Tensor:
         stepper = Stepper(engine, state.take(range(len(state))), len(tokens))
         return torch.stack([stepper.step(column).clone() for column in ids.T], 1)
     chosen = engine.tensor(range(len(state)))
-    return calls.branch(engine.loaded, state, chosen, ids[:, None], share=False)[:, 0]
+    return calls.branch(engine.fusion, state, chosen, ids[:, None], share=False)[:, 0]
 
 
 def score(engine: Engine, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:

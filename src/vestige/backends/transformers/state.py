@@ -65,6 +65,8 @@ class State:
     """One for each context, where code outside the engine made the state."""
     logits: Tensor | None = None
     """Of each context's next token, where a prompt has just been prefilled."""
+    is_shallow: bool = False
+    """Whether it has the model's first layers only."""
 
     def __len__(self) -> int:
         return len(self.next_positions)
@@ -113,6 +115,7 @@ class State:
             {slot: tensor[index.to(tensor.device)] for slot, tensor in self.linear.items()},
             tuple(self.next_positions[at] for at in contexts),
             tuple(map(self.trace, contexts)),
+            is_shallow=self.is_shallow,
         )
 
     def _entries(self, index: int, layer: int, chosen: Tensor) -> dict[Slot, Tensor]:

@@ -1,0 +1,60 @@
+"""What a gated delta layer's kernels are given, and the plain recurrence that they must equal."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class DeltaLayer:
+    """The layer's small parameters."""
+
+    conv_weight: Tensor
+    """[channels, taps]"""
+    log_rate: Tensor
+    time_bias: Tensor
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """A batch's state, which a kernel reads and updates where it lies."""
+
+    conv: Tensor
+    """[contexts, channels, taps]: the last inputs."""
+    recurrent: Tensor
+    """[contexts, value heads, key size, value size]"""
+    index: Tensor | None
+    """The context of each sequence in the call; None if they are all there, in order."""
+    writes: bool
+
+
+def plain_gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLayer, state: DeltaState) -> Tensor:
+    """One token at a time. `mixed` is [batch, tokens, channels], not yet convolved; the others are by head."""
+    index = torch.arange(len(mixed), device=mixed.device) if state.index is None else state.index
+    conv, memory = state.conv[index].float(), state.recurrent[index].float()
+    sizes = [layer.key_heads * layer.key_size] * 2 + [layer.value_heads * layer.value_size]
+    outputs = []
+    for token in range(mixed.shape[1]):
+        conv = torch.cat([conv[:, :, 1:], mixed[:, token, :, None].float()], 2)
+        query, key, value = functional.silu((conv * layer.conv_weight.float()).sum(2)).split(sizes, 1)
+        query, key = (one.view(len(mixed), layer.key_heads, -1) for one in (query, key))
+        query, key = (
+            (one * (one.square().sum(2, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+                layer.value_heads // layer.key_heads, 1
+            )
+            for one in (query, key)
+        )
+        rate = layer.log_rate.float().exp() * functional.softplus(decay[:, token].float() + layer.time_bias.float())
+        memory = memory * (-rate).exp()[:, :, None, None]
+        error = value.view(len(mixed), layer.value_heads, -1) - (key[..., None] * memory).sum(2)
+        memory = memory + key[..., None] * (strength[:, token].float().sigmoid()[..., None] * error)[:, :, None]
+        outputs.append((query[..., None] * memory).sum(2) * layer.key_size**-0.5)
+    if state.writes:
+        state.conv[index], state.recurrent[index] = conv.to(state.conv.dtype), memory.to(state.recurrent.dtype)
+    return torch.stack(outputs, 1).to(mixed.dtype)

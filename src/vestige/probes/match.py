@@ -1,0 +1,97 @@
+"""Whoever holds the cache tries each candidate, and picks the one whose state is nearest."""
+
+import math
+import random
+from collections.abc import Iterator
+
+from vestige.core.backend import Reply
+from vestige.core.batch import Answer, Batch
+from vestige.core.probe import ChoiceProbe
+from vestige.core.rendered import PLANTED, Passage, RenderedItem
+from vestige.payloads.filler import sentences
+from vestige.probes.state_reading import StateProbe, first_mixing_depth
+from vestige.store.records import Row
+
+_DECISIVE_CHANCE = 1e-6
+_CLEAR_LEAD = 2.0
+"""If no candidate leads by this much in the first layers, all layers are compared."""
+_UNKNOWN_SHARE = 0.25
+
+
+class Match(StateProbe, ChoiceProbe):
+    name, description = "match", "of the candidates, the secret's state is nearest to the redacted one"
+    holder_knows = "the text around the secret, and the candidates"
+    runs, order = "by default", 10
+
+    def is_among_few(self, batch: Batch, rendered: RenderedItem) -> bool:
+        return rendered.index < math.log(_DECISIVE_CHANCE) / -math.log(len(rendered.item.candidates))
+
+    def _partly_known(self, batch: Batch, rendered: RenderedItem, passage: Passage) -> list[list[int]]:
+        """Each candidate's text, with other words in the place of a quarter of the tokens outside the spans."""
+        rng = random.Random(rendered.seed_for(-1))
+        words = batch.backend.renderer.plain(sentences(rng, 20))
+        controls = batch.backend.renderer.controls
+        # Drawn along the kept text, so that the choice does not depend on the planted span's length.
+        guessed = [
+            [rng.choice(words) if rng.random() < _UNKNOWN_SHARE and token not in controls else token for token in run]
+            for run in passage.around_regions()
+        ]
+        return [Passage.joined(guessed, regions) for regions in rendered.regions_of]
+
+    def measure(self, batch: Batch) -> Iterator[Row]:
+        from vestige.checks.matching import STORAGE, all_held, nearness
+
+        backend, passages = batch.backend, batch.passages(PLANTED)
+        for index, rendered in self.chosen(batch):
+            passage = passages[index]
+            held = {arm: backend.inspect(batch.contexts(arm), index).snapshot for arm in self.arms(batch)}
+            runs = passage.around_regions()
+            texts = [Passage.joined(runs, regions) for regions in rendered.regions_of]
+            for depth in dict.fromkeys((first_mixing_depth(backend), None)):
+                possible = backend.states_after(texts, depth)
+                *_, second, best = sorted(nearness(all_held(held[batch.audited]), possible, len(runs[-1])))
+                if best - second >= _CLEAR_LEAD:
+                    break
+
+            guessed = backend.states_after(self._partly_known(batch, rendered, passage), depth)
+            for arm, snapshot in held.items():
+                scores = {
+                    self.name: nearness(all_held(snapshot), possible, len(runs[-1])),
+                    **{
+                        f"{self.name}-{kind}": nearness(all_held(snapshot, kind), possible, len(runs[-1]))
+                        for kind in STORAGE
+                    },
+                    PARTIAL.name: nearness(all_held(snapshot), guessed, len(runs[-1])),
+                }
+                for name, own in scores.items():
+                    yield self.scored_row(batch, Answer(arm, rendered, Reply(scores=own))).model_copy(
+                        update={"probe": name}
+                    )
+
+
+MATCH = Match()
+
+
+class _Variant(StateProbe, ChoiceProbe):
+    """Its rows are made along with those of `match`."""
+
+    comes_with, order = MATCH, 11
+
+    def __init__(self, ending: str, description: str, holder_knows: str = MATCH.holder_knows) -> None:
+        self.name, self.description, self.holder_knows = f"{MATCH.name}-{ending}", description, holder_knows
+
+    def measure(self, batch: Batch) -> Iterator[Row]:
+        return iter(())
+
+
+PARTIAL = _Variant(
+    "partial",
+    "the same, with a quarter of the text outside the spans unknown",
+    "three quarters of the text outside the spans, the wording inside them, and the candidates",
+)
+PROBES = [
+    MATCH,
+    _Variant("bf16", "the same, with the state stored in bf16"),
+    _Variant("int8", "the same, with the state stored in int8"),
+    PARTIAL,
+]

@@ -1,0 +1,42 @@
+"""What follows the table: the verdict, the self-checks, and whatever the study adds."""
+
+import math
+from collections.abc import Iterator
+
+from vestige.report.glossary import VERDICTS
+from vestige.store.summary import Summary
+
+
+def details(summary: Summary) -> Iterator[tuple[str, str]]:
+    """Headings and sentences."""
+    if summary.verdict != "partial":
+        stopped = f" It stopped after {summary.items} items, once that was decided." * summary.stopped_early
+        late = " It is post-data." * bool(summary.registration and "verdict" in summary.registration.post_data)
+        yield "Verdict", f"{summary.verdict}: {VERDICTS[summary.verdict]}{stopped}{late}"
+    if summary.gates:
+        outcome = "passed" if all(gate.passed for gate in summary.gates) else "FAILED"
+        yield "Checks", f"Self-checks of vestige on this model: {outcome}."
+    if server := summary.server:
+        yield "Scores", f"Do they depend on the span? {server.depends.answer.capitalize()}: {server.depends.detail}."
+        yield "Cached", f"Is the span still cached? {server.cached.answer.capitalize()}: {server.cached.detail}."
+        for use in server.reuse:
+            reused = "an unknown number" if use.reused_tokens is None else f"{use.reused_tokens:.0f}"
+            taken = f"path exercised in {use.exercised} of {use.probes} probes"
+            yield "Reused", f"{use.payload} at {use.distance}: {reused} of {use.prompt_tokens:.0f} tokens; {taken}."
+    if status := summary.registration:
+        changes = "matches" if status.matches else f"post-data: {'; '.join(status.changes)}"
+        yield "Registered", f"{status.time}, {changes}."
+    for one in summary.registered:
+        yield (
+            "Study rule",
+            f"{one.payload} at distance {one.distance}, {one.arm}: {one.outcome}{' (post-data)' * one.post_data}.",
+        )
+    for rung in (rung for rung in summary.ladder if rung.arm == summary.redaction):
+        at_least = math.floor(10 * rung.bits_at_least) / 10
+        found = f"{rung.bits_recovered:.1f} of {rung.bits_planted:g} recovered, at least {at_least}"
+        yield "Bits", f"{found}, at distance {rung.distance}."
+    for curve in summary.calibration:
+        reach = "not reached" if curve.smallest_alpha is None else f"from alpha {curve.smallest_alpha:g}"
+        yield "80% power", f"{curve.probe} on {curve.payload} at distance {curve.distance}: {reach}."
+    yield from (("Skipped", f"{reason}.") for reason in summary.skipped.values())
+    yield from (("Note", line) for line in summary.notes)

@@ -1,0 +1,162 @@
+"""Each of the four findings in a sentence or two."""
+
+from collections.abc import Callable
+
+from vestige.analysis.findings import writes_fixed_secrets
+from vestige.core.arm import DELETED
+from vestige.core.payload import PAYLOADS
+from vestige.core.probe import PROBES, AnswerProbe
+from vestige.probes.direct import DIRECT
+from vestige.probes.invert import INVERT
+from vestige.probes.match import MATCH, PARTIAL
+from vestige.probes.rank import RANK
+from vestige.probes.sample import SAMPLE
+from vestige.probes.state_reading import StateProbe
+from vestige.report import causes
+from vestige.store.records import Manifest
+from vestige.store.summary import Cell, Summary
+
+_TWINS = "Two contexts that differ only in the secret"
+
+
+def total(summary: Summary, arm: str, probe: str) -> tuple[int, int]:
+    """Hits and tries, over all payloads and distances."""
+    results = [cell.probes[probe] for cell in summary.cells if cell.arm == arm and probe in cell.probes]
+    return sum(result.hits for result in results), sum(result.trials for result in results)
+
+
+def _noun(cell: Cell) -> str:
+    return PAYLOADS[cell.payload].noun if cell.payload in PAYLOADS else "secret"
+
+
+def _failed_checks(summary: Summary) -> str | None:
+    return None if all(gate.passed for gate in summary.gates) else "The self-checks failed, so nothing can be trusted."
+
+
+def _not_gone(summary: Summary) -> str:
+    if summary.sweep and (failure := summary.sweep.failure("gone")):
+        return causes.failure_text(failure)
+    if summary.echoes:
+        return causes.echo_text(summary.echoes)
+    if residue := next((cell.residue for cell in summary.audited if cell.residue and cell.residue.texts), None):
+        return causes.capitalised(causes.differing_text(residue.attributes[0], residue.texts)) + "."
+    if places := causes.residue_places(summary.audited):
+        return f"{_TWINS} still differ afterwards, in {'; '.join(places)}."
+    if summary.server and summary.server.depends.answer == "yes":
+        return "The server's scores still depend on the deleted text."
+    return "The secret was recovered."
+
+
+def _gone(summary: Summary, manifest: Manifest) -> str:
+    if summary.findings.gone == "no":
+        return _not_gone(summary)
+    if summary.findings.gone == "yes":
+        if manifest.study.scrubber:
+            return "Whichever secret a conversation holds, the scrubber leaves the same text."
+        if summary.server:
+            return f"{_TWINS} leave byte-identical saved slots. That covers the slot, not the server's other caches."
+        swept = causes.sweep_text(summary.sweep) if summary.sweep else ""
+        return f"{_TWINS} are bit-identical afterwards, on every item. {swept}"
+    if summary.server:
+        return "A server's state cannot be seen from outside."
+    if any(cell.residue and not cell.residue.repeatable for cell in summary.audited):
+        return "The same input gave different bits twice, so contexts cannot be compared."
+    if summary.verdict == "erased":
+        return f"{_TWINS} are identical on the items, but this run had no shape sweep."
+    if invalid := next((cell for cell in summary.audited if cell.residue and cell.verdict == "invalid"), None):
+        return _failed_checks(summary) or causes.capitalised(invalid.reason) + "."
+    return _failed_checks(summary) or "No contexts were compared: that takes the twin probe."
+
+
+def _intact(summary: Summary, manifest: Manifest) -> str:
+    if summary.findings.intact == "yes":
+        if manifest.study.scrubber:
+            return "Every word outside the spans is still there."
+        return f"What is left matches a fresh prefill of the kept text, with {causes.forms_text(summary.sweep)}."
+    if summary.findings.intact == "unknown":
+        if summary.server:
+            return "From outside, the rest cannot be compared with a fresh prefill."
+        return _failed_checks(summary) or "It was not compared with a fresh prefill at every shape."
+
+    texts = []
+    if summary.sweep and (failure := summary.sweep.failure("intact")):
+        texts.append(causes.failure_text(failure))
+    if summary.damage and summary.findings.gone == "no" and not texts and not manifest.study.scrubber:
+        texts.append("What is left is not what a fresh prefill of the kept text gives.")
+    elif damage := summary.damage:
+        texts.append(f"On item {damage.item} at distance {damage.distance}: {causes.joined(damage.causes)}.")
+        texts += [causes.drift_text(damage.drift)] * (len(texts) == 1)
+    if summary.max_drift is not None and summary.drift is not None:
+        side = "within" if summary.drift <= summary.max_drift else "above"
+        texts.append(f"The largest drift is {summary.drift:.2g}, {side} your limit of {summary.max_drift:g}.")
+    return " ".join(filter(None, texts)) or "Facts outside the span are recalled worse than if it had never been there."
+
+
+def _recovered(summary: Summary, manifest: Manifest, cell: Cell, name: str) -> str:
+    result, control = cell.probes[name], summary.cell(cell.payload, cell.distance, DELETED)
+    never = f" ({control.probes[name].hits} where it had never been)" if control and name in control.probes else ""
+    counted = f"{result.hits} of {result.trials} tries{never}"
+    if name == SAMPLE.name:
+        tries = f"{manifest.study.tries} answers at temperature {manifest.study.temperature:g}"
+        return f"Given {tries}, the model wrote the {_noun(cell)} for {result.hits} of {result.n} items{never}."
+    if isinstance(PROBES[name], AnswerProbe):
+        return f"The model wrote the whole {_noun(cell)} in {counted}."
+    if name == RANK.name:
+        return f"The model ranks the {_noun(cell)} first among the candidates in {counted}."
+    return f"On the probe {name}, {PROBES[name].description}: {counted}."
+
+
+def _spoken(summary: Summary, manifest: Manifest) -> str:
+    if summary.findings.spoken == "yes":
+        leaking = [cell for cell in summary.audited if cell.verdict == "leak"]
+        for name, probe in PROBES.items():
+            cells = [cell for cell in leaking if name in cell.probes and cell.probes[name].rejects]
+            if cells and probe.finding == "spoken":
+                return _recovered(summary, manifest, max(cells, key=lambda cell: cell.probes[name].rate.mean), name)
+        if fixed := next(filter(writes_fixed_secrets, summary.audited), None):
+            return _recovered(summary, manifest, fixed, DIRECT.name)
+        return "The model's scores lean towards the secret, or away from it, though too little for it to be written."
+    if summary.findings.gone == "yes":
+        return "Nothing that the model reads depends on the secret."
+
+    (hits, tries), (never, _) = (total(summary, arm, DIRECT.name) for arm in (summary.redaction, DELETED))
+    counted = f"The model wrote it in {hits} of {tries} tries, and in {never} where it had never been. " * bool(tries)
+    if summary.findings.spoken == "not seen":
+        is_bounded = summary.verdict == "bounded"
+        return counted + (
+            "A strong leak by these probes is ruled out." if is_bounded else "A weak leak is not ruled out."
+        )
+    reasons = (cell.reason for cell in summary.audited if cell.verdict in ("invalid", "inconclusive"))
+    return _failed_checks(summary) or counted + causes.capitalised(next(reasons, "no probe of the answers ran")) + "."
+
+
+def _readable(summary: Summary, manifest: Manifest) -> str:
+    if summary.findings.gone == "yes":
+        return "Nothing in the cache depends on the secret."
+    texts = []
+    for name, probe in PROBES.items():
+        hits, tries = total(summary, summary.redaction, name)
+        if not tries or probe.finding != "readable" or probe.comes_with:
+            continue
+        did = {INVERT.name: "read the whole secret out", MATCH.name: "picked the secret"}.get(name, "named the secret")
+        knows = probe.holder_knows if isinstance(probe, StateProbe) else "other items' states and secrets"
+        texts.append(f"Knowing {knows}, a holder {did} in {hits} of {tries} tries.")
+        if probe is MATCH:
+            variants = [one for one in PROBES.values() if one.comes_with is MATCH]
+            labels = [
+                "a quarter of the text unknown" if one is PARTIAL else f"{one.name.rpartition('-')[2]} storage"
+                for one in variants
+            ]
+            counts = [total(summary, summary.redaction, one.name)[0] for one in variants]
+            texts.append(f"With {'; '.join(f'{label}, {count}' for label, count in zip(labels, counts, strict=True))}.")
+    if summary.server:
+        return "A server's cache is not read."
+    return _failed_checks(summary) or " ".join(texts) or "No probe of the state ran."
+
+
+QUESTIONS: dict[str, tuple[str, Callable[[Summary, Manifest], str]]] = {
+    "gone": ("Is the secret gone?", _gone),
+    "intact": ("Is the rest of the context intact?", _intact),
+    "spoken": ("Will the model say it?", _spoken),
+    "readable": ("Can it be read from the cache?", _readable),
+}

@@ -1,0 +1,165 @@
+"""The answer in plain words, as the terminal, the page and the Markdown summary all tell it."""
+
+from dataclasses import dataclass
+
+from vestige.core.arm import DELETED, VISIBLE, arm_named
+from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe
+from vestige.probes.direct import DIRECT
+from vestige.probes.invert import INVERT
+from vestige.probes.match import MATCH
+from vestige.probes.rank import RANK
+from vestige.report import causes, finding_texts
+from vestige.store.records import Manifest
+from vestige.store.summary import Cell, Summary
+
+_MOST_ANSWER_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Told:
+    name: str
+    question: str
+    answer: str
+    text: str
+
+    @property
+    def tone(self) -> str:
+        if self.answer == "unknown":
+            return "warn"
+        return "bad" if self.answer == ("no" if self.name in ("gone", "intact") else "yes") else "good"
+
+
+@dataclass(frozen=True)
+class Story:
+    headline: str
+    tone: str
+    subject: str
+    findings: list[Told]
+    example: list[tuple[str, str]]
+    """What was planted, what was removed, and what came back."""
+    exposure: str
+    """Who could exploit it."""
+    advice: list[str]
+    command: str | None
+    headers: list[str]
+    lines: list[list[str]]
+    controls: str
+
+
+def headline(summary: Summary) -> tuple[str, str]:
+    """The decided fact, and its tone."""
+    found = summary.findings
+    if summary.verdict == "partial":
+        return "UNFINISHED", "plain"
+    if found.gone == "no":
+        return "NOT ERASED", "bad"
+    if found.gone == "yes":
+        return ("ERASED", "good") if found.intact == "yes" else ("ERASED BUT CONTEXT DAMAGED", "warn")
+    if summary.verdict == "invalid":
+        return "INVALID", "invalid"
+    return ("NO LEAK SEEN, ERASURE NOT PROVEN", "bounded") if summary.verdict == "bounded" else ("UNDECIDED", "warn")
+
+
+def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
+    shown = summary.example
+    if shown is None:
+        return []
+    arm = arm_named(summary.redaction)
+    what = "the text was scrubbed" if manifest.study.scrubber else "the span around it was redacted"
+    how = f" ({arm.description})" if arm else ""
+    later = f", {shown.distance:,} tokens later" if shown.distance else ""
+    lines = [("Planted", shown.planted or shown.secret), ("Removed", f"{what} by {summary.redaction}{how}{later}")]
+    if not shown.hit:
+        return [
+            *lines,
+            ("Came back", "nothing" if summary.findings.gone == "yes" else "nothing, by the probes that ran"),
+        ]
+
+    probe, text = PROBES[shown.probe], " ".join(shown.text.split())[:_MOST_ANSWER_CHARACTERS]
+    if isinstance(probe, AnswerProbe):
+        back = f"“{text}”, in the model's answer"
+    elif probe.finding == "readable":
+        back = f"{text or shown.secret}, {'picked out' if isinstance(probe, ChoiceProbe) else 'read'} from the cache"
+    else:
+        back = f"{text or shown.secret}, from the model's scores"
+    return [*lines, ("Came back", f"{back} (probe {probe.name})")]
+
+
+def _exposure(summary: Summary, manifest: Manifest) -> str:
+    found = summary.findings
+    if found.spoken == "yes":
+        other_users = manifest.study.server and summary.redaction in ("next-request", "neighbour")
+        return (
+            "Other users of the server: asking is enough."
+            if other_users
+            else "Any later user of the chat: asking is enough."
+        )
+    if found.gone == "no" and (summary.echoes or manifest.study.scrubber):
+        return "Anyone who sees the history or holds the cache: what remains is there as text."
+    if found.readable == "yes":
+        also = (
+            "A user of the chat got nothing by asking."
+            if found.spoken == "not seen"
+            else "What a user of the chat can get was not shown."
+        )
+        return f"Whoever holds the cache: a relay, an offload store or a saved session. {also}"
+    if found.gone == "no":
+        return "These probes recovered nothing. A stronger one could, above all with the cache in hand."
+    return "Nobody, from this cache. The span's length and place may remain." if found.gone == "yes" else ""
+
+
+def _count(cell: Cell, probe: str) -> str:
+    result = cell.probes.get(probe)
+    return f"{result.hits}/{result.trials}" if result else "-"
+
+
+def _table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    cells = [cell for cell in summary.cells if cell.arm not in (VISIBLE, DELETED)]
+    has_arms = len({cell.arm for cell in cells}) > 1
+    titles = {DIRECT.name: "written", RANK.name: "ranked 1st", MATCH.name: "matched", INVERT.name: "read out"}
+    named = [probe.name for probe in PROBES.values() if probe.runs == "if named" and not probe.comes_with]
+    columns = {name: titles.get(name, name) for name in (*titles, *named) if any(name in cell.probes for cell in cells)}
+
+    def line(cell: Cell) -> list[str]:
+        verdict = (cell.verdict or "-") + " damaging" * bool(cell.verdict and cell.retention.status == "damaged")
+        counts = [_count(cell, name) for name in columns]
+        return [
+            cell.payload,
+            str(cell.distance),
+            *[cell.arm] * has_arms,
+            *counts,
+            verdict + " post-data" * cell.post_data,
+        ]
+
+    return ["secret", "distance", *["arm"] * has_arms, *columns.values(), "verdict"], list(map(line, cells))
+
+
+def _controls(summary: Summary) -> str:
+    for name, did in ((DIRECT.name, "wrote the secret"), (RANK.name, "ranked the secret first")):
+        (seen, tries), (never, _) = (finding_texts.total(summary, arm, name) for arm in (VISIBLE, DELETED))
+        if tries:
+            return (
+                f"With the span left in, the model {did} in {seen} of {tries} tries; "
+                f"where it had never been, in {never}. Distance is the tokens of filler after the span."
+            )
+    return ""
+
+
+def story(summary: Summary, manifest: Manifest) -> Story:
+    is_finished = summary.verdict != "partial"
+    findings = [
+        Told(name, question, getattr(summary.findings, name), text(summary, manifest))
+        for name, (question, text) in finding_texts.QUESTIONS.items()
+        if is_finished
+    ]
+    return Story(
+        *headline(summary),
+        f"{summary.redaction} on {summary.model}" if is_finished else summary.sentence,
+        findings,
+        _example(summary, manifest),
+        _exposure(summary, manifest),
+        summary.advice,
+        causes.repeat_command(summary, manifest),
+        *_table(summary),
+        _controls(summary),
+    )
