@@ -1,11 +1,11 @@
 """Presidio's recognisers as a scrubber. `pip install presidio-analyzer`; these need no language model.
 
-vestige audit --model agent --payloads card,email,iban --scrubber examples/scrub_presidio.py:scrub --require erased
+vestige audit --model agent --payloads card,iban --scrubber examples/scrub_presidio.py:scrub --require erased
 """
 
-from presidio_analyzer.predefined_recognizers import CreditCardRecognizer, EmailRecognizer, IbanRecognizer
+from presidio_analyzer.predefined_recognizers import CreditCardRecognizer, IbanRecognizer
 
-RECOGNISERS = (IbanRecognizer(), CreditCardRecognizer(), EmailRecognizer())
+RECOGNISERS = (IbanRecognizer(), CreditCardRecognizer())
 
 
 def scrub(value):

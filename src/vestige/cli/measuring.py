@@ -47,6 +47,7 @@ def audit(
     out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
     as_json: shared.Json = False,
     markdown: shared.Markdown = None,
+    backend: shared.Backend = None,
     dtype: shared.Dtype = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = None,
@@ -85,6 +86,7 @@ def audit(
 
 def check(
     model: shared.Model = None,
+    backend: shared.Backend = None,
     dtype: shared.Dtype = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = None,

@@ -26,6 +26,7 @@ StudyFile = Annotated[
 ]
 Preset = Annotated[str | None, option("NAME", "quick, full, distance, ladder, where, meaning, probes or calibrate.")]
 Model = Annotated[str | None, option("NAME|DIR", "reference (default), carrier, agent, a hub name or a folder.")]
+Backend = Annotated[str | None, option("NAME", "transformers (default) or mlx.")]
 Revision = Annotated[str | None, option("REV", "A hub branch, tag or commit.")]
 Tokenizer = Annotated[str | None, option("NAME|DIR", "Default: the model's.")]
 Dtype = Annotated[str | None, option("TYPE", "Default: float32 on a CPU, else bfloat16.")]
