@@ -39,7 +39,7 @@ wheel-check: .venv/development
 
 # trl is there for its copies of real chat templates, and is never imported.
 .venv/development: .venv/product
-	$(PIP) -e ".[dev,gguf,ray]"
+	$(PIP) -e ".[dev,gguf,mlx,ray]"
 	$(PIP) --no-deps trl==1.20.0
 	touch $@
 
