@@ -1,0 +1,1 @@
+"""Runs an mlx-lm model in this process."""
