@@ -74,6 +74,8 @@ def audit(
     chosen = make_study(path, settings | names, registered.protocol if registered else None)
     if not registered and chosen.out and (stored := folder.first_format_protocol(chosen.out)):
         chosen = make_study(path, settings | names, stored)
+    if tokenizer is not None:
+        tokenizer = BACKENDS[chosen.backend].load().tokenizer_of(tokenizer)
     materials = registration.gather_as(registered, chosen, frozenset([function.name] if function else []), tokenizer)
     materials.hashes.update(hashes)
     if chosen.out:

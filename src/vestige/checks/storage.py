@@ -5,7 +5,7 @@ import hashlib
 import types
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from uuid import UUID
 
@@ -52,8 +52,12 @@ def _walk(root: object, seen: dict[int, object]) -> Iterator[object]:
             queue.extend(getattr(value, "__dict__", {}).items())
 
 
+def reachable(root: object, skip: Iterable[object] = ()) -> Iterator[object]:
+    return _walk(root, {id(one): one for one in skip})
+
+
 def reachable_tensors(root: object, skip: Iterable[object] = ()) -> list[Tensor]:
-    return [value for value in _walk(root, {id(one): one for one in skip}) if isinstance(value, Tensor)]
+    return [value for value in reachable(root, skip) if isinstance(value, Tensor)]
 
 
 def _attributes(root: object) -> Iterator[tuple[str, object]]:
@@ -72,20 +76,31 @@ def _bytes_of(value: object) -> bytes:
     return value.getvalue() if isinstance(value, BytesIO) else b""
 
 
+def digested(
+    parts: Iterable[tuple[str, object]], unread: Callable[[object], Tensor | None], skip: Iterable[object] = ()
+) -> Remainder:
+    """Digest all that can be reached from each named part. `unread` gives the memory behind an engine's array."""
+    found, seen = Remainder(), {id(one): one for one in skip}
+    for name, attribute in parts:
+        hashed = hashlib.sha256()
+        for value in _walk(attribute, seen):
+            hashed.update(_bytes_of(value))
+            if (tensor := unread(value)) is not None:
+                storage = whole_storage(tensor).cpu()
+                hashed.update(storage.numpy().data)
+                if tensor.is_floating_point() and len(storage):
+                    found.has_nan |= bool(storage.view(tensor.dtype).isnan().any())
+        found.digests[name] = hashed.hexdigest()
+    return found
+
+
 def remainder(root: object, read: Iterable[Tensor], skip: Iterable[object] = ()) -> Remainder:
     """Digest all that can be reached from `root`, but for the tensors in `read` that fill their storage."""
     compared_elsewhere = {
         id(tensor) for tensor in read if tensor.untyped_storage().nbytes() == tensor.nbytes and 0 not in tensor.stride()
     }
-    found, seen = Remainder(), {id(one): one for one in skip}
-    for name, attribute in _attributes(root):
-        hashed = hashlib.sha256()
-        for value in _walk(attribute, seen):
-            hashed.update(_bytes_of(value))
-            if isinstance(value, Tensor) and id(value) not in compared_elsewhere:
-                storage = whole_storage(value).cpu()
-                hashed.update(storage.numpy().data)
-                if value.is_floating_point() and len(storage):
-                    found.has_nan |= bool(storage.view(value.dtype).isnan().any())
-        found.digests[name] = hashed.hexdigest()
-    return found
+
+    def unread(value: object) -> Tensor | None:
+        return value if isinstance(value, Tensor) and id(value) not in compared_elsewhere else None
+
+    return digested(_attributes(root), unread, skip)

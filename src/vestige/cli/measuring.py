@@ -51,6 +51,8 @@ def audit(
     dtype: shared.Dtype = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = None,
+    kv_bits: Annotated[int | None, option("2|4|8", "With mlx: quantise the KV cache.")] = None,
+    max_kv_size: Annotated[int | None, option("N", "With mlx: a rotating KV cache of N entries.")] = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
     trust_remote_code: shared.TrustCode = False,
@@ -95,7 +97,7 @@ def check(
     trust_remote_code: shared.TrustCode = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Run the self-checks alone: does vestige agree with stock transformers on this model?"""
+    """Run the self-checks alone: does vestige agree with the engine's plain forward pass on this model?"""
     settings = {name: value for name, value in locals().items() if name != "as_json"}
     from rich.console import Console
 

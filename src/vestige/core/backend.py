@@ -158,6 +158,11 @@ class Backend(ABC):
         """The settings that a model which is already loaded fixes: its name and its dtype."""
         raise VestigeError("this backend takes a model's name or folder, not a loaded model")
 
+    @staticmethod
+    def tokenizer_of(given: Any) -> Any:
+        """The transformers tokenizer in one that is already loaded, which the engine may have wrapped."""
+        return given
+
     @abstractmethod
     def start(self, items: list[RenderedItem]) -> Setup:
         """Load the model or reach the server, and run the self-checks."""

@@ -77,9 +77,9 @@ def shape_text(shape: Shape) -> str:
 def command(failure: Failure, study: Settings) -> str:
     """Repeats the failure, with as few items as an audit can have."""
     words = ["vestige", "audit", "--model", study.model, "--redaction", study.redaction]
-    for name in ("tokenizer", "revision", "dtype", "device", "device_map"):
+    for name in ("backend", "tokenizer", "revision", "dtype", "device", "device_map", "kv_bits", "max_kv_size"):
         if (value := getattr(study, name)) != Settings.model_fields[name].default:
-            words += [f"--{name.replace('_', '-')}", value]
+            words += [f"--{name.replace('_', '-')}", str(value)]
     words += ["--trust-remote-code"] * study.trust_remote_code + ["--seed", str(study.all_seeds[0])] * any(
         study.all_seeds
     )

@@ -80,6 +80,9 @@ class Settings(Stored):
     dtype: str = "float32"
     device: str = "cpu"
     device_map: str | None = None
+    kv_bits: Literal[2, 4, 8] | None = None
+    max_kv_size: int | None = Field(None, ge=8)
+    """This and `kv_bits` choose mlx-lm's rotating and quantised caches."""
     gates_in_float32: bool = False
     rules: Rules | None = None
     leave_out: tuple[str, ...] = ()

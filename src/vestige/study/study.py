@@ -135,6 +135,8 @@ class _Typed(Settings):
             raise ValueError(f"{option} needs items")
         if self.scrubber and (self.shape or self.max_context or self.max_drift is not None):
             raise ValueError("shape, max_context and max_drift are for a redaction of the cache, not for a scrubber")
+        if (self.kv_bits or self.max_kv_size) and self.backend != "mlx":
+            raise ValueError("kv_bits and max_kv_size are for the mlx backend")
         if not arm.gets_verdict(self.redaction):
             raise ValueError(f"{self.redaction!r} gets no verdict, so it cannot be the redaction")
         for probe in map(PROBES.__getitem__, self.probes):
