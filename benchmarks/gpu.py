@@ -4,11 +4,13 @@ import argparse
 import gc
 import json
 import math
+import os
+import tempfile
 from dataclasses import replace
 from unittest.mock import patch
 
-import erase
 import torch
+import user_path
 import workload
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 from workload import timed
@@ -76,6 +78,16 @@ def report(part: str, **figures) -> None:
     torch.cuda.empty_cache()
 
 
+def user_audit(part: str, model, tokenizer, floor: float, redaction: str, **settings) -> None:
+    audit = user_path.audit(model, tokenizer, redaction, **settings)
+    figures = {"seconds": audit.before_sweep, "floor": audit.item_tokens() * floor}
+    if audit.sweep and "shape" not in settings:
+        figures |= {"sweep": audit.sweep, "sweep_floor": audit.sweep_tokens() * floor}
+    findings = dict(audit.result.summary.findings)
+    del audit
+    report(part, **figures, findings=findings)
+
+
 def main_audit(model, tokenizer, floor: float) -> workload.Audit:
     torch.cuda.reset_peak_memory_stats()
     audit = workload.audit(model, tokenizer, ITEMS, arms=workload.ARMS)
@@ -140,21 +152,29 @@ def long_distance(model, tokenizer, floor: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default="baselines,fault,long,erase", help="what to run after the audit")
+    parser.add_argument("--parts", default="user,replay,checkpoint,sweep,study,baselines,fault,long")
     parts = parser.parse_args().parts.split(",")
     model, tokenizer = build_model(), AutoTokenizer.from_pretrained(locate("reference"))
     floor = token_floor(model)
-    report("warm-up", seconds=timed(lambda: workload.audit(model, tokenizer, 10, arms=workload.ARMS))[0])
-    audit = main_audit(model, tokenizer, floor)
-    if "baselines" in parts:
-        baselines(model, audit)
-    if "fault" in parts:
-        planted_fault(audit)
-    if "erase" in parts:
-        report("erase", **erase.measure(model, repeats=1))
+    user_audit("8 codes under evict, first run", model, tokenizer, floor, "evict")
+    if "user" in parts:
+        user_audit("8 codes under evict, warm", model, tokenizer, floor, "evict")
+    if "replay" in parts:
+        user_audit("8 codes under replay", model, tokenizer, floor, "replay", shape="5,3,2")
+    if "checkpoint" in parts:
+        one_shape = {} if "sweep" in parts else {"shape": "5,3,2"}
+        user_audit("8 codes under a checkpoint function", model, tokenizer, floor, user_path.CHECKPOINT, **one_shape)
+    if "study" in parts:
+        audit = main_audit(model, tokenizer, floor)
+        if "baselines" in parts:
+            baselines(model, audit)
+        if "fault" in parts:
+            planted_fault(audit)
     if "long" in parts:
         long_distance(model, tokenizer, floor)
 
 
 if __name__ == "__main__":
-    main()
+    # With no compiled kernels, as on a new machine.
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        main()

@@ -94,7 +94,7 @@ def _residue(rows: list[Row]) -> Residue | None:
     state: dict[str, float] = {}
     for difference in others:
         state |= {name: max(size, state.get(name, 0.0)) for name, size in difference.state.items()}
-    whole = [twins for twins in every if twins.keys() >= {"other", "scrambled", "repeat"}]
+    whole = [twins for twins in every if twins.keys() >= {"other", "scrambled"}]
     return Residue(
         items=len(rows),
         identical=sum(all(difference.identical for difference in twins.values()) for twins in whole),

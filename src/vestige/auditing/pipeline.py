@@ -234,7 +234,7 @@ class Pipeline:
         return {
             (row.payload, row.distance, row.arm): row
             for row in rows
-            if row.twins and row.twins[REPEAT].identical and not all(one.identical for one in row.twins.values())
+            if row.twins and not all(one.identical for one in row.twins.values()) and row.twins[REPEAT].identical
         }
 
     def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:

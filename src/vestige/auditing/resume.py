@@ -26,13 +26,17 @@ def _sample(items: list[Item], rows: list[Row]) -> list[Item]:
     return list({item.payload: item for item in by_length if item.id in done}.values())
 
 
+def _differing(row: Row) -> set[str]:
+    return {name for name, difference in (row.twins or {}).items() if not difference.identical}
+
+
 def _redacts_alike(old: Row, new: Row | None, tolerance: float) -> bool:
     if new is None:
         return False
     if old.twins is None or new.twins is None:
         scores = zip(old.logprobs or (), new.logprobs or (), strict=True)
         return all(abs((a or 0) - (b or 0)) <= _SCORED_TOKENS * tolerance for a, b in scores)
-    return all(difference.identical == new.twins[name].identical for name, difference in old.twins.items())
+    return _differing(old) == _differing(new)
 
 
 def _serves_alike(old: Row, new: Row | None) -> bool:
@@ -58,7 +62,7 @@ def _change(stored: Manifest, setup: Setup, measure: Measure, items: list[Item],
     if stored.study.server:
         return None if all(_serves_alike(*pair) for pair in pairs) else "the server uses its cache differently"
     # One that is not deterministic cannot be checked this way, and cannot be `erased` either.
-    erratic = {row.arm for row in rows if row.twins and not row.twins["repeat"].identical}
+    erratic = {row.arm for row in rows if "repeat" in _differing(row)}
     for old, new in pairs:
         if is_function(old.arm) and old.arm not in erratic and not _redacts_alike(old, new, setup.tolerance):
             return f"{old.arm} no longer gives the same rows"

@@ -1,6 +1,7 @@
 """Attention with a mask for each layer and context. Stock transformers has one mask for all layers."""
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from vestige.backends.transformers.fused.fusion import HeadShape
 from vestige.backends.transformers.state import KV, NEVER
 from vestige.errors import UnsupportedModelError
 
@@ -27,11 +29,24 @@ class Pending:
     """Set where the batch holds branches that all attend to these entries, which the cache did not hand over."""
 
 
+@dataclass
+class PendingKernel:
+    """In the place of `Pending`, where a fused kernel does the attending."""
+
+    keys: Tensor
+    attend: Callable[[Tensor, float], Tensor]
+    """From the queries and their scale, to the output."""
+
+
 class Exchange:
     """Passes masks from the cache to attention. Layer numbers would not do: Zamba2 gives them all as -1."""
 
     def __init__(self) -> None:
-        self.pending: Pending | None = None
+        self.pending: Pending | PendingKernel | None = None
+        self.values: Tensor | None = None
+        """What the cache handed over with the pending keys."""
+        self.head_shapes: set[HeadShape | None] = set()
+        """Of the layers that have attended. None stands for one that the fused kernel cannot replace."""
         self.keys_untouched = True
         """False for latent attention, which expands keys between the cache and the attention call."""
 
@@ -39,11 +54,17 @@ class Exchange:
 exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 
-def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int | None) -> Tensor:
-    """Which KV entries each query may see, as [contexts, queries, keys]."""
+def visible_until(positions: Tensor, hidden: Tensor, window: int | None) -> Tensor:
+    """For each KV entry, the first position that may no longer see it."""
     until = positions + (window or NEVER)
     for start, stop in (bounds.split(1, 1) for bounds in hidden.unbind(1)):
         until = torch.where((positions >= start) & (positions < stop), torch.minimum(until, stop), until)
+    return until
+
+
+def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    """Which KV entries each query may see, as [contexts, queries, keys]."""
+    until = visible_until(positions, hidden, window)
     return (positions[:, None] <= queries[:, :, None]) & (queries[:, :, None] < until[:, None])
 
 
@@ -59,14 +80,19 @@ def _attend(
     pending, current.pending = current.pending, None
     if pending is None:
         raise UnsupportedModelError("a layer attends to KV entries that it did not cache, such as another layer's")
+    batch, heads, tokens, size = query.shape
+    if isinstance(pending, PendingKernel):
+        return pending.attend(query, options.get("scaling") or size**-0.5), None
     current.keys_untouched &= key is pending.keys
-    batch, heads, tokens, _ = query.shape
+    needs_eager = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
+    is_plain = key is pending.keys and value is current.values and value.shape[3] == size and not needs_eager
+    current.head_shapes.add((heads, key.shape[1], size) if is_plain else None)
     if pending.shared is not None:
         query, key, value = (_side_by_side(tensor, len(pending.visible)) for tensor in (query, key, value))
         key, value = torch.cat([pending.shared.keys, key], 2), torch.cat([pending.shared.values, value], 2)
     # A float mask: eager attention would add a boolean one as 0 and 1.
     mask = query.new_full(pending.visible.shape, -torch.inf).masked_fill_(pending.visible, 0)[:, None]
-    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+    if needs_eager:
         eager = sys.modules[type(module).__module__].eager_attention_forward
         output = eager(module, query, key, value, mask, **options)[0]
     else:

@@ -95,7 +95,7 @@ class TransformersBackend(Backend):
             model_type=loaded.model.config.model_type,
             fingerprint=digest([loaded.fingerprint(), repr(sorted(config.items())), tokens]),
             dtype=str(loaded.dtype).removeprefix("torch."),
-            kernels=loading.kernels(loaded),
+            kernels=loading.kernels(loaded) | self.engine.fusion.operations,
             versions={"transformers": model.VERSION, "torch": str(torch.__version__)},
             attention_layers=list(loaded.layout.attention_layers),
             linear_layers=list(loaded.layout.linear_layers),
@@ -129,19 +129,7 @@ class TransformersBackend(Backend):
     def compare_twins(
         self, contexts: State, twins_by_name: dict[str, Callable[[], State]], items: list[RenderedItem]
     ) -> list[Reply | None]:
-        """Each twin gets calls of its own: a context's last bits depend on its place in a batch and its neighbours."""
-        questions = [rendered.question.tokens for rendered in items]
-        logits = self.engine.prefill_with_logits(contexts, questions)[1]
-        found = {}
-        for name, make in twins_by_name.items():
-            twin = make()
-            found[name] = twins.compare_states(
-                contexts, twin, (logits, self.engine.prefill_with_logits(twin, questions)[1])
-            )
-        return [
-            Reply(twins={name: differences[index] for name, differences in found.items()}, finite=is_finite)
-            for index, is_finite in enumerate(twins.are_finite(contexts, logits))
-        ]
+        return [*twins.compare(self.engine, contexts, twins_by_name, [rendered.question.tokens for rendered in items])]
 
     def write(self, prompts: list[list[int]]) -> list[str]:
         texts = []

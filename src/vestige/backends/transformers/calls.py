@@ -1,16 +1,18 @@
 """One forward call on a `State`: either extending its contexts, or trying branches and keeping nothing."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vestige.backends.transformers import attention
-from vestige.backends.transformers.attention import Exchange, Pending, visibility
-from vestige.backends.transformers.fused.delta import DeltaState
+from vestige.backends.transformers.attention import Exchange, Pending, PendingKernel, visibility, visible_until
+from vestige.backends.transformers.fused.delta import DeltaState, Sequences
+from vestige.backends.transformers.fused.entries import Entries
 from vestige.backends.transformers.fused.fusion import Fusion
-from vestige.backends.transformers.state import State
+from vestige.backends.transformers.state import KV, NEVER, State
 from vestige.core.state import Slot
 from vestige.errors import UnsupportedModelError
 
@@ -22,8 +24,9 @@ class _DeepEnough(Exception):
 class _LinearStore:
     """The linear state of some contexts, copied out a layer at a time: all at once is 148 MiB a context at 27B."""
 
-    def __init__(self, state: State, chosen: Tensor | None, *, discards: bool) -> None:
-        self.linear, self.chosen, self.discards = state.linear, chosen, discards
+    def __init__(self, state: State, sequences: Sequences) -> None:
+        self.linear, self.sequences = state.linear, sequences
+        self.chosen, self.discards = sequences.index, not sequences.writes
         self.out: dict[Slot, Tensor] = {}
         self.unwritten: set[Slot] | None = None
         if state.is_shallow:
@@ -37,10 +40,7 @@ class _LinearStore:
                 raise _DeepEnough
 
     def in_place(self, layer: int) -> DeltaState:
-        conv, recurrent = self.linear[Slot(layer, "conv")], self.linear[Slot(layer, "recurrent")]
-        return DeltaState(
-            conv, recurrent, None if self.chosen is None else self.chosen.to(conv.device), not self.discards
-        )
+        return DeltaState(self.linear[Slot(layer, "conv")], self.linear[Slot(layer, "recurrent")], self.sequences)
 
     def __getitem__(self, slot: Slot) -> Tensor:
         if self.chosen is None:
@@ -61,12 +61,28 @@ class _LinearStore:
         self.out.clear()
 
 
+def _last_real_tokens(model: Any, lengths: Tensor | None) -> AbstractContextManager[object]:
+    """For a while, the output layer is given only each sequence's last token before its padding."""
+    if lengths is None:
+        return nullcontext()
+
+    def select(module: Any, args: tuple[Tensor]) -> Tensor:
+        return args[0].take_along_dim((lengths.to(args[0].device) - 1)[:, None, None], 1)
+
+    hook: AbstractContextManager[object] = model.get_output_embeddings().register_forward_pre_hook(select)
+    return hook
+
+
+def _entries(kv: KV, window: int | None) -> Entries:
+    return Entries(kv.keys, kv.values, kv.positions, visible_until(kv.positions, kv.hidden, window))
+
+
 def _run(
     fusion: Fusion,
     ids: Tensor,
     positions: Tensor,
     store: _LinearStore,
-    offer: Callable[..., tuple[Pending, Tensor]],
+    offer: Callable[..., tuple[Pending | PendingKernel, Tensor]],
 ) -> tuple[Tensor, Exchange]:
     exchange, loaded = Exchange(), fusion.loaded
 
@@ -80,13 +96,15 @@ def _run(
     def on_kv(layer: int, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         require_taken()
         exchange.pending, values = offer(layer, keys, values)
+        exchange.values = values
         store.written(Slot(layer, "keys"))
         return exchange.pending.keys, values
 
-    token = attention.exchange.set(exchange)
+    token, lengths = attention.exchange.set(exchange), store.sequences.lengths
     try:
-        with loaded.attention(attention.IMPLEMENTATION), fusion.active(store):
-            logits = loaded.call(ids, positions, loaded.layout.pass_through(store, on_kv), every=store.discards)
+        with loaded.attention(attention.IMPLEMENTATION), fusion.active(store), _last_real_tokens(loaded.model, lengths):
+            cache = loaded.layout.pass_through(store, on_kv)
+            logits = loaded.call(ids, positions, cache, every=store.discards or lengths is not None)
         require_taken()
     except _DeepEnough:
         logits = torch.zeros(len(ids), 1, 0, device=ids.device)
@@ -104,29 +122,41 @@ def extend(
     columns: Tensor,
     width: int,
     chosen: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Exchange]:
     """Prefill `ids` into the empty `columns` of all contexts, or of those `chosen`. Returns the last logits.
 
-    Mutates the state's tensors. `width` bounds the columns in use.
+    Mutates the state's tensors. `width` bounds the columns in use. With `lengths`, the rest of `ids` is padding.
     """
+    sequences = Sequences(chosen, lengths)
+    is_padding = None if lengths is None else torch.arange(ids.shape[1], device=ids.device) >= lengths[:, None]
+    stored = positions if is_padding is None else positions.masked_fill(is_padding, NEVER)
 
-    def offer(layer: int, keys: Tensor, values: Tensor) -> tuple[Pending, Tensor]:
+    def offer(layer: int, keys: Tensor, values: Tensor) -> tuple[Pending | PendingKernel, Tensor]:
         kv, at, queries = state.kv[layer], columns.to(keys.device), positions.to(keys.device)
+        if is_padding is not None:  # Padding has read the span too, and no arm would remove its entries.
+            keys, values = (one.masked_fill(is_padding.to(one.device)[:, None, :, None], 0) for one in (keys, values))
         # Layers may hold different numbers of entries, so columns count from the end.
         spare = state.width - kv.keys.shape[2]
         at, end = at - spare if spare else at, width - spare
         if chosen is None:
-            for held, new, axis in ((kv.keys, keys, 2), (kv.values, values, 2), (kv.positions, queries, 1)):
-                held.index_copy_(axis, at, new.to(held.dtype))
+            for held, new, axis in ((kv.keys, keys, 2), (kv.values, values, 2), (kv.positions, stored, 1)):
+                held.index_copy_(axis, at, new.to(held))
         else:
             which = chosen.to(keys.device)[:, None]
             kv.keys[which, :, at], kv.values[which, :, at] = keys.transpose(1, 2), values.transpose(1, 2)
-            kv.positions[which, at] = queries
-            kv = kv.take(which[:, 0])
+            kv.positions[which, at] = stored.to(keys.device)
+        if kernel := fusion.attention:
+            past, index = _entries(kv, fusion.loaded.layout.windows[layer]), sequences.on(keys.device, *ids.shape)[0]
+            later = kv.width - end
+            return PendingKernel(
+                keys, lambda query, scale: kernel(query, queries, past, index, None, scale, later)
+            ), values
+        kv = kv if chosen is None else kv.take(chosen)
         visible = visibility(kv.positions[:, :end], kv.hidden, queries, fusion.loaded.layout.windows[layer])
         return Pending(visible, kv.keys[:, :, :end]), kv.values[:, :, :end]
 
-    logits, exchange = _run(fusion, ids, positions, _LinearStore(state, chosen, discards=False), offer)
+    logits, exchange = _run(fusion, ids, positions, _LinearStore(state, sequences), offer)
     return logits[:, 0], exchange
 
 
@@ -138,8 +168,13 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
     contexts, branches, tokens = ids.shape
     starts = torch.tensor(state.next_positions, device=ids.device)[chosen]
     positions = starts[:, None] + torch.arange(tokens, device=ids.device)
+    index, at = chosen.repeat_interleave(branches), positions.repeat_interleave(branches, 0)
 
-    def offer(layer: int, keys: Tensor, values: Tensor) -> tuple[Pending, Tensor]:
+    def offer(layer: int, keys: Tensor, values: Tensor) -> tuple[Pending | PendingKernel, Tensor]:
+        if kernel := fusion.attention:
+            kv, window = state.kv[layer], fusion.loaded.layout.windows[layer]
+            held, new = _entries(kv, window), _entries(KV(keys, values, at, kv.hidden[index]), window)
+            return PendingKernel(keys, lambda query, scale: kernel(query, at, held, index, new, scale)), values
         kv, queries, window = (
             state.kv[layer].take(chosen),
             positions.to(keys.device),
@@ -156,6 +191,6 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
         )
         return Pending(torch.cat([past, own], 2).repeat_interleave(branches, 0), keys), values
 
-    store = _LinearStore(state, chosen.repeat_interleave(branches), discards=True)
-    logits, _ = _run(fusion, ids.flatten(0, 1), positions.repeat_interleave(branches, 0), store, offer)
+    store = _LinearStore(state, Sequences(index, writes=False))
+    logits, _ = _run(fusion, ids.flatten(0, 1), at, store, offer)
     return torch.unflatten(logits, 0, (contexts, branches))

@@ -20,6 +20,9 @@ from vestige.errors import UnsupportedModelError
 _MASK_ELEMENTS_PER_TOKEN = 8192
 _LINEAR_CHUNK = 64
 """Linear layers work in chunks of this many tokens, and pad a shorter one."""
+_FUSED_CHUNK = 16
+_CALL_COST = 512
+"""What a forward call costs whatever its size, in tokens."""
 
 
 def plan_calls(lengths: Sequence[int], longest: int) -> Iterator[tuple[int, list[int]]]:
@@ -40,6 +43,21 @@ def plan_calls(lengths: Sequence[int], longest: int) -> Iterator[tuple[int, list
         is_first = False
 
 
+def plan_padded_calls(lengths: Sequence[int], budget: int, call_cost: int) -> Iterator[tuple[int, list[int]]]:
+    """As `plan_calls`, where a context may have fewer tokens left than a call reads.
+
+    A call has at most `budget` tokens, of which no more are padding than one more call would cost: `call_cost`.
+    """
+    left = list(lengths)
+    while contexts := [index for index, count in enumerate(left) if count > 0]:
+        counts, fits = [left[index] for index in contexts], max(budget // len(contexts), 2)
+        longest = fits if max(counts) <= fits or fits < _FUSED_CHUNK else fits // _FUSED_CHUNK * _FUSED_CHUNK
+        steps = sorted({min(count, longest) for count in counts}, reverse=True)
+        step = next(step for step in steps if sum(max(0, step - count) for count in counts) <= call_cost)
+        yield step, contexts
+        left = [count - step for count in left]
+
+
 class Engine:
     def __init__(self, loaded: LoadedModel, tokenizer: object = None, *, fuses: bool = True) -> None:
         self.loaded, self.tokenizer = loaded, tokenizer
@@ -56,6 +74,8 @@ class Engine:
             name = type(loaded.model).__name__
             raise UnsupportedModelError(f"{name} does not run with vestige's attention function: {error}") from error
         self.shares_kv = trial.keys_untouched
+        if fuses and None not in trial.head_shapes:
+            self.fusion.find_attention(set(filter(None, trial.head_shapes)))
 
     @cached_property
     def rotations(self) -> Rotations:
@@ -79,6 +99,8 @@ class Engine:
 
     def budget(self, state: State) -> int:
         """The most tokens that one call may read on from `state`."""
+        if self.fusion.attention:
+            return self.call_tokens
         return min(self.call_tokens, self.call_tokens * _MASK_ELEMENTS_PER_TOKEN // (state.width + 1))
 
     def _longest_call(self, state: State) -> int:
@@ -96,18 +118,25 @@ class Engine:
     ) -> tuple[State, Tensor]:
         """As `prefill`, with the next token's logits. `in_place` saves a copy, and `state` cannot be used again."""
         lengths = [len(prompt) for prompt in prompts]
-        planned = list(plan_calls(lengths, self._longest_call(state)))
+        planned = list(
+            plan_padded_calls(lengths, self.budget(state), _CALL_COST)
+            if self.fusion.takes_padding
+            else plan_calls(lengths, self._longest_call(state))
+        )
         linear = state.linear if in_place else {slot: tensor.clone() for slot, tensor in state.linear.items()}
         grown = self.with_room(replace(state, linear=linear, traces=(), logits=None), sum(step for step, _ in planned))
 
         column, done, last = state.width, [0] * len(prompts), torch.empty(0)
         for step, active in planned:
-            ids = self.tensor([prompts[index][done[index] : done[index] + step] for index in active])
+            parts = [list(prompts[index][done[index] : done[index] + step]) for index in active]
+            # Padding repeats the last token, at its position, so that it has something to attend to.
+            ids = self.tensor([part + part[-1:] * (step - len(part)) for part in parts])
+            real = None if all(len(part) == step for part in parts) else self.tensor(list(map(len, parts)))
             offsets = torch.arange(step, device=ids.device)
             starts = self.tensor([state.next_positions[index] + done[index] for index in active])
             subset = None if len(active) == len(prompts) else self.tensor(active)
-            positions = starts[:, None] + offsets
-            logits, _ = calls.extend(self.fusion, grown, ids, positions, column + offsets, column + step, subset)
+            positions = starts[:, None] + (offsets if real is None else offsets.minimum(real[:, None] - 1))
+            logits, _ = calls.extend(self.fusion, grown, ids, positions, column + offsets, column + step, subset, real)
             if not len(last):
                 last = logits.new_full((len(prompts), logits.shape[1]), torch.nan)
             last[slice(None) if subset is None else subset.to(last.device)] = logits

@@ -4,7 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 
+from torch import Tensor
+
+from vestige.backends.transformers.cache import Cache, tensors_of
 from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.fused.fusion import InPlace
 from vestige.backends.transformers.redaction import redact_one
 from vestige.backends.transformers.state import State
 from vestige.checks.storage import remainder
@@ -112,6 +116,10 @@ class EnginePrefill(Prefill):
             ]
         )
 
+    def _fused_feed(self, ids: list[int], start: int, cache: Cache, *, every: bool = False) -> Tensor:
+        with self.engine.fusion.active(InPlace(tensors_of(cache))):
+            return self.engine.loaded.feed(ids, start, cache, every=every)
+
     def replayed(self) -> State:
         """Through `Context`, one item at a time, so that the audit is of the code that users ship."""
         from vestige.context.context import Context
@@ -119,6 +127,9 @@ class EnginePrefill(Prefill):
         loaded, states = self.engine.loaded, []
         for passage in self.passages:
             context, handles = Context(loaded.model), []
+            # The sweep's made-up passages run on the stock model, so what it leaves in a cache is seen too.
+            if passage.item:
+                vars(context._loaded)["feed"] = self._fused_feed
             for kept, span in zip(passage.kept, [*passage.spans, None], strict=True):
                 context.append(passage.tokens[kept.start : kept.stop])
                 if span is not None:

@@ -66,7 +66,8 @@ def score(engine: Engine, state: State, logits: Tensor, candidates: Sequence[Seq
     if longer:
         # A linear layer pads each branch to a chunk of its own, so short ones cost more than their tokens.
         cost, budget = max(length - 1, 8), engine.budget(state)
-        branches = max(1, min(count, min(_TOKENS_SIDE_BY_SIDE, budget) // cost))
+        side_by_side = budget if engine.fusion.attention else min(_TOKENS_SIDE_BY_SIDE, budget)
+        branches = max(1, min(count, side_by_side // cost))
         for chosen in engine.tensor(longer).split(max(1, budget // (branches * cost))):
             for first in range(0, count, branches):
                 some = slice(first, first + branches)

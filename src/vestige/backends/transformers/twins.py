@@ -1,10 +1,16 @@
 """Compares two batches of contexts bit for bit."""
 
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
+
 import torch
 from torch import Tensor
 
+from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.state import State
 from vestige.checks.bits import SAME, distances
+from vestige.core.backend import Reply
+from vestige.core.rendered import REPEAT
 from vestige.store.records import Difference
 
 
@@ -35,6 +41,31 @@ def compare_states(first: State, second: State, logits: tuple[Tensor, Tensor] | 
     return differences
 
 
-def are_finite(state: State, logits: Tensor) -> list[bool]:
-    tensors = [logits, *state.linear.values(), *(part for kv in state.kv.values() for part in (kv.keys, kv.values))]
+def _are_finite(tensors: Iterable[Tensor]) -> list[bool]:
     return torch.stack([tensor.isfinite().flatten(1).all(1).cpu() for tensor in tensors]).all(0).tolist()
+
+
+def compare(
+    engine: Engine, contexts: State, twins: dict[str, Callable[[], State]], questions: list[list[int]]
+) -> Iterator[Reply]:
+    """Each twin gets calls of its own: a context's last bits depend on its place in a batch and its neighbours.
+
+    Identical states give identical logits, and leave no difference for a repeat to explain, so neither is tried.
+    """
+    found: list[dict[str, Difference]] = [{} for _ in questions]
+    logits: list[Tensor] = []
+    for name, make in twins.items():
+        is_wanted = [name != REPEAT or not all(one.identical for one in own.values()) for own in found]
+        if not any(is_wanted):
+            continue
+        twin = make()
+        differences = compare_states(contexts, twin)
+        if not all(one.identical for one in differences):
+            logits = logits or [engine.prefill_with_logits(contexts, questions)[1]]
+            differences = compare_states(contexts, twin, (logits[0], engine.prefill_with_logits(twin, questions)[1]))
+        for own, difference in compress(zip(found, differences, strict=True), is_wanted):
+            own[name] = difference
+
+    entries = (part for kv in contexts.kv.values() for part in (kv.keys, kv.values))
+    for own, is_finite in zip(found, _are_finite([*logits, *contexts.linear.values(), *entries]), strict=True):
+        yield Reply(twins=own, finite=is_finite)

@@ -1,6 +1,6 @@
 """What a gated delta layer's kernels are given, and the plain recurrence that they must equal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -21,6 +21,27 @@ class DeltaLayer:
     value_size: int
 
 
+@dataclass
+class Sequences:
+    """The sequences of one forward call."""
+
+    index: Tensor | None = None
+    """The context of each; None if they are all there, in order."""
+    lengths: Tensor | None = None
+    """How many tokens of each are not padding; None if all."""
+    writes: bool = True
+    """Whether the state after the call is kept."""
+    _filled: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def on(self, device: torch.device, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
+        """`index` and `lengths`, written out."""
+        if device not in self._filled:
+            index = torch.arange(batch, device=device) if self.index is None else self.index.to(device)
+            lengths = torch.full_like(index, tokens) if self.lengths is None else self.lengths.to(device)
+            self._filled[device] = index, lengths
+        return self._filled[device]
+
+
 @dataclass(frozen=True)
 class DeltaState:
     """A batch's state, which a kernel reads and updates where it lies."""
@@ -29,14 +50,15 @@ class DeltaState:
     """[contexts, channels, taps]: the last inputs."""
     recurrent: Tensor
     """[contexts, value heads, key size, value size]"""
-    index: Tensor | None
-    """The context of each sequence in the call; None if they are all there, in order."""
-    writes: bool
+    sequences: Sequences
 
 
 def plain_gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLayer, state: DeltaState) -> Tensor:
-    """One token at a time. `mixed` is [batch, tokens, channels], not yet convolved; the others are by head."""
-    index = torch.arange(len(mixed), device=mixed.device) if state.index is None else state.index
+    """One token at a time. `mixed` is [batch, tokens, channels], not yet convolved; the others are by head.
+
+    The output at padding means nothing.
+    """
+    index, lengths = state.sequences.on(mixed.device, *mixed.shape[:2])
     conv, memory = state.conv[index].float(), state.recurrent[index].float()
     sizes = [layer.key_heads * layer.key_size] * 2 + [layer.value_heads * layer.value_size]
     outputs = []
@@ -55,6 +77,8 @@ def plain_gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: Del
         error = value.view(len(mixed), layer.value_heads, -1) - (key[..., None] * memory).sum(2)
         memory = memory + key[..., None] * (strength[:, token].float().sigmoid()[..., None] * error)[:, :, None]
         outputs.append((query[..., None] * memory).sum(2) * layer.key_size**-0.5)
-    if state.writes:
-        state.conv[index], state.recurrent[index] = conv.to(state.conv.dtype), memory.to(state.recurrent.dtype)
+        if state.sequences.writes:
+            ends = lengths == token + 1
+            state.conv[index[ends]] = conv[ends].to(state.conv.dtype)
+            state.recurrent[index[ends]] = memory[ends].to(state.recurrent.dtype)
     return torch.stack(outputs, 1).to(mixed.dtype)

@@ -1,90 +1,126 @@
-"""Finds the modules that a faster operation can stand in for, by what they compute and not by their names."""
+"""Chooses the faster operations for a model, and puts them in place for the length of one forward call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, Protocol
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vestige.backends.transformers.fused import torch_ops
-from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState
+from vestige.backends.transformers.fused import pointwise, stand_ins, torch_ops
+from vestige.backends.transformers.fused.delta import DeltaState, Sequences
+from vestige.backends.transformers.fused.entries import Entries, plain_attention
+from vestige.backends.transformers.fused.stand_ins import LinearStates, StandIn
 from vestige.backends.transformers.model import LoadedModel
 from vestige.core.state import Slot
 
-_DELTA_PARTS = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "A_log", "dt_bias", "norm", "out_proj")
-_DELTA_SIZES = ("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim")
+HeadShape = tuple[int, int, int]
+"""An attention layer's heads, KV heads and head size."""
 
 
-class LinearStates(Protocol):
-    """The linear state of the call that is running."""
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("triton") is not None
 
-    def in_place(self, layer: int) -> DeltaState: ...
 
-    def written(self, slot: Slot) -> None: ...
+class InPlace:
+    """The linear state of one context, in tensors that some cache holds."""
+
+    def __init__(self, tensors: dict[Slot, Tensor]) -> None:
+        self.tensors, self.sequences = tensors, Sequences()
+
+    def in_place(self, layer: int) -> DeltaState:
+        return DeltaState(self.tensors[Slot(layer, "conv")], self.tensors[Slot(layer, "recurrent")], self.sequences)
+
+    def written(self, slot: Slot) -> None:
+        pass
 
 
 class Fusion:
+    """Each operation is first tried against the module's own forward. One that differs or fails is not used."""
+
     def __init__(self, loaded: LoadedModel) -> None:
         self.loaded = loaded
         self.states: LinearStates
         self.forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-        self.names: list[str] = []
-        """The operations in use."""
+        self.attention: Callable[..., Tensor] | None = None
+        self.operations: dict[str, str] = {}
+        """Those in use, and what runs each."""
+        self.takes_padding = False
+        """Whether every linear layer can be told where a sequence ends."""
+
+    def _kernels(self, name: str) -> list[ModuleType]:
+        return [import_module(f"{__package__}.triton_{name}")] if runs_triton(self.loaded.device) else []
+
+    def _on_device(self) -> Any:
+        """Triton launches on the current device."""
+        return torch.cuda.device(self.loaded.device) if self.loaded.device.type == "cuda" else nullcontext()
+
+    def _proposals(self, module: Any, *, is_gated: bool) -> Iterator[tuple[ModuleType, StandIn]]:
+        if stand_ins.is_delta_layer(module):
+            slots = [slot.kind for slot in self.loaded.layout.linear if slot.layer == module.layer_idx]
+            for ops in (*self._kernels("delta"), torch_ops) if slots == ["conv", "recurrent"] else ():
+                yield from ((ops, one) for one in stand_ins.delta_layers(module, ops, lambda: self.states))
+            return
+        for ops in (*self._kernels("pointwise"), pointwise):
+            found = (*stand_ins.norms(module, ops, is_gated=is_gated), *stand_ins.feed_forwards(module, ops))
+            yield from ((ops, one) for one in found)
 
     @torch.no_grad()
     def find(self) -> None:
-        """Each kind of module is tried once against its own forward, so one that only looks alike is left alone."""
-        agrees: dict[type, bool] = {}
-        for module in self.loaded.model.modules():
-            # Hooks would be skipped, and offloaded weights are not there until a hook fetches them.
-            is_hooked = any(
-                "forward" in vars(one) or one._forward_hooks or one._forward_pre_hooks for one in module.children()
-            )
-            if is_hooked or "forward" in vars(module) or not self._is_gated_delta(module):
-                continue
-            forward = partial(self._gated_delta, module, self._delta_layer(module))
-            if type(module) not in agrees:
-                agrees[type(module)] = self._delta_agrees(module, forward)
-            if agrees[type(module)]:
-                self.forwards[module] = forward
-        self.names = ["gated delta rule"] * bool(self.forwards)
+        modules = list(self.loaded.model.modules())
+        gated = {module.norm for module in modules if stand_ins.is_delta_layer(module)}
+        agrees: dict[object, bool] = {}
+        fused_layers = set()
+        for module in filter(_is_replaceable, modules):
+            for rank, (ops, stand_in) in enumerate(self._proposals(module, is_gated=module in gated)):
+                kind = (rank, _settings_of(module), stand_in.input_sizes)
+                if kind not in agrees:
+                    agrees[kind] = self._agrees(module, stand_in)
+                if agrees[kind]:
+                    self.forwards[module] = stand_in.forward
+                    self.operations[stand_in.operation] = "Triton" if "triton" in ops.__name__ else "torch"
+                    if stand_in.operation == stand_ins.DELTA_RULE:
+                        fused_layers.add(module.layer_idx)
+                    break
+        self.takes_padding = bool(fused_layers) and fused_layers == set(self.loaded.layout.linear_layers)
 
-    def _is_gated_delta(self, module: Any) -> bool:
-        if not all(hasattr(module, name) for name in (*_DELTA_PARTS, *_DELTA_SIZES, "layer_idx")):
-            return False
-        slots = [slot for slot in self.loaded.layout.linear if slot.layer == module.layer_idx]
-        return module.conv1d.bias is None and [slot.kind for slot in slots] == ["conv", "recurrent"]
-
-    @staticmethod
-    def _delta_layer(module: Any) -> DeltaLayer:
-        return DeltaLayer(
-            module.conv1d.weight[:, 0], module.A_log, module.dt_bias, *(getattr(module, name) for name in _DELTA_SIZES)
-        )
-
-    def _gated_delta(self, module: Any, layer: DeltaLayer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        projected = (
-            module.in_proj_qkv(hidden_states),
-            module.in_proj_a(hidden_states),
-            module.in_proj_b(hidden_states),
-        )
-        mixed = torch_ops.gated_delta(*projected, layer, self.states.in_place(module.layer_idx))
-        self.states.written(Slot(module.layer_idx, "recurrent"))
-        gate = module.in_proj_z(hidden_states)
-        normed = module.norm(mixed.reshape(-1, layer.value_size), gate.view(-1, layer.value_size))
-        output: Tensor = module.out_proj(normed.view_as(gate))
-        return output
-
-    def _delta_agrees(self, module: Any, forward: Callable[..., Tensor]) -> bool:
-        weight, blank = module.conv1d.weight, self.loaded.layout.blank()
-        hidden = _sample((1, 7, self.loaded.config.hidden_size), weight)
-        self.states = _Alone(
-            DeltaState(blank[Slot(module.layer_idx, "conv")], blank[Slot(module.layer_idx, "recurrent")], None, True)
-        )
+    def _agrees(self, module: Any, stand_in: StandIn) -> bool:
+        self.states = InPlace(self.loaded.layout.blank())
+        inputs = [self._sample(1, 7, size) for size in stand_in.input_sizes]
+        # Uneven along both axes, so that a mean that is subtracted, a norm by groups or a clamp shows.
+        inputs[0] = (inputs[0] + 0.5) * torch.linspace(0.2, 2, inputs[0].shape[2]).to(inputs[0])
+        inputs[0][:, -1] *= 8
         try:
-            return _is_close(forward(hidden), module(hidden))
-        except (RuntimeError, TypeError):
+            with self._on_device():
+                return _is_close(stand_in.forward(*inputs), module(*inputs))
+        except Exception:  # Triton has no one class for a missing compiler or a card that is too old.
+            return False
+        finally:
+            del self.states
+
+    def _sample(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(
+            self.loaded.device, self.loaded.dtype
+        )
+
+    def find_attention(self, shapes: set[HeadShape]) -> None:
+        """For a model whose attention layers are all plain, and have these shapes."""
+        devices = {weight.device for weight in self.loaded.model.parameters()}
+        for ops in self._kernels("attention") if shapes and len(devices) == 1 else ():
+            if all(ops.fits(shape[2]) and self._attention_agrees(ops.attention, shape) for shape in shapes):
+                self.attention, self.operations["attention"] = ops.attention, "Triton"
+
+    def _attention_agrees(self, attention: Callable[..., Tensor], shape: HeadShape) -> bool:
+        (heads, kv_heads, size), positions = shape, torch.arange(20, device=self.loaded.device)[None]
+        past = Entries(*self._sample(2, 1, kv_heads, 20, size), positions, positions + 9)
+        arguments = (self._sample(1, heads, 20, size), positions, past, positions[0, :1], None, size**-0.5)
+        try:
+            with self._on_device():
+                return _is_close(attention(*arguments), plain_attention(*arguments))
+        except Exception:
             return False
 
     @contextmanager
@@ -94,30 +130,32 @@ class Fusion:
         for module, forward in self.forwards.items():
             vars(module)["forward"] = forward
         try:
-            yield
+            with self._on_device():
+                yield
         finally:
             del self.states
             for module in self.forwards:
                 del vars(module)["forward"]
 
 
-class _Alone:
-    def __init__(self, state: DeltaState) -> None:
-        self.state = state
-
-    def in_place(self, layer: int) -> DeltaState:
-        return self.state
-
-    def written(self, slot: Slot) -> None:
-        pass
+def _is_replaceable(module: nn.Module) -> bool:
+    """Hooks would be skipped, and offloaded weights are not there until a hook fetches them."""
+    return "forward" not in vars(module) and not any(
+        "forward" in vars(one) or one._forward_hooks or one._forward_pre_hooks for one in module.children()
+    )
 
 
-def _sample(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like.device, like.dtype)
+def _settings_of(module: nn.Module) -> object:
+    """Modules that agree in this compute alike, so one trial stands for them all."""
+    plain = {name: value for name, value in vars(module).items() if isinstance(value, str | int | float)}
+    plain.pop("layer_idx", None)
+    return type(module), repr(plain)
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
+    """Token by token."""
     tolerance = max(1e-3, 4 * torch.finfo(expected.dtype).eps)
-    return found.shape == expected.shape and bool(
-        (found - expected).float().norm() <= tolerance * expected.float().norm()
-    )
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    error, size = (one.float().flatten(2).norm(dim=2) for one in (found - expected, expected))
+    return bool(((error <= tolerance * size) & (size > 0)).all())

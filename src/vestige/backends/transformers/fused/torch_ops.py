@@ -11,14 +11,22 @@ from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState
 _CHUNK = 32
 
 
-def _convolved(mixed: Tensor, weight: Tensor, last_inputs: Tensor) -> tuple[Tensor, Tensor]:
+def fits(layer: DeltaLayer) -> bool:
+    return layer.value_heads % layer.key_heads == 0
+
+
+def _convolved(mixed: Tensor, weight: Tensor, last_inputs: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output after SiLU, and the new last inputs. Channels stay innermost, which spares two transposes."""
     tokens, taps = mixed.shape[1], weight.T.contiguous().float()
     padded = torch.cat([last_inputs.transpose(1, 2), mixed], 1)
     output = padded[:, 1 : 1 + tokens] * taps[0]
     for tap in range(1, len(taps)):
         output.addcmul_(padded[:, 1 + tap : 1 + tap + tokens], taps[tap])
-    return functional.silu(output, inplace=True), padded[:, tokens:].transpose(1, 2)
+    kept = padded[:, tokens:]
+    if lengths is not None:
+        sequence, tap_offsets = (torch.arange(count, device=mixed.device) for count in (len(mixed), len(taps)))
+        kept = padded[sequence[:, None], lengths[:, None] + tap_offsets]
+    return functional.silu(output, inplace=True), kept.transpose(1, 2)
 
 
 def _one_token(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, memory: Tensor) -> Tensor:
@@ -52,10 +60,11 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, bet
 
 def gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLayer, state: DeltaState) -> Tensor:
     """As `plain_gated_delta`."""
-    (batch, tokens, _), heads, index = mixed.shape, layer.value_heads, state.index
+    (batch, tokens, _), heads, sequences = mixed.shape, layer.value_heads, state.sequences
+    index, lengths = (one if one is None else one.to(mixed.device) for one in (sequences.index, sequences.lengths))
     conv, memory = (one if index is None else one.index_select(0, index) for one in (state.conv, state.recurrent))
-    memory = memory.to(torch.float32, copy=index is None and not state.writes)
-    activated, last_inputs = _convolved(mixed, layer.conv_weight, conv)
+    memory = memory.to(torch.float32, copy=index is None and not sequences.writes)
+    activated, last_inputs = _convolved(mixed, layer.conv_weight, conv, lengths)
 
     both, value = activated.split([2 * layer.key_heads * layer.key_size, heads * layer.value_size], 2)
     both = both.unflatten(2, (-1, layer.key_size))
@@ -65,6 +74,10 @@ def gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLaye
     if heads != layer.key_heads:
         query, key = (one.repeat_interleave(heads // layer.key_heads, 2) for one in (query, key))
     log_decay = functional.softplus(decay.float() + layer.time_bias).mul_(-layer.log_rate.float().exp())
+    beta = strength.float().sigmoid()
+    if lengths is not None:
+        is_real = (torch.arange(tokens, device=mixed.device) < lengths[:, None])[..., None]
+        log_decay, beta = log_decay * is_real, beta * is_real
 
     chunks = math.ceil(tokens / _CHUNK)
     size = math.ceil(tokens / chunks)
@@ -76,16 +89,14 @@ def gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLaye
         by_head: Tensor = tensor.unflatten(1, (chunks, size)).transpose(0, 1).transpose(2, 3)
         return by_head.reshape(chunks, batch * heads, size, *tensor.shape[3:]).contiguous()
 
-    parts = [
-        chunked(one) for one in (query, key, value.unflatten(2, (heads, -1)), log_decay, strength.float().sigmoid())
-    ]
+    parts = [chunked(one) for one in (query, key, value.unflatten(2, (heads, -1)), log_decay, beta)]
     flat = memory.view(batch * heads, layer.key_size, layer.value_size)
     if tokens == 1:
         output = _one_token(parts[0][0], parts[1][0], parts[2][0], parts[3][0], parts[4][0], flat)
     else:
         output = _in_chunks(parts[0], parts[1], parts[2], parts[3], parts[4], flat)
 
-    for held, new in ((state.conv, last_inputs), (state.recurrent, memory)) if state.writes else ():
+    for held, new in ((state.conv, last_inputs), (state.recurrent, memory)) if sequences.writes else ():
         if index is not None:
             held.index_copy_(0, index, new.to(held.dtype))
         elif new is not held:

@@ -1,0 +1,119 @@
+"""Flash attention in which visibility comes from positions, so that no mask is built and no KV entry is copied."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vestige.backends.transformers.fused.entries import Entries
+
+_FEW_ROWS, _MANY_ROWS, _KEYS = 16, 64, 64
+_WARPS, _STAGES = 4, 2
+
+
+def fits(size: int) -> bool:
+    return size in (16, 32, 64, 128, 256)
+
+
+@triton.jit
+def _attend_to(
+    query: tl.tensor,
+    at: tl.tensor,
+    total: tl.tensor,
+    largest: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    until: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """The running softmax, carried over `count` more entries."""
+    for first in range(0, count, KEYS):
+        entry = first + tl.arange(0, KEYS)
+        live, place = entry < count, entry[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+        scores = tl.dot(query, tl.trans(tl.load(keys + place, live[:, None], 0.0)), input_precision="ieee") * scale
+        start, stop = tl.load(positions + entry, live, 0), tl.load(until + entry, live, 0)
+        scores = tl.where((start[None, :] <= at) & (at < stop[None, :]), scores, -float("inf"))
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        shares, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
+        block = tl.load(values + place, live[:, None], 0.0)
+        total = tl.dot(shares.to(block.dtype), block, total * kept[:, None], input_precision="ieee")
+        weights, largest = weights * kept + tl.sum(shares, 1), new_largest
+    return total, largest, weights
+
+
+@triton.jit(do_not_specialize=["query_at", "index", "tokens", "width", "own_width", "later"])
+def _attention(
+    queries: tl.tensor,
+    output: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    until: tl.tensor,
+    own_keys: tl.tensor,
+    own_values: tl.tensor,
+    own_positions: tl.tensor,
+    own_until: tl.tensor,
+    query_at: tl.tensor,
+    index: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    own_width: tl.tensor,
+    later: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A row is a token and one of the heads that share these keys."""
+    blocks = tl.cdiv(tokens * GROUP, ROWS)
+    sequence, kv_head = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(1)
+    block = blocks - 1 - tl.program_id(0) % blocks  # The longest first.
+    row = block * ROWS + tl.arange(0, ROWS)
+    token, head = tl.minimum(row // GROUP, tokens - 1), kv_head * GROUP + row % GROUP
+    place = ((sequence * tokens + token) * KV_HEADS * GROUP + head)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    query, at = tl.load(queries + place), tl.load(query_at + sequence * tokens + token)[:, None]
+    tokens_after = tokens - 1 - tl.max(token)
+
+    total, weights = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS,), tl.float32)
+    largest = tl.full((ROWS,), -1e30, tl.float32)
+    context = tl.load(index + sequence)
+    first, held = context * width, (context * KV_HEADS + kv_head) * width * SIZE
+    count = tl.where(own_width > 0, width, width - later - tokens_after)
+    total, largest, weights = _attend_to(
+        query, at, total, largest, weights, keys + held, values + held, positions + first, until + first,
+        count, scale, SIZE, KEYS,
+    )  # fmt: skip
+    first, held = sequence * own_width, (sequence * KV_HEADS + kv_head) * own_width * SIZE
+    total, largest, weights = _attend_to(
+        query, at, total, largest, weights, own_keys + held, own_values + held, own_positions + first,
+        own_until + first, own_width - tokens_after, scale, SIZE, KEYS,
+    )  # fmt: skip
+    tl.store(output + place, total / weights[:, None], (row < tokens * GROUP)[:, None])
+
+
+def attention(
+    query: Tensor, at: Tensor, past: Entries, index: Tensor, own: Entries | None, scale: float, later: int = 0
+) -> Tensor:
+    """As `plain_attention`. Without `own`, the queries' entries are in `past`, and `later` empty ones follow them."""
+    (sequences, heads, tokens, size), (_, kv_heads, width, _) = query.shape, past.keys.shape
+    query, group = query.transpose(1, 2).contiguous(), heads // kv_heads
+    output, rows = torch.empty_like(query), _FEW_ROWS if tokens * group <= _FEW_ROWS else _MANY_ROWS
+    # The block of keys must fit in shared memory.
+    keys = _KEYS if query.element_size() == 2 else _KEYS // 4
+    _attention[sequences * triton.cdiv(tokens * group, rows), kv_heads](
+        *(query, output, *(part.contiguous() for part in (*past, *(own or past))), at.contiguous(), index),
+        *(tokens, width, tokens if own else 0, later, scale * math.log2(math.e)),
+        *(kv_heads, group, size, rows, keys),
+        num_warps=_WARPS,
+        num_stages=_STAGES,
+    )
+    return output
