@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, cache_utils
 
 from vestige.backends.transformers.backend import TransformersBackend
 from vestige.core.renderer import Renderer
@@ -14,14 +14,19 @@ from vestige.reference import locate
 from vestige.store.settings import Settings
 
 CONFIGS = json.loads((Path(__file__).parent / "families.json").read_text())
-FAMILIES = list(CONFIGS)
+# Sparse attention needs the cache layer that later releases of transformers have.
+_INDEXED = ("qwen4", "qwen4_moe", "deepseek_v32")
+FAMILIES = [name for name in CONFIGS if name not in _INDEXED or hasattr(cache_utils, "DynamicCompressedLayer")]
 
 
 def build(family, vocabulary=128, seed=0, **changes):
-    """Stock initialisation forgets at once, which would hide a lost state. These weights remember."""
     settings = json.loads(json.dumps(CONFIGS[family]))
     settings.get("text_config", settings).update(vocab_size=vocabulary, **changes)
-    config = AutoConfig.for_model(settings.pop("model_type"), **settings)
+    return remembering(AutoConfig.for_model(settings.pop("model_type"), **settings), seed)
+
+
+def remembering(config, seed=0):
+    """Stock initialisation forgets at once, which would hide a lost state. These weights remember."""
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():

@@ -1,15 +1,17 @@
 """Each gate can fail."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
-from tiny import build, random_ids, tiny
+from tiny import FAMILIES, build, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vestige.backends.transformers import calls, scoring
 from vestige.backends.transformers.engine import Engine, plan_calls
 from vestige.backends.transformers.gates import Gates
+from vestige.backends.transformers.indexer import Indexer
 from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.state import State
 from vestige.errors import UnsupportedModelError
@@ -48,6 +50,24 @@ def test_a_model_whose_state_does_nothing_fails_carry():
     assert failed(model) == {"carry"}
 
 
+@cache
+def coarse_experts(seed=0):
+    return build("qwen3_5_moe", seed=seed).bfloat16()
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_right_expert_models_pass_in_bfloat16(seed):
+    assert failed(coarse_experts(seed)) == set()
+
+
+def test_a_mask_that_misses_one_token_fails_in_bfloat16(monkeypatch):
+    real = State.hide
+    monkeypatch.setattr(
+        State, "hide", lambda state, ranges, layers: real(state, [[span[1:] for span in own] for own in ranges], layers)
+    )
+    assert "swap" in failed(coarse_experts())
+
+
 def test_a_mask_that_hides_nothing_fails_oracle_and_swap(monkeypatch):
     real = calls.visibility
     monkeypatch.setattr(calls, "visibility", lambda positions, hidden, *rest: real(positions, 0 * hidden, *rest))
@@ -59,7 +79,7 @@ def test_an_eviction_that_misses_a_row_fails_oracle(monkeypatch):
     monkeypatch.setattr(
         State, "drop", lambda state, ranges: real(state, [[span[:-1] for span in own] for own in ranges])
     )
-    assert failed(tiny("qwen3_5")) == {"oracle"}
+    assert failed(tiny("qwen3_5")) == failed(coarse_experts()) == {"oracle"}
 
 
 def test_candidates_scored_from_a_lost_state_fail_continuation(monkeypatch):
@@ -69,13 +89,26 @@ def test_candidates_scored_from_a_lost_state_fail_continuation(monkeypatch):
         return real(loaded, replace(state, linear={slot: 0 * t for slot, t in state.linear.items()}), *rest, **options)
 
     monkeypatch.setattr(scoring.calls, "branch", forgetful)
-    assert failed(tiny("qwen3_5")) == {"continuation"}
+    assert failed(tiny("qwen3_5")) == failed(coarse_experts()) == {"continuation"}
 
 
 def test_attention_that_sees_ahead_fails_no_op(monkeypatch):
     real = calls.visibility
-    monkeypatch.setattr(calls, "visibility", lambda p, hidden, queries, window: real(p, hidden, queries + 1, window))
+    monkeypatch.setattr(calls, "visibility", lambda p, hidden, queries, *rest: real(p, hidden, queries + 1, *rest))
     assert "no-op" in failed(tiny("llama"))
+
+
+def test_a_chunk_taken_for_a_sliding_window_fails_no_op(monkeypatch):
+    real = calls.visibility
+    monkeypatch.setattr(calls, "visibility", lambda *arguments: real(*arguments[:4]))
+    assert "no-op" in failed(tiny("llama4"))
+
+
+@pytest.mark.skipif("qwen4" not in FAMILIES, reason="needs a later transformers")
+def test_an_engine_that_loses_the_indexers_keys_fails_continuation(monkeypatch):
+    real = Indexer.pack
+    monkeypatch.setattr(Indexer, "pack", lambda *arguments: 0 * real(*arguments))
+    assert "continuation" in failed(tiny("qwen4"))
 
 
 def test_nan_fails_every_gate():

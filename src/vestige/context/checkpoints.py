@@ -61,7 +61,7 @@ class CheckpointedCache:
         )
 
     def _is_cuttable(self, slot: Slot) -> bool:
-        return not slot.is_linear and self.loaded.layout.windows[slot.layer] is None
+        return slot.is_kv and self.loaded.layout.windows[slot.layer] is None
 
     def _feed(self, cache: Cache, tokens: list[int], *, every: bool, spare: list[Tensor]) -> Tensor:
         size = 1 if self.loaded.stepwise else len(tokens)
@@ -88,7 +88,7 @@ class CheckpointedCache:
     def peek(self, tokens: list[int]) -> Tensor:
         """The logits after each of `tokens`. The state is left as it was."""
         live = tensors_of(self.cache)
-        copies = {slot: tensor.clone() if slot.is_linear else tensor for slot, tensor in live.items()}
+        copies = {slot: tensor if slot.is_kv else tensor.clone() for slot, tensor in live.items()}
         fork = self.loaded.layout.assemble(copies, self.position)
         try:
             return self._feed(fork, tokens, every=True, spare=list(live.values()))

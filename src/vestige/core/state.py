@@ -11,12 +11,17 @@ class Slot(NamedTuple):
     """Names one state tensor."""
 
     layer: int
-    kind: Literal["keys", "values", "conv", "recurrent"]
+    kind: Literal["keys", "values", "conv", "recurrent", "indexer"]
+    """`indexer` is sparse attention's, in a transformers cache. A `Snapshot` holds it within the values."""
     part: int = 0
 
     @property
     def is_linear(self) -> bool:
         return self.kind in ("conv", "recurrent")
+
+    @property
+    def is_kv(self) -> bool:
+        return self.kind in ("keys", "values")
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vestige.backends.transformers.fused.fusion import HeadShape
+from vestige.backends.transformers.indexer import IndexedCall
 from vestige.backends.transformers.state import KV, NEVER
 from vestige.errors import UnsupportedModelError
 
@@ -41,30 +44,35 @@ class PendingKernel:
 class Exchange:
     """Passes masks from the cache to attention. Layer numbers would not do: Zamba2 gives them all as -1."""
 
-    def __init__(self) -> None:
+    def __init__(self, indexed: IndexedCall | None = None) -> None:
+        # Packages such as kvpress wrap every registered function, and would apply one context's mask to a batch.
+        ALL_ATTENTION_FUNCTIONS[IMPLEMENTATION] = _attend
+        self.indexed = indexed
+        self.earlier = WeakTensorKeyDictionary()
+        """`visible` and `shared` by the keys that they came with, for layers that reuse another layer's KV entries."""
         self.pending: Pending | PendingKernel | None = None
         self.values: Tensor | None = None
         """What the cache handed over with the pending keys."""
         self.head_shapes: set[HeadShape | None] = set()
         """Of the layers that have attended. None stands for one that the fused kernel cannot replace."""
-        self.keys_untouched = True
+        self.keys_untouched = indexed is None
         """False for latent attention, which expands keys between the cache and the attention call."""
 
 
 exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 
-def visible_until(positions: Tensor, hidden: Tensor, window: int | None) -> Tensor:
+def visible_until(positions: Tensor, hidden: Tensor, window: int | None, chunked: bool = False) -> Tensor:
     """For each KV entry, the first position that may no longer see it."""
-    until = positions + (window or NEVER)
+    until = (positions - positions % window if window and chunked else positions) + (window or NEVER)
     for start, stop in (bounds.split(1, 1) for bounds in hidden.unbind(1)):
         until = torch.where((positions >= start) & (positions < stop), torch.minimum(until, stop), until)
     return until
 
 
-def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int | None) -> Tensor:
+def visibility(positions: Tensor, hidden: Tensor, queries: Tensor, window: int | None, chunked: bool = False) -> Tensor:
     """Which KV entries each query may see, as [contexts, queries, keys]."""
-    until = visible_until(positions, hidden, window)
+    until = visible_until(positions, hidden, window, chunked)
     return (positions[:, None] <= queries[:, :, None]) & (queries[:, :, None] < until[:, None])
 
 
@@ -74,27 +82,34 @@ def _side_by_side(branches: Tensor, contexts: int) -> Tensor:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0, **options: Any
 ) -> tuple[Tensor, None]:
     current = exchange.get()
     pending, current.pending = current.pending, None
     if pending is None:
-        raise UnsupportedModelError("a layer attends to KV entries that it did not cache, such as another layer's")
+        if key not in current.earlier:
+            raise UnsupportedModelError("a layer attends to KV entries that did not come straight from the cache")
+        visible, shared = current.earlier[key]
+        # Such layers cache nothing, so a model may run them only on the last tokens, whose logits are wanted.
+        pending, current.values = Pending(visible if shared else visible[:, -query.shape[2] :], key, shared), None
     batch, heads, tokens, size = query.shape
     if isinstance(pending, PendingKernel):
         return pending.attend(query, options.get("scaling") or size**-0.5), None
+    current.earlier[key] = pending.visible, pending.shared
     current.keys_untouched &= key is pending.keys
     needs_eager = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
     is_plain = key is pending.keys and value is current.values and value.shape[3] == size and not needs_eager
-    current.head_shapes.add((heads, key.shape[1], size) if is_plain else None)
+    current.head_shapes.add((heads, key.shape[1], size) if is_plain and not current.indexed else None)
     if pending.shared is not None:
         query, key, value = (_side_by_side(tensor, len(pending.visible)) for tensor in (query, key, value))
         key, value = torch.cat([pending.shared.keys, key], 2), torch.cat([pending.shared.values, value], 2)
     # A float mask: eager attention would add a boolean one as 0 and 1.
     mask = query.new_full(pending.visible.shape, -torch.inf).masked_fill_(pending.visible, 0)[:, None]
-    if needs_eager:
+    if current.indexed and attention_mask is not None:
+        mask = mask + current.indexed.picks_by_column(attention_mask)
+    if needs_eager or mask.shape[1] > 1:
         eager = sys.modules[type(module).__module__].eager_attention_forward
-        output = eager(module, query, key, value, mask, **options)[0]
+        output = eager(module, query, key, value, mask, dropout=dropout, **options)[0]
     else:
         # Heads that share keys become extra queries, so keys are not repeated.
         group = heads // key.shape[1]

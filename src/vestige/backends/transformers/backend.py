@@ -47,11 +47,11 @@ class TransformersBackend(Backend):
         super().__init__(settings, renderer)
         self._model = model
         self._config = loading.load_config(settings) if model is None else model.config.get_text_config()
-        self.context_limit = getattr(self._config, "max_position_embeddings", None)
+        self.context_limit = model.context_limit(self._config)
 
     @staticmethod
     def settings_of(given: Any) -> dict[str, Any]:
-        model.require_model(given)
+        model.require_model(given, "a model's name, its folder or a loaded transformers model")
         name = getattr(given, "name_or_path", "") or type(given).__name__
         return {"model": name, "dtype": str(given.dtype).removeprefix("torch.")}
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vestige.backends.transformers import attention
 from vestige.backends.transformers.attention import Exchange, Pending, PendingKernel, visibility, visible_until
 from vestige.backends.transformers.fused.delta import DeltaState, Sequences
 from vestige.backends.transformers.fused.entries import Entries
 from vestige.backends.transformers.fused.fusion import Fusion
+from vestige.backends.transformers.indexer import IndexedCall
 from vestige.backends.transformers.state import KV, NEVER, State
 from vestige.core.state import Slot
 from vestige.errors import UnsupportedModelError
@@ -73,8 +76,20 @@ def _last_real_tokens(model: Any, lengths: Tensor | None) -> AbstractContextMana
     return hook
 
 
-def _entries(kv: KV, window: int | None) -> Entries:
-    return Entries(kv.keys, kv.values, kv.positions, visible_until(kv.positions, kv.hidden, window))
+def _window(fusion: Fusion, layer: int) -> tuple[int | None, bool]:
+    return fusion.loaded.layout.windows[layer], layer in fusion.loaded.layout.chunked
+
+
+def _indexed_columns(fusion: Fusion, state: State, chosen: Tensor | None) -> Tensor | None:
+    """Which columns hold a KV entry in the layers that have an indexer. It is the same in all of them."""
+    for layer in fusion.loaded.layout.indexers.keys() & state.kv.keys():
+        held = state.kv[layer].positions != NEVER
+        return held if chosen is None else held[chosen.to(held.device)]
+    return None
+
+
+def _entries(kv: KV, window: tuple[int | None, bool]) -> Entries:
+    return Entries(kv.keys, kv.values, kv.positions, visible_until(kv.positions, kv.hidden, *window))
 
 
 def _run(
@@ -83,8 +98,9 @@ def _run(
     positions: Tensor,
     store: _LinearStore,
     offer: Callable[..., tuple[Pending | PendingKernel, Tensor]],
+    indexed: IndexedCall | None,
 ) -> tuple[Tensor, Exchange]:
-    exchange, loaded = Exchange(), fusion.loaded
+    exchange, loaded = Exchange(indexed), fusion.loaded
 
     def require_taken() -> None:
         if exchange.pending is not None:
@@ -95,21 +111,30 @@ def _run(
 
     def on_kv(layer: int, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         require_taken()
+        written = partial(store.written, Slot(layer, "keys"))
+        if indexed and (indexer := loaded.layout.indexers.get(layer)):
+            exchange.pending, values = offer(layer, keys, pad(values, (0, indexer.channels(values.shape[1]))))
+            indexed.lend(cache.layers[layer], layer, indexer, values, written)
+            return exchange.pending.keys, loaded.layout.attended_values(layer, values)
         exchange.pending, values = offer(layer, keys, values)
         exchange.values = values
-        store.written(Slot(layer, "keys"))
+        written()
         return exchange.pending.keys, values
 
+    cache, mask = loaded.layout.pass_through(store, on_kv), None
+    if indexed:
+        indexed.size(cache, ids.shape[1])
+        mask = indexed.attention_mask
     token, lengths = attention.exchange.set(exchange), store.sequences.lengths
     try:
         with loaded.attention(attention.IMPLEMENTATION), fusion.active(store), _last_real_tokens(loaded.model, lengths):
-            cache = loaded.layout.pass_through(store, on_kv)
-            logits = loaded.call(ids, positions, cache, every=store.discards or lengths is not None)
+            logits = loaded.call(ids, positions, cache, every=store.discards or lengths is not None, mask=mask)
         require_taken()
     except _DeepEnough:
         logits = torch.zeros(len(ids), 1, 0, device=ids.device)
     finally:
         attention.exchange.reset(token)
+        cache.layers.clear()  # They refer back to the cache, and would keep the state alive until a collection.
     store.put_back()
     return logits, exchange
 
@@ -147,16 +172,25 @@ def extend(
             kv.keys[which, :, at], kv.values[which, :, at] = keys.transpose(1, 2), values.transpose(1, 2)
             kv.positions[which, at] = stored.to(keys.device)
         if kernel := fusion.attention:
-            past, index = _entries(kv, fusion.loaded.layout.windows[layer]), sequences.on(keys.device, *ids.shape)[0]
+            past, index = _entries(kv, _window(fusion, layer)), sequences.on(keys.device, *ids.shape)[0]
             later = kv.width - end
             return PendingKernel(
                 keys, lambda query, scale: kernel(query, queries, past, index, None, scale, later)
             ), values
         kv = kv if chosen is None else kv.take(chosen)
-        visible = visibility(kv.positions[:, :end], kv.hidden, queries, fusion.loaded.layout.windows[layer])
+        visible = visibility(kv.positions[:, :end], kv.hidden, queries, *_window(fusion, layer))
         return Pending(visible, kv.keys[:, :, :end]), kv.values[:, :, :end]
 
-    logits, exchange = _run(fusion, ids, positions, _LinearStore(state, sequences), offer)
+    def keep_indexer(layer: int, extra: Tensor) -> None:
+        which = slice(None) if chosen is None else chosen.to(extra.device)
+        state.kv[layer].values[which, :, : extra.shape[2], -extra.shape[3] :] = extra
+
+    indexed = None
+    if (held := _indexed_columns(fusion, state, chosen)) is not None:
+        spare = state.width - held.shape[1]
+        held = held[:, : width - spare]
+        indexed = IndexedCall(held, held.index_fill(1, columns.to(held.device) - spare, True), keep_indexer)
+    logits, exchange = _run(fusion, ids, positions, _LinearStore(state, sequences), offer, indexed)
     return logits[:, 0], exchange
 
 
@@ -172,15 +206,11 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
 
     def offer(layer: int, keys: Tensor, values: Tensor) -> tuple[Pending | PendingKernel, Tensor]:
         if kernel := fusion.attention:
-            kv, window = state.kv[layer], fusion.loaded.layout.windows[layer]
+            kv, window = state.kv[layer], _window(fusion, layer)
             held, new = _entries(kv, window), _entries(KV(keys, values, at, kv.hidden[index]), window)
             return PendingKernel(keys, lambda query, scale: kernel(query, at, held, index, new, scale)), values
-        kv, queries, window = (
-            state.kv[layer].take(chosen),
-            positions.to(keys.device),
-            fusion.loaded.layout.windows[layer],
-        )
-        past, own = (visibility(held, kv.hidden, queries, window) for held in (kv.positions, queries))
+        kv, queries = state.kv[layer].take(chosen), positions.to(keys.device)
+        past, own = (visibility(held, kv.hidden, queries, *_window(fusion, layer)) for held in (kv.positions, queries))
         if share:
             apart = torch.eye(branches, dtype=torch.bool, device=keys.device)
             own = (own[:, None, :, None] & apart[:, None, :, None]).reshape(contexts, branches * tokens, -1)
@@ -191,6 +221,8 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
         )
         return Pending(torch.cat([past, own], 2).repeat_interleave(branches, 0), keys), values
 
-    store = _LinearStore(state, Sequences(index, writes=False))
-    logits, _ = _run(fusion, ids.flatten(0, 1), at, store, offer)
+    store, indexed = _LinearStore(state, Sequences(index, writes=False)), None
+    if (before := _indexed_columns(fusion, state, index)) is not None:
+        indexed = IndexedCall(pad(before, (0, tokens)), pad(before, (0, tokens), value=True))
+    logits, _ = _run(fusion, ids.flatten(0, 1), at, store, offer, indexed)
     return torch.unflatten(logits, 0, (contexts, branches))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from vestige.backends.transformers import cache as caches
-from vestige.errors import VestigeError
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class CacheDifference:
 
     layer: int
     kind: str
-    """`keys`, `values`, `conv` or `recurrent`; or `length`, the count of tokens that some layers keep."""
+    """`keys`, `values`, `conv`, `recurrent` or `indexer`; or `length`, the count of tokens that some layers keep."""
     largest: float
     """The largest absolute difference. Infinite if the two cannot be subtracted, or if one has a NaN."""
     detail: str
@@ -62,7 +61,7 @@ def diff(cache: Any, other: Any) -> list[CacheDifference]:
     """
     pair = [getattr(one, "cache", one) for one in (cache, other)]
     for one in pair:
-        caches.require_known(one, VestigeError)
+        caches.require_cache(one)
     first, second = map(caches.tensors_of, pair)
     found = []
     for slot in sorted(first.keys() | second.keys()):

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from vestige.backends.transformers import calls
 from vestige.backends.transformers.fused.fusion import Fusion
-from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.model import LoadedModel, refusing
 from vestige.backends.transformers.rotation import Rotations
 from vestige.backends.transformers.state import State
 from vestige.core.backend import Tokens
-from vestige.errors import UnsupportedModelError
 
 # Bounds a call's attention mask, which has an element for each query and key.
 _MASK_ELEMENTS_PER_TOKEN = 8192
@@ -68,11 +67,8 @@ class Engine:
         if fuses:
             self.fusion.find()
         one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
-        try:
+        with refusing(loaded.model, "with vestige's attention function"):
             _, trial = calls.extend(self.fusion, self.with_room(self.empty(1), 1), one, one, one[0], 1)
-        except RuntimeError as error:
-            name = type(loaded.model).__name__
-            raise UnsupportedModelError(f"{name} does not run with vestige's attention function: {error}") from error
         self.shares_kv = trial.keys_untouched
         if fuses and None not in trial.head_shapes:
             self.fusion.find_attention(set(filter(None, trial.head_shapes)))

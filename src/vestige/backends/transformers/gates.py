@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,27 +14,29 @@ from vestige.backends.transformers.decode import Stepper
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.prefill import EnginePrefill
 from vestige.backends.transformers.scoring import score
-from vestige.backends.transformers.state import State, within
+from vestige.backends.transformers.state import NEVER, State, within
 from vestige.core.rendered import Passage
 from vestige.store.records import Gate
 
 FLOAT32_TOLERANCE = 1e-3
+_NOISE_MARGIN = 3
+_MOST_DRAWS = 5
 _STEPS = 6
 # Of different lengths on purpose, and longer than a linear layer's chunk of 64: prefix, span, tail, question.
 _LENGTHS = ((21, 30, 17, 9), (26, 24, 12, 12))
 
 
-def _gap(found: Tensor, expected: Tensor) -> float:
-    return float((found.float().cpu() - expected.float().cpu()).abs().max().nan_to_num(math.inf, math.inf))
+def _gaps(found: Tensor, expected: Tensor) -> Tensor:
+    """The largest difference in each vector of logits."""
+    return (found.float().cpu() - expected.float().cpu()).abs().nan_to_num(math.inf, math.inf).amax(-1).flatten()
 
 
-class Gates:
-    """Runs on the engine's own fast paths: batches of unequal lengths, forks, branches and recorded steps."""
+class _Draw:
+    """One choice of text. Each check gives an error for each token that it compares, in the same order in any draw."""
 
-    def __init__(self, engine: Engine, text: Sequence[int]) -> None:
+    def __init__(self, engine: Engine, text: Sequence[int], seed: int) -> None:
         self.engine, self.loaded, self.model = engine, engine.loaded, engine.loaded.model
-        self.dtype = str(self.loaded.dtype).removeprefix("torch.")
-        rng = random.Random(0)
+        rng = random.Random(seed)
 
         def some(count: int) -> list[int]:
             start = rng.randrange(len(text) - count)
@@ -49,29 +51,22 @@ class Gates:
         self.prefill = EnginePrefill(engine, self.passages)
         self.prompts = [one.tokens + question for one, question in zip(self.passages, self.questions, strict=True)]
         wholes = (prompt + answer for prompt, answer in zip(self.prompts, self.answers, strict=True))
-        self.expected = torch.stack([stock.full_forward(self.model, ids)[-_STEPS - 1 :] for ids in wholes])
+        self.full_forwards = [stock.full_forward(self.model, ids) for ids in wholes]
+        self.expected = torch.stack([logits[-_STEPS - 1 :] for logits in self.full_forwards])
         """[contexts, steps + 1, vocabulary]: after the question, and after each token of the answer."""
 
-    @cached_property
-    def tolerance(self) -> float:
-        """In float32 a constant. In fewer bits, three times what splitting its calls costs the stock model."""
-        if self.loaded.dtype == torch.float32:
-            return FLOAT32_TOLERANCE
-        cost = torch.finfo(self.loaded.dtype).eps * float(self.expected.abs().max())
+    def noise(self) -> Tensor:
+        """What other calls and other rounding do to the stock model's logits, at each token after the prefix."""
+        gaps = []
         for index, passage in enumerate(self.passages):
             tokens, (span,) = passage.tokens, passage.spans
-            later = [tokens[span.start : span.stop], tokens[span.stop :], self.questions[index]]
+            later = [tokens[span.start : span.stop], tokens[span.stop :], self.questions[index] + self.answers[index]]
             if self.loaded.stepwise:
                 later = [[token] for segment in later for token in segment]
-            segments = [tokens[: span.start], *later, *([token] for token in self.answers[index])]
-            cost = max(cost, _gap(stock.in_segments(self.model, segments)[-_STEPS - 1 :], self.expected[index]))
-        return 3 * cost
-
-    def _gate(self, name: str, error: float, detail: str, tolerance: float | None = None) -> Gate:
-        limit = self.tolerance if tolerance is None else tolerance
-        error_shown, limit_shown = (value if math.isfinite(value) else None for value in (error, limit))
-        passed = error <= limit < math.inf
-        return Gate(name=name, dtype=self.dtype, passed=passed, error=error_shown, tolerance=limit_shown, detail=detail)
+            with stock.rounded_otherwise(self.model, self.loaded.epsilon):
+                found = stock.in_segments(self.model, [tokens[: span.start], *later])
+            gaps.append(_gaps(found, self.full_forwards[index])[span.start :])
+        return torch.cat(gaps)
 
     def _logits(self, state: State, prompts: list[list[int]] | None = None) -> Tensor:
         return self.engine.prefill_with_logits(state, prompts or self.questions)[1].float().cpu()
@@ -81,63 +76,134 @@ class Gates:
         columns = self.engine.tensor(prompts).T
         return torch.stack([stepper.step(tokens).to("cpu", torch.float32, copy=True) for tokens in columns], 1)
 
-    def no_op(self) -> Gate:
-        found = self._logits(self.engine.empty(len(self.prompts)), self.prompts)
-        return self._gate("no-op", _gap(found, self.expected[:, 0]), "nothing hidden, against a stock full forward")
+    def no_op(self) -> Tensor:
+        return _gaps(self._logits(self.engine.empty(len(self.prompts)), self.prompts), self.expected[:, 0])
 
-    def continuation(self) -> Gate:
+    def continuation(self) -> Tensor:
         state, logits = self.engine.prefill_with_logits(self.prefill.visible(), self.questions)
         stepped = torch.cat([logits[:, None].float().cpu(), self._steps(state, self.answers)], 1)
         # Growing prefixes of the answer as candidates: their differences are single tokens' scores.
         prefixes = [[answer[: count + 1] for count in range(_STEPS)] for answer in self.answers]
         scored = torch.tensor(score(self.engine, state, logits, prefixes)).diff(prepend=torch.zeros(len(prefixes), 1))
-        wanted = self.expected[:, :-1].log_softmax(-1).gather(2, torch.tensor(self.answers)[:, :, None])[:, :, 0]
-        error = max(_gap(stepped, self.expected), _gap(scored, wanted))
-        return self._gate("continuation", error, "segments, single steps and candidates, against one full forward")
+        wanted = self.expected[:, :-1].log_softmax(-1).gather(2, torch.tensor(self.answers)[:, :, None])
+        # A single score can be right by chance, so each step counts with its worst context.
+        return torch.cat([_gaps(stepped, self.expected), _gaps(scored.T, wanted[:, :, 0].T)])
 
-    def oracle(self) -> Gate:
+    def _holds_just_the_kept_entries(self, state: State) -> bool:
+        kept = [[position for part in passage.kept for position in part] for passage in self.passages]
+        return all([own[own != NEVER].tolist() for own in kv.positions] == kept for kv in state.kv.values())
+
+    def oracle(self) -> Tensor:
         clean = [one.without(*one.spans) + asked for one, asked in zip(self.passages, self.questions, strict=True)]
         expected = torch.stack([stock.full_forward(self.model, ids)[-1] for ids in clean])
-        error = _gap(self._logits(self.prefill.deleted()), expected)
+        errors = [_gaps(self._logits(self.prefill.deleted()), expected)]
         if not self.loaded.layout.attention_layers:
-            return self._gate("oracle", error, "deleted against a fresh prefill; there is no attention to mask")
+            return errors[0]
 
-        masked, evicted = self._logits(self.prefill.masked()), self._logits(self.prefill.evicted())
+        left = self.prefill.evicted()
+        masked, evicted = self._logits(self.prefill.masked()), self._logits(left)
+        # In 16 bits one entry too many or too few is lost in the rounding, so they are also counted.
+        errors.append(torch.tensor([0.0 if self._holds_just_the_kept_entries(left) else math.inf]))
         # Flash and flex kernels take no 4D mask.
         for implementation in ("eager",) if self.loaded.config._attn_implementation == "eager" else ("sdpa", "eager"):
             for index, (ids, passage) in enumerate(zip(self.prompts, self.passages, strict=True)):
                 (span,) = passage.spans
+                cases = [(masked, span.stop)]
+                # Past its budget, an indexer picks other entries once some are gone, which no mask can imitate.
+                if len(ids) <= self.loaded.indexer_budget:
+                    cases.append((evicted, len(passage.tokens)))
                 with self.loaded.attention(implementation):
-                    for found, hidden_from in ((masked, span.stop), (evicted, len(passage.tokens))):
-                        wanted = stock.full_forward(self.model, ids, span, hidden_from)[-1]
-                        error = max(error, _gap(found[index], wanted))
-        return self._gate("oracle", error, "mask and evict against a stock 4D mask; deleted against a fresh prefill")
+                    for found, hidden_from in cases:
+                        errors.append(_gaps(found[index], stock.full_forward(self.model, ids, span, hidden_from)[-1]))
+        return torch.cat(errors)
+
+    def swap(self) -> Tensor:
+        state = self.prefill.masked()
+        swapped = state.take(range(len(state)))
+        spans = torch.tensor([[(span.start, span.stop) for span in passage.spans] for passage in self.passages])
+        for layer, kv in swapped.kv.items():
+            hidden = within(kv.positions, spans.to(kv.positions.device)).any(1)
+            for tensor in (kv.keys, self.loaded.layout.attended_values(layer, kv.values)):
+                tensor.copy_(torch.where(hidden[:, None, :, None], 1 - 3 * tensor, tensor))
+        return _gaps(self._logits(swapped), self._logits(state))
+
+    @cached_property
+    def with_and_without_linear_state(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Logits after two tokens, prefilled and decoded. A convolution alone forgets within three or four."""
+        kept = self.prefill.visible()
+        lost = replace(kept, linear={slot: torch.zeros_like(tensor) for slot, tensor in kept.linear.items()})
+        prompts = [question[:2] for question in self.questions]
+        at_once = [self._logits(state, prompts) for state in (kept, lost)]
+        return at_once, [self._steps(state, prompts)[:, -1] for state in (kept, lost)]
+
+    def carry(self) -> Tensor:
+        return torch.cat(list(map(_gaps, *self.with_and_without_linear_state)))
+
+
+class Gates:
+    """Runs on the engine's own fast paths: batches of unequal lengths, forks, branches and recorded steps."""
+
+    def __init__(self, engine: Engine, text: Sequence[int]) -> None:
+        self.engine, self.loaded, self.text = engine, engine.loaded, text
+        self.dtype = str(self.loaded.dtype).removeprefix("torch.")
+        self.draws = [_Draw(engine, text, 0)]
+        self.is_coarse = self.loaded.epsilon > torch.finfo(torch.float32).eps
+
+    @cached_property
+    def tolerance(self) -> float:
+        """In float32 a constant. In fewer bits, a multiple of what rounding does to the stock model's logits.
+
+        It is taken from a typical token: one that rounding sent to another expert would make room for any fault.
+        """
+        if not self.is_coarse:
+            return FLOAT32_TOLERANCE
+        last_bit = self.loaded.epsilon * float(self.draws[0].expected.abs().max())
+        return _NOISE_MARGIN * max(last_bit, float(self.draws[0].noise().median()))
+
+    def _gate(self, name: str, check: Callable[[_Draw], Tensor], detail: str, tolerance: float | None = None) -> Gate:
+        """Rounding has long tails, and can flip a choice of experts or of KV entries. So where a token fails, other
+        text of the same lengths is tried: a fault comes back at the same place, and bad luck does not.
+        """
+        limit, errors = self.tolerance if tolerance is None else tolerance, check(self.draws[0])
+        may_be_chance = tolerance is None and (self.is_coarse or self.loaded.has_experts or self.loaded.layout.indexers)
+        for seed in range(1, _MOST_DRAWS if may_be_chance else 1):
+            if not limit < errors.max() < math.inf:
+                break
+            if seed == len(self.draws):
+                self.draws.append(_Draw(self.engine, self.text, seed))
+            errors = torch.minimum(errors, check(self.draws[seed]))
+        error = float(errors.max())
+        error_shown, limit_shown = (value if math.isfinite(value) else None for value in (error, limit))
+        passed = error <= limit < math.inf
+        return Gate(name=name, dtype=self.dtype, passed=passed, error=error_shown, tolerance=limit_shown, detail=detail)
+
+    def no_op(self) -> Gate:
+        return self._gate("no-op", _Draw.no_op, "nothing hidden, against a stock full forward")
+
+    def continuation(self) -> Gate:
+        detail = "segments, single steps and candidates, against one full forward"
+        return self._gate("continuation", _Draw.continuation, detail)
+
+    def oracle(self) -> Gate:
+        detail = "deleted against a fresh prefill; there is no attention to mask"
+        if self.loaded.layout.attention_layers:
+            arms = "mask and evict" if max(map(len, self.draws[0].prompts)) <= self.loaded.indexer_budget else "mask"
+            detail = f"{arms} against a stock 4D mask; deleted against a fresh prefill"
+        return self._gate("oracle", _Draw.oracle, detail)
 
     def swap(self) -> Gate:
         if not self.loaded.layout.attention_layers:
             return Gate(name="swap", dtype=self.dtype, passed=True, detail="does not apply: there are no KV entries")
-        state = self.prefill.masked()
-        swapped = state.take(range(len(state)))
-        for kv in swapped.kv.values():
-            hidden = within(kv.positions, kv.hidden).any(1)
-            for tensor in (kv.keys, kv.values):
-                tensor.copy_(torch.where(hidden[:, None, :, None], 1 - 3 * tensor, tensor))
         # The same calls on both sides, so the float32 tolerance holds in any dtype.
-        error = _gap(self._logits(swapped), self._logits(state))
-        return self._gate("swap", error, "hidden KV entries overwritten", FLOAT32_TOLERANCE)
+        return self._gate("swap", _Draw.swap, "hidden KV entries overwritten", FLOAT32_TOLERANCE)
 
     def carry(self) -> Gate:
         if not self.loaded.layout.linear:
             return Gate(name="carry", dtype=self.dtype, passed=True, detail="does not apply: there is no linear state")
-        kept = self.prefill.visible()
-        lost = replace(kept, linear={slot: torch.zeros_like(tensor) for slot, tensor in kept.linear.items()})
-        # Two tokens: a convolution alone forgets within three or four.
-        prompts = [question[:2] for question in self.questions]
-        at_once = [self._logits(state, prompts) for state in (kept, lost)]
-        stepped = [self._steps(state, prompts)[:, -1] for state in (kept, lost)]
-        effect, needed = min(_gap(*at_once), _gap(*stepped)), max(3 * self.tolerance, 0.01)
+        effect = min(float(_gaps(*pair).max()) for pair in self.draws[0].with_and_without_linear_state)
+        needed = max(3 * self.tolerance, 0.01)
         detail = f"zeroing the linear state moves logits by {effect:.3g}; at least {needed:.3g} is needed"
-        gate = self._gate("carry", max(map(_gap, at_once, stepped)), detail)
+        gate = self._gate("carry", _Draw.carry, detail)
         return gate.model_copy(update={"passed": gate.passed and effect >= needed})
 
     def run(self) -> list[Gate]:

@@ -2,8 +2,11 @@
 
 import hashlib
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,18 +14,57 @@ import torch
 import transformers
 from torch import Tensor
 
-from vestige.backends.transformers.cache import Cache, Layout, cache_keyword, new_cache, tensors_of
-from vestige.errors import VestigeError
+from vestige.backends.transformers.cache import Cache, cache_keyword, new_cache, tensors_of
+from vestige.backends.transformers.layout import Layout
+from vestige.core.function import is_out_of_memory
+from vestige.errors import UnsupportedModelError, VestigeError
 
 VERSION: str = transformers.__version__
 _learned: WeakKeyDictionary[Any, tuple[object, Layout, bool]] = WeakKeyDictionary()
 
 
-def require_model(model: object) -> None:
+def require_model(model: object, expected: str = "a loaded transformers model") -> None:
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "config") and hasattr(model, "get_input_embeddings")):
-        raise VestigeError(
-            f"expected a model's name, its folder or a loaded transformers model, not {type(model).__name__}"
+        hint = ". Load it with AutoModelForCausalLM.from_pretrained" if isinstance(model, str | Path) else ""
+        raise VestigeError(f"expected {expected}, not {type(model).__name__}{hint}")
+
+
+def unwrapped(model: Any) -> Any:
+    """Without `torch.compile`, which would recompile at every shape, and without PEFT's wrapper.
+
+    That hides the model's arguments, while adapters such as LoRA sit in the model's own layers.
+    """
+    model = getattr(model, "_orig_mod", model)
+    if not hasattr(type(model), "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning or getattr(
+        model.active_peft_config, "alora_invocation_tokens", None
+    ):
+        raise UnsupportedModelError(
+            "this PEFT adapter adds to the prompt or depends on it, which vestige does not follow: use its base model"
         )
+    return model.get_base_model()
+
+
+@contextmanager
+def refusing(model: Any, trial: str) -> Iterator[None]:
+    """For a first trial of the model's own code, which may fail in any way."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, VestigeError) or is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise UnsupportedModelError(f"{type(model).__name__} does not run {trial}: {cause}") from error
+
+
+def context_limit(config: Any) -> int | None:
+    """The most tokens that an audit can follow."""
+    limits = [getattr(config, "max_position_embeddings", None)]
+    if getattr(config, "attn_temperature_tuning", False):
+        # From there on, Llama 4 scales queries by the length of the cache, which a batch's contexts do not share.
+        limits.append(config.floor_scale - 1)
+    return min((limit for limit in limits if limit and limit > 0), default=None)
 
 
 class LoadedModel:
@@ -30,8 +72,7 @@ class LoadedModel:
 
     def __init__(self, model: Any) -> None:
         require_model(model)
-        model = getattr(model, "_orig_mod", model)  # Inside `torch.compile`, which would recompile at every shape.
-        self.model = model.eval() if model.training else model
+        self.model = model = unwrapped(model.eval() if model.training else model)
         self.config = model.config.get_text_config()
         embedding = model.get_input_embeddings()
         # Offloaded weights sit on `meta`; accelerate's hook knows where they run.
@@ -40,22 +81,43 @@ class LoadedModel:
         self.dtype: torch.dtype = embedding.weight.dtype
         self.vocabulary: int = embedding.weight.shape[0]
         self.max_tokens: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.indexer_budget: int = getattr(
+            self.config, "indexer_budget", getattr(self.config, "index_topk", sys.maxsize)
+        )
+        """Up to this many tokens, sparse attention picks them all."""
         self._keyword = cache_keyword(model)
         self._parameters = inspect.signature(model.forward).parameters
         placement = (self.device, self.dtype)
         if model not in _learned or _learned[model][0] != placement:
-            _learned[model] = (placement, *self._learn())
+            with refusing(model, "with transformers' DynamicCache"):
+                _learned[model] = (placement, *self._learn())
         _, self.layout, self.stepwise = _learned[model]
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any("expert" in name or "moe" in name for name, _ in self.model.named_parameters())
+
+    @cached_property
+    def is_quantised(self) -> bool:
+        return any(
+            type(weight.data) is not Tensor or weight.element_size() == 1 or not weight.is_floating_point()
+            for weight in self.model.parameters()
+        )
+
+    @cached_property
+    def epsilon(self) -> float:
+        """The rounding step of activations. Quantised kernels work in 16 bits or fewer, whatever the dtype."""
+        return max(torch.finfo(self.dtype).eps, torch.finfo(torch.float16).eps if self.is_quantised else 0)
 
     def _learn(self) -> tuple[Layout, bool]:
         """The layout, and whether tokens must be fed one at a time.
 
         Mamba-1 layers start again from zero when given two or more tokens, which would read as "no leak".
         """
-        ids = torch.arange(3, 9, device=self.device)[None]
+        ids = torch.arange(3, 6, device=self.device)[None]
         cache = new_cache(self.model)
-        self.call(ids, ids - 3, cache)
-        layout = Layout(cache)
+        self.call(ids[:, :1], ids[:, :1] - 3, cache)
+        layout = Layout(cache, self.config)
         recurrent = [slot for slot in layout.linear if slot.kind == "recurrent"]
         if not recurrent:
             return layout, False
@@ -63,16 +125,18 @@ class LoadedModel:
         for nudge in (0.0, 8.0):
             tensors = {slot: tensor.clone() for slot, tensor in tensors_of(cache).items()}
             tensors[recurrent[0]] += nudge
-            continued = layout.assemble(tensors, 6)
-            self.call(ids[:, :2], ids[:, :2] + 3, continued)
+            continued = layout.assemble(tensors, 1)
+            self.call(ids[:, 1:], ids[:, 1:] - 3, continued)
             ends.append(tensors_of(continued)[recurrent[0]])
         return layout, torch.equal(*ends)
 
     @torch.no_grad()
-    def call(self, ids: Tensor, positions: Tensor, cache: Cache, *, every: bool = False) -> Tensor:
+    def call(
+        self, ids: Tensor, positions: Tensor, cache: Cache, *, every: bool = False, mask: Tensor | None = None
+    ) -> Tensor:
         """Logits of the last token, or of `every` one, as [batch, tokens, vocabulary]. Mutates `cache`."""
         # Positions are always given: some families restart them at 0 with each call.
-        optional = {"position_ids": positions, "logits_to_keep": 0 if every else 1}
+        optional = {"position_ids": positions, "logits_to_keep": 0 if every else 1, "attention_mask": mask}
         arguments = {name: value for name, value in optional.items() if name in self._parameters}
         logits: Tensor = self.model(input_ids=ids, use_cache=True, **{self._keyword: cache}, **arguments).logits
         return logits if every else logits[:, -1:]

@@ -22,8 +22,8 @@ class StockReference:
     def __init__(self, engine: Engine, tolerance: float) -> None:
         self.engine, self.loaded, self.tolerance = engine, engine.loaded, tolerance
         self.windows, self.vocabulary = self.loaded.layout.windows, self.loaded.vocabulary
-        self.epsilon = torch.finfo(self.loaded.dtype).eps
-        self.has_experts = any("expert" in name for name, _ in self.loaded.model.named_parameters())
+        self.epsilon = self.loaded.epsilon
+        self.has_experts = self.loaded.has_experts or bool(self.loaded.layout.indexers)
 
     def difference(self, first: State, second: State) -> Difference:
         return compare_states(first, second)[0]

@@ -87,7 +87,10 @@ class Request(BaseRequest):
 
     def _in_window(self, layer: int, indices: Sequence[int]) -> list[int]:
         window = self._loaded.layout.windows[layer]
-        return list(indices[max(0, len(indices) - window + 1) :] if window else indices)
+        if not window:
+            return list(indices)
+        # A static layer, or one that records its past, holds more than the next token can see.
+        return list(indices[max(0, len(indices) - max(window - 1, self._entry_count(layer))) :])
 
     def _known_indices(self, layer: int) -> list[int]:
         """Raises if the layer's entries were changed in a way that cannot be followed."""
@@ -144,7 +147,7 @@ class Request(BaseRequest):
                 self.set_kv(layer, *(tensor.masked_fill(gone[:, None], 0) for tensor in self.kv(layer)))
                 self.hide_rows(tokens, [layer])
                 continue
-            self.set_kv(layer, *(tensor[:, :, ~gone] for tensor in self.kv(layer)))
+            self._loaded.layout.keep_entries(self.cache, layer, ~gone)
             self._indices[layer] = list(compress(self._indices[layer], (~gone).tolist()))
             if layer in self._hidden:
                 self._hidden[layer] = self._hidden[layer][~gone]
@@ -172,5 +175,10 @@ class Request(BaseRequest):
             if len(hidden) != state.kv[layer].keys.shape[2]:
                 raise VestigeError(f"layer {layer}: KV entries were added or removed after some were hidden")
             state.kv[layer].positions[0, hidden] = NEVER
+        held = {tuple((state.kv[layer].positions[0] != NEVER).tolist()) for layer in self._loaded.layout.indexers}
+        if len(held) > 1:
+            raise VestigeError(
+                "the layers with a sparse-attention indexer share one mask, so they must keep the same entries"
+            )
         rest = remainder(self.cache, tensors.values(), [self._loaded, self.model, self.tokenizer])
         return replace(state, traces=(Trace(rest, replacement=self._declared()),))

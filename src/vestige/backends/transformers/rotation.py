@@ -21,6 +21,8 @@ class Rotations:
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
+        if loaded.layout.indexers:
+            raise UnfitArmError("the arm 'evict-shift' cannot move the keys of this model's sparse-attention indexer")
         self.loaded = loaded
         heads = [tensor.shape for slot, tensor in loaded.layout.blank().items() if not slot.is_linear]
         count = min(loaded.vocabulary, max(4 * size // number + 1 for _, number, _, size in heads))

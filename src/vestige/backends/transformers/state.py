@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vestige.backends.transformers.cache import Layout
+from vestige.backends.transformers.layout import Layout
 from vestige.core.state import Slot, Snapshot, Trace
 
 NEVER = 2**40
@@ -26,6 +26,11 @@ def _bounds(ranges: Ranges) -> Tensor:
 def within(positions: Tensor, bounds: Tensor) -> Tensor:
     """Whether each entry lies in each range, as [contexts, ranges, entries]."""
     return (positions[:, None] >= bounds[:, :, :1]) & (positions[:, None] < bounds[:, :, 1:])
+
+
+def _between(start: Tensor, end: Tensor, share: float) -> Tensor:
+    """Token ids have nothing between them, so they go by the nearer."""
+    return torch.lerp(start, end, share) if start.is_floating_point() else end if share >= 0.5 else start
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ class State:
     def with_linear(self, donor: "State", where: Callable[[Slot], bool], share: float = 1.0) -> "State":
         """These KV entries and positions, with the chosen linear state moved by `share` of the way to the donor's."""
         moved = {
-            slot: tensor if share == 1 else torch.lerp(self.linear[slot], tensor, share)
+            slot: tensor if share == 1 else _between(self.linear[slot], tensor, share)
             for slot, tensor in donor.linear.items()
             if where(slot)
         }

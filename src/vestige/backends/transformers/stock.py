@@ -1,11 +1,15 @@
 """The plain reference: stock transformers on one context, with none of the engine's code."""
 
 import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
 def _device(model: Any) -> torch.device:
@@ -13,9 +17,14 @@ def _device(model: Any) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def _blocked(length: int, hidden: range, hidden_from: int) -> Tensor:
+    at = torch.arange(length)
+    return (at > at[:, None]) | ((at >= hidden.start) & (at < hidden.stop) & (at[:, None] >= hidden_from))
+
+
 def _masks(model: Any, length: int, hidden: range, hidden_from: int) -> Any:
     config, at = model.config.get_text_config(), torch.arange(length, device=_device(model))
-    blocked = (at > at[:, None]) | ((at >= hidden.start) & (at < hidden.stop) & (at[:, None] >= hidden_from))
+    blocked = _blocked(length, hidden, hidden_from).to(at.device)
 
     def as_floats(blocked: Tensor) -> Tensor:
         zeros = torch.zeros(1, 1, length, length, dtype=model.dtype, device=at.device)
@@ -23,14 +32,53 @@ def _masks(model: Any, length: int, hidden: range, hidden_from: int) -> Any:
 
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     sliding = as_floats(blocked | (at[:, None] - at >= (window or length)))
-    if kinds and "sliding_attention" in kinds:
-        return dict.fromkeys(kinds) | {"full_attention": as_floats(blocked), "sliding_attention": sliding}
+    if kinds and {"sliding_attention", "chunked_attention", "hybrid_sliding"} & set(kinds):
+        chunks = at // (getattr(config, "attention_chunk_size", None) or length)
+        return dict.fromkeys([*kinds, "linear_attention", "conv"]) | {
+            **dict.fromkeys(["full_attention", "hybrid"], as_floats(blocked)),
+            **dict.fromkeys(["sliding_attention", "hybrid_sliding"], sliding),
+            "chunked_attention": as_floats(blocked | (chunks != chunks[:, None])),
+        }
     return as_floats(blocked) if kinds else sliding
+
+
+@contextmanager
+def _hiding_after_the_indexer(model: Any, blocked: Tensor) -> Iterator[None]:
+    """Sparse attention builds its mask itself and takes no 4D one, so the mask is changed on its way to the kernel."""
+    config = model.config.get_text_config()
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any) -> Any:
+        mask = attention_mask.masked_fill(blocked.to(query.device), -torch.inf)
+        return sys.modules[type(module).__module__].eager_attention_forward(module, query, key, value, mask, **options)
+
+    previous, config._attn_implementation = config._attn_implementation, "eager"
+    ALL_ATTENTION_FUNCTIONS["eager"] = attend
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["eager"]
+        config._attn_implementation = previous
+
+
+@contextmanager
+def rounded_otherwise(model: Any, epsilon: float) -> Iterator[None]:
+    """Move embeddings by a rounding step. All later rounding then falls differently, as it does in other kernels."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(module: Any, args: Any, embedded: Tensor) -> Tensor:
+        steps = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded.device)
+        return (embedded.float() * (1 + 0.75 * epsilon * steps)).to(embedded.dtype)
+
+    with model.get_input_embeddings().register_forward_hook(nudge):
+        yield
 
 
 @torch.no_grad()
 def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden_from: int | None = None) -> Tensor:
     """Logits at every token. Tokens from `hidden_from` (or the end of `hidden`) on may not attend to `hidden`."""
+    if hidden is not None and "indexed_attention" in (getattr(model.config.get_text_config(), "layer_types", 0) or ()):
+        with _hiding_after_the_indexer(model, _blocked(len(ids), hidden, hidden_from or hidden.stop)):
+            return full_forward(model, ids)
     mask = None if hidden is None else _masks(model, len(ids), hidden, hidden_from or hidden.stop)
     output = model(input_ids=torch.tensor([ids], device=_device(model)), attention_mask=mask, use_cache=False)
     logits: Tensor = output.logits[0].float().cpu()

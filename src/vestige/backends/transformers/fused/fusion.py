@@ -85,7 +85,8 @@ class Fusion:
                     if stand_in.operation == stand_ins.DELTA_RULE:
                         fused_layers.add(module.layer_idx)
                     break
-        self.takes_padding = bool(fused_layers) and fused_layers == set(self.loaded.layout.linear_layers)
+        layout = self.loaded.layout
+        self.takes_padding = bool(fused_layers) and fused_layers == set(layout.linear_layers) and not layout.indexers
 
     def _agrees(self, module: Any, stand_in: StandIn) -> bool:
         self.states = InPlace(self.loaded.layout.blank())
