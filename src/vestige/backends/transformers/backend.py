@@ -16,7 +16,7 @@ from vestige.backends.transformers import loading, model, twins
 from vestige.backends.transformers.decode import decode
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.gates import Gates
-from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.model import LoadedModel, context_limit
 from vestige.backends.transformers.prefill import EnginePrefill
 from vestige.backends.transformers.reference import StockReference
 from vestige.backends.transformers.scoring import score
@@ -47,7 +47,7 @@ class TransformersBackend(Backend):
         super().__init__(settings, renderer)
         self._model = model
         self._config = loading.load_config(settings) if model is None else model.config.get_text_config()
-        self.context_limit = model.context_limit(self._config)
+        self.context_limit = context_limit(self._config)
 
     @staticmethod
     def settings_of(given: Any) -> dict[str, Any]:
