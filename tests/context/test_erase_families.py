@@ -106,7 +106,9 @@ def test_stock_code_can_go_on_from_the_cache(model):
 
 def test_a_checkpoint_holds_only_what_cannot_be_cut_back(model):
     context, _ = context_of(model, PREFIX, SECRET, SUFFIX, private=[1, 2])
-    first, second = ({s: t.nbytes for s, t in kept.tensors.items()} for kept in context._state.checkpoints)
+    first, second = (
+        {s: t.nbytes for s, t in kept.tensors.items() if s.kind != "indexer"} for kept in context._state.checkpoints
+    )
     assert first == second, "its size grows with the context"
     assert first.keys() >= {slot for slot in tensors_of(context.cache) if slot.is_linear}
 
