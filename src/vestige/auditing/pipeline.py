@@ -148,16 +148,17 @@ class Pipeline:
             if not self.checks:
                 yield from item_notes.retention_notes(items, max(self.settings.distances))
 
-    def _workload(self, longest: int) -> Workload:
+    def _workload(self, longest: int, *, has_twins: bool = True) -> Workload:
         items, arms = self.items.values(), self.arms.values()
         has_tail = max(self.settings.distances) > 0 or any(rendered.passage.shape[-1] for rendered in items)
-        variants = 1 + (len(TWINS) if TWIN in self.probes else any(probe.reads_twins for probe in self.probes))
-        has_lead = any(rendered.question.lead for rendered in items)
+        reads_twin = any(probe.reads_twins for probe in self.probes if probe is not TWIN)
+        variants = 1 + (len(TWINS) if has_twins and TWIN in self.probes else reads_twin)
         return Workload(
             arms=len(arms),
             held_contexts=1 + variants * (1 + sum(has_tail or arm.has_own_state for arm in arms)),
-            forked_contexts=max(len(arms) * (1 + has_lead), *(probe.contexts_per_item for probe in self.probes)),
+            forked_contexts=max(len(arms), *(probe.contexts_per_item for probe in self.probes)),
             longest=longest,
+            items=len(self.materials.items),
         )
 
     def _measure(self, items: list[RenderedItem], probes: list[Probe]) -> Iterator[Row]:
@@ -193,6 +194,7 @@ class Pipeline:
             batch = Batch(
                 self.backend, items, distance, arms, self.audited, build, passages, compare, text_twins, has_residue
             )
+            batch.prompts = [prompt for probe in probes for prompt in probe.greedy_prompts(batch)]
             for probe in probes:
                 yield from probe.measure(batch)
         ids = {rendered.item.id for rendered in items}
@@ -244,6 +246,9 @@ class Pipeline:
             self._render_items()
         if items and self._scouted is None:
             self._scouted = self._scout()
+            cells = len({item.payload for item in self.materials.items}) * len(self.settings.all_distances)
+            if len(self._scouted) == cells * (len(self.arms) - 1):  # No more twins will be needed.
+                self.backend.plan_batches(self._workload(self._longest()[0], has_twins=False))
         # Like lengths side by side make for fewer calls.
         order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
         waiting = sorted(

@@ -75,6 +75,8 @@ class Workload:
     forked_contexts: int
     longest: int
     """Tokens in the longest context."""
+    items: int | None = None
+    """How many there are in all."""
 
 
 class Prefill(ABC):
@@ -213,6 +215,11 @@ class Backend(ABC):
 
     def plan_batches(self, work: Workload) -> None:  # noqa: B027
         """Size the batches."""
+
+    @property
+    def most_contexts(self) -> int:
+        """How many contexts may be decoded together. Several questions that fit in that share their decode steps."""
+        return 0
 
     def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
         """How many of the waiting items to measure together. With `mixed`, they are few and of many payloads."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from vestige.core.backend import Backend, Contexts, Reply, Sampling, Tokens
@@ -42,6 +43,9 @@ class Batch:
     has_residue: Callable[[str, RenderedItem], bool] = lambda arm, rendered: False
     """Whether twins are already known to differ under an arm, for the item's payload at this distance."""
     variant: str = PLANTED
+    prompts: list[Prompt] = field(default_factory=list)
+    """All that probes will ask for greedy answers to, in order."""
+    _answered: list[tuple[dict[int, Tokens], list[Reply]]] = field(default_factory=list)
     _contexts: dict[str, Contexts] = field(default_factory=dict)
     _last_fork: tuple[object, Contexts] | None = None
 
@@ -55,14 +59,34 @@ class Batch:
         return self._contexts[arm]
 
     def of_twins(self, variant: str) -> "Batch":
-        return replace(self, variant=variant, _contexts={}, _last_fork=None)
+        return replace(self, variant=variant, prompts=[], _answered=[], _contexts={}, _last_fork=None)
 
     def only(self, arms: Iterable[str]) -> "Batch":
-        return replace(self, arms=list(arms), _last_fork=None)
+        return replace(self, arms=list(arms), prompts=[], _answered=[], _last_fork=None)
+
+    def _by_item(self, prompt: Prompt) -> dict[int, Tokens]:
+        return {index: tokens for index, rendered in enumerate(self.items) if (tokens := prompt(rendered))}
+
+    def _answer_together(self, first: dict[int, Tokens]) -> None:
+        """Decode `first` along with as many of the prompts that follow it as there is room for."""
+        coming = list(filter(None, map(self._by_item, self.prompts)))
+        group = coming[coming.index(first) :] if first in coming else []
+        while len(self.arms) * sum(map(len, group)) > self.backend.most_contexts:
+            group.pop()
+        if len(group) < 2:
+            return
+        self._last_fork = None
+        chosen, prompts = [index for one in group for index in one], [ids for one in group for ids in one.values()]
+        forked = self.backend.fork(list(map(self.contexts, self.arms)), chosen, prompts * len(self.arms))
+        replies = iter(self.backend.generate(forked, self.settings.max_new_tokens))
+        self._answered = [(one, []) for one in group]
+        for _ in self.arms:
+            for one, own in self._answered:
+                own += islice(replies, len(one))
 
     def _fork(self, prompt: Prompt) -> tuple[list[tuple[str, RenderedItem]], Contexts]:
         """Prefill each item's prompt on a copy of every arm. Probes that put the same prompt in turn share that."""
-        prompts = {index: tokens for index, rendered in enumerate(self.items) if (tokens := prompt(rendered))}
+        prompts = self._by_item(prompt)
         asked = [(arm, self.items[index]) for arm in self.arms for index in prompts]
         if asked and (self._last_fork is None or self._last_fork[0] != prompts):
             self._last_fork = None  # Frees its memory first.
@@ -72,6 +96,14 @@ class Batch:
 
     def generate(self, prompt: Prompt, temperature: float = 0.0, draw: int = 0) -> list[Answer]:
         """The model's answer in every arm. A sampled one is seeded by the item and by `draw`."""
+        prompts = self._by_item(prompt)
+        if not temperature and all(prompts != one for one, _ in self._answered):
+            self._answer_together(prompts)
+        for one, ready in () if temperature else self._answered:
+            if one == prompts:
+                pairs = zip(product(self.arms, prompts), ready, strict=True)
+                return [Answer(arm, self.items[index], reply) for (arm, index), reply in pairs]
+
         asked, forked = self._fork(prompt)
         self._last_fork = None
         seeds = [rendered.seed_for(draw) for _, rendered in asked]

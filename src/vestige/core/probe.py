@@ -67,6 +67,10 @@ class Probe:
     def measure(self, batch: Batch) -> Iterator[Row]:
         raise NotImplementedError
 
+    def greedy_prompts(self, batch: Batch) -> list[Prompt]:
+        """Those that `measure` will give to `batch.generate`, so that probes can share their decode steps."""
+        return []
+
     def outcome(self, row: Row) -> Outcome | None:
         """None if a row is not a hit or a miss by itself."""
         return None
@@ -90,6 +94,9 @@ class AnswerProbe(Probe):
 
     def prompt(self, batch: Batch) -> Prompt:
         raise NotImplementedError
+
+    def greedy_prompts(self, batch: Batch) -> list[Prompt]:
+        return [self.prompt(batch)]
 
     def measure(self, batch: Batch) -> Iterator[Row]:
         for answer in batch.generate(self.prompt(batch)):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from vestige.core.arm import VISIBLE
-from vestige.core.batch import Answer, Batch
+from vestige.core.batch import Answer, Batch, Prompt
 from vestige.core.probe import Probe
 from vestige.core.rendered import RenderedItem, RetainedFact
 from vestige.store.records import Row
@@ -25,12 +25,16 @@ class Retained(Probe):
     finding, fields = "intact", ("texts", "answers")
     runs, order = "always", 21
 
+    def greedy_prompts(self, batch: Batch) -> list[Prompt]:
+        most = max(len(_facts(rendered, batch.distance)) for rendered in batch.items)
+        return [partial(_question, index, batch.distance) for index in range(most)]
+
     def measure(self, batch: Batch) -> Iterator[Row]:
         if not batch.backend.is_batched:  # No test uses the positive control's facts.
             batch = batch.only(arm for arm in batch.arms if arm != VISIBLE)
         by_context: dict[tuple[str, str], list[Answer]] = defaultdict(list)
-        for index in range(max(len(_facts(rendered, batch.distance)) for rendered in batch.items)):
-            for answer in batch.generate(partial(_question, index, batch.distance)):
+        for prompt in self.greedy_prompts(batch):
+            for answer in batch.generate(prompt):
                 by_context[answer.arm, answer.rendered.item.id].append(answer)
         for answers in by_context.values():
             taken = [answer.reply.usage.get("exercised") for answer in answers]

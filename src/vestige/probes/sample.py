@@ -19,6 +19,9 @@ class Sample(AnswerProbe):
     def prompt(self, batch: Batch) -> Prompt:
         return lambda rendered: rendered.question.tokens
 
+    def greedy_prompts(self, batch: Batch) -> list[Prompt]:
+        return []
+
     def measure(self, batch: Batch) -> Iterator[Row]:
         settings = batch.settings
         tries = [batch.generate(self.prompt(batch), settings.temperature, draw) for draw in range(settings.tries)]

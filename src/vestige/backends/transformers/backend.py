@@ -19,7 +19,7 @@ from vestige.backends.transformers.gates import Gates
 from vestige.backends.transformers.model import LoadedModel, context_limit
 from vestige.backends.transformers.prefill import EnginePrefill
 from vestige.backends.transformers.reference import StockReference
-from vestige.backends.transformers.scoring import score
+from vestige.backends.transformers.scoring import score, score_after_leads
 from vestige.backends.transformers.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
 from vestige.backends.transformers.state import State
 from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens, Workload
@@ -43,6 +43,8 @@ def _logits_of(forked: State) -> Tensor:
 
 
 class TransformersBackend(Backend):
+    sizes = Sizes(1, 32)
+
     def __init__(self, settings: Settings, renderer: Renderer, model: Any = None) -> None:
         super().__init__(settings, renderer)
         self._model = model
@@ -119,12 +121,11 @@ class TransformersBackend(Backend):
         return [Reply(tokenizer.decode(answer), finite=sound) for answer, sound in zip(answers, finite, strict=True)]
 
     def score(self, forked: State, leads: list[Tokens], candidates: Sequence[Sequence[Tokens]]) -> list[Reply]:
-        state, logits = forked, _logits_of(forked)
         if any(leads):
-            state, after_lead = self.engine.prefill_with_logits(forked, leads)
-            has_lead = torch.tensor(list(map(bool, leads)), device=logits.device)
-            logits = torch.where(has_lead[:, None], after_lead, logits)
-        return [Reply(scores=scores) for scores in score(self.engine, state, logits, candidates)]
+            found = score_after_leads(self.engine, forked, _logits_of(forked), leads, candidates, self.sizes.led)
+        else:
+            found = score(self.engine, forked, _logits_of(forked), candidates)
+        return [Reply(scores=scores) for scores in found]
 
     def compare_twins(
         self, contexts: State, twins_by_name: dict[str, Callable[[], State]], items: list[RenderedItem]
@@ -142,15 +143,14 @@ class TransformersBackend(Backend):
     def states_after(self, texts: list[list[int]], depth: int | None) -> list[dict[Slot, Tensor]]:
         engine, shared = self.engine, max(0, min(len(commonprefix(texts)), min(map(len, texts)) - 1))
         start = engine.prefill(engine.empty(1, depth), [texts[0][:shared]])
-        context_bytes = sum(tensor.nbytes for tensor in start.linear.values()) + self.loaded.layout.token_bytes * len(
-            texts[0]
-        )
+        kv_bytes = self.loaded.layout.token_bytes * len(texts[0]) * len(start.kv) // max(1, len(self.attention_layers))
+        context_bytes = sum(tensor.nbytes for tensor in start.linear.values()) + kv_bytes
         together = max(1, min(engine.call_tokens // 32, free_bytes(self.loaded.device) // 8 // context_bytes))
         states = []
         for first in range(0, len(texts), together):
             rests = [text[shared:] for text in texts[first : first + together]]
             state = engine.prefill_with_logits(start.take([0] * len(rests)), rests, in_place=True)[0]
-            states += [state.export(index, self.loaded.layout) for index in range(len(rests))]
+            states += [state.export(index, self.loaded.layout, copy=False) for index in range(len(rests))]
         return states
 
     def inspect(self, contexts: State, index: int) -> Redacted:
@@ -161,6 +161,10 @@ class TransformersBackend(Backend):
 
     def plan_batches(self, work: Workload) -> None:
         self.sizes, self._arms = choose_sizes(self.loaded, work, self.settings.batch_size), work.arms
+
+    @property
+    def most_contexts(self) -> int:
+        return self.sizes.most_contexts
 
     def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
         """Batches of even size. On a CPU each holds one payload, whose like lengths make for fewer calls."""
@@ -175,7 +179,7 @@ class TransformersBackend(Backend):
     def make_room(self, failed: int) -> None:
         if (failed, self.sizes.contexts) == (1, 1) and self.engine.call_tokens <= _FEWEST_CALL_TOKENS:
             raise VestigeError("out of memory with one item at a time. Try a shorter distance, or --device-map auto")
-        self.sizes = Sizes(failed, min(self.sizes.contexts, failed * self._arms)).halved()
+        self.sizes = replace(self.sizes, items=failed, contexts=min(self.sizes.contexts, failed * self._arms)).halved()
         self.engine.call_tokens = max(_FEWEST_CALL_TOKENS, self.engine.call_tokens // 2)
         gc.collect()
         torch.cuda.empty_cache()

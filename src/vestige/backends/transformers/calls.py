@@ -15,7 +15,7 @@ from vestige.backends.transformers.fused.delta import DeltaState, Sequences
 from vestige.backends.transformers.fused.entries import Entries
 from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.indexer import IndexedCall
-from vestige.backends.transformers.state import KV, NEVER, State
+from vestige.backends.transformers.state import KV, NEVER, State, sent_to
 from vestige.core.state import Slot
 from vestige.errors import UnsupportedModelError
 
@@ -200,7 +200,7 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
     With `share`, a context's branches attend to one copy of its KV entries.
     """
     contexts, branches, tokens = ids.shape
-    starts = torch.tensor(state.next_positions, device=ids.device)[chosen]
+    starts = sent_to(ids.device, state.next_positions)[chosen]
     positions = starts[:, None] + torch.arange(tokens, device=ids.device)
     index, at = chosen.repeat_interleave(branches), positions.repeat_interleave(branches, 0)
 

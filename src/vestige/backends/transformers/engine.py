@@ -12,7 +12,7 @@ from vestige.backends.transformers import calls
 from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.model import LoadedModel, refusing
 from vestige.backends.transformers.rotation import Rotations
-from vestige.backends.transformers.state import State
+from vestige.backends.transformers.state import State, sent_to
 from vestige.core.backend import Tokens
 
 # Bounds a call's attention mask, which has an element for each query and key.
@@ -87,7 +87,7 @@ class Engine:
         return replace(State.of(blank, 0), is_shallow=depth is not None)
 
     def tensor(self, values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.loaded.device)
+        return sent_to(self.loaded.device, values)
 
     @staticmethod
     def with_room(state: State, columns: int) -> State:

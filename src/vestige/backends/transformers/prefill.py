@@ -1,5 +1,6 @@
 """The prefill that arms share: each token is read once for each distinct state."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
@@ -29,6 +30,7 @@ class EnginePrefill(Prefill):
         super().__init__(passages, original)
         self.engine = engine
         self._reached: dict[str, State] = {}
+        self._stops: dict[str, list[list[int]]] = defaultdict(list)
 
     def _up_to(self, state: State, stops: list[int]) -> State:
         """Prefill each context from where it stands to a token of its passage."""
@@ -38,8 +40,14 @@ class EnginePrefill(Prefill):
     def _to_the_end(self, name: str, start: Callable[[], State]) -> State:
         """`start()` with the rest of each passage, going on from where `name` stopped at a shorter distance."""
         state = self._reached[name] if name in self._reached else start()
-        self._reached[name] = self._up_to(state, [len(passage.tokens) for passage in self.passages])
-        return self._reached[name]
+        ends = [len(passage.tokens) for passage in self.passages]
+        # Bits depend on where calls end, so a twin stops wherever its original did.
+        for stops in (*(self.original._stops[name] if self.original else ()), ends):
+            if all(at <= stop <= end for at, stop, end in zip(state.next_positions, stops, ends, strict=True)):
+                state = self._up_to(state, stops)
+        self._stops[name].append(ends)
+        self._reached[name] = state
+        return state
 
     @cached_property
     def _shared(self) -> State:

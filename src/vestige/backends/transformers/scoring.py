@@ -1,5 +1,6 @@
 """Summed log-probabilities of candidate continuations."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from vestige.backends.transformers import calls
 from vestige.backends.transformers.decode import Stepper
 from vestige.backends.transformers.engine import Engine
-from vestige.backends.transformers.state import State
+from vestige.backends.transformers.state import State, sent_to
 from vestige.core.backend import Tokens
 
 # Branches side by side attend through one square mask, so its side is bounded.
@@ -50,6 +51,38 @@ def logits_along(engine: Engine, state: State, tokens: Tokens) -> Tensor:
 
 def score(engine: Engine, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:
     """Each context's candidates, scored on from its `logits`. Mutates nothing; one-token candidates cost no call."""
+    return _listed([_totals(engine, state, logits, candidates)], candidates)
+
+
+def score_after_leads(
+    engine: Engine,
+    state: State,
+    logits: Tensor,
+    leads: list[Tokens],
+    candidates: Sequence[Sequence[Tokens]],
+    together: int,
+) -> list[list[float]]:
+    """As `score`, once each context has read its lead-in. That takes a copy, made of `together` contexts at a time."""
+    totals = []
+    for first in range(0, len(state), together):
+        some = slice(first, first + together)
+        led, own_logits = state.take(range(len(state))[some]), logits[some]
+        if any(leads[some]):
+            led, after_lead = engine.prefill_with_logits(led, leads[some], in_place=True)
+            has_lead = sent_to(logits.device, list(map(len, leads[some]))) > 0
+            own_logits = torch.where(has_lead[:, None], after_lead, own_logits)
+        totals.append(_totals(engine, led, own_logits, candidates[some]))
+        del led
+    return _listed(totals, candidates)
+
+
+def _listed(totals: list[Tensor], candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:
+    rows = (row for part in totals for row in part.tolist())
+    return [row[: len(options)] for row, options in zip(rows, candidates, strict=True)]
+
+
+def _totals(engine: Engine, state: State, logits: Tensor, candidates: Sequence[Sequence[Tokens]]) -> Tensor:
+    """[contexts, candidates], with padding where a context has fewer."""
     count = max(len(options) for options in candidates)
     length = max(len(tokens) for options in candidates for tokens in options)
     # Padding on the right is harmless here, since the state after it is thrown away.
@@ -68,9 +101,9 @@ def score(engine: Engine, state: State, logits: Tensor, candidates: Sequence[Seq
         cost, budget = max(length - 1, 8), engine.budget(state)
         side_by_side = budget if engine.fusion.attention else min(_TOKENS_SIDE_BY_SIDE, budget)
         branches = max(1, min(count, side_by_side // cost))
-        for chosen in engine.tensor(longer).split(max(1, budget // (branches * cost))):
+        for chosen in engine.tensor(longer).chunk(math.ceil(len(longer) / max(1, budget // (branches * cost)))):
             for first in range(0, count, branches):
                 some = slice(first, first + branches)
                 scores = _later_tokens(engine, state, chosen, ids[chosen, some]).to(ids.device)
                 totals[chosen, some] += scores.masked_fill(padded[chosen, some, 1:] < 0, 0).sum(-1)
-    return [own[: len(options)] for own, options in zip(totals.tolist(), candidates, strict=True)]
+    return totals

@@ -11,6 +11,7 @@ from vestige.core.backend import Workload
 # On a CPU larger batches are no faster, and a smaller one reaches the disk sooner.
 _CPU_ITEMS, _CPU_CONTEXTS = 32, 128
 _GPU_ITEMS = 256
+_LED_SHARE = 0.12
 
 
 def free_bytes(device: torch.device) -> int:
@@ -32,20 +33,30 @@ class Sizes:
     contexts: int
     """In one forward call: items, times the arms that are measured together."""
 
+    most_contexts: int = 0
+    """How many would fit in one call, if several questions are put at once."""
+    led: int = _CPU_CONTEXTS
+    """How many are copied at a time to read an answer's lead-in."""
+
     def halved(self) -> "Sizes":
-        return Sizes(max(1, self.items // 2), max(1, self.contexts // 2))
+        contexts = max(1, self.contexts // 2)
+        return Sizes(max(1, self.items // 2), contexts, 0, min(self.led, contexts))
 
 
 def choose_sizes(loaded: LoadedModel, work: Workload, batch_size: int | None) -> Sizes:
     """An estimate. If it is too high, running out of memory halves it."""
-    layout, is_gpu = loaded.layout, loaded.device.type == "cuda"
-    linear = (work.held_contexts + work.forked_contexts) * layout.linear_bytes
-    kv = (work.held_contexts + 2 * work.forked_contexts) * layout.token_bytes * work.longest
-    if is_gpu:
-        # The rest is for a call's activations and logits.
-        items = min(_GPU_ITEMS, int(0.85 * free_bytes(loaded.device)) // (linear + kv))
-    else:
+    linear, kv = loaded.layout.linear_bytes, loaded.layout.token_bytes * work.longest
+    # Each call moves a fork's KV entries to wider storage.
+    held, forked = work.held_contexts * (linear + kv), linear + 2 * kv
+    if loaded.device.type != "cuda":
         room = min(free_bytes(loaded.device) // 2, 2**30 + 8 * weight_bytes(loaded))
-        items = min(_CPU_ITEMS, room // (linear + kv))
-    items = batch_size or max(1, items)
-    return Sizes(items, items * work.arms if is_gpu else max(items, _CPU_CONTEXTS))
+        items = batch_size or max(1, min(_CPU_ITEMS, room // (held + 2 * work.forked_contexts * forked)))
+        return Sizes(items, max(items, _CPU_CONTEXTS), min(_CPU_CONTEXTS, room // 2 // forked))
+
+    # The rest is for a call's activations and logits.
+    room = int(0.85 * free_bytes(loaded.device))
+    led = max(1, int(_LED_SHARE * room) // forked)
+    room -= led * forked
+    fit = max(1, min(_GPU_ITEMS, room // (held + work.forked_contexts * forked)))
+    items = batch_size or min(fit, work.items or fit)
+    return Sizes(items, items * work.arms, (room - items * held) // forked, led)

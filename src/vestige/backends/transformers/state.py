@@ -17,6 +17,11 @@ Ranges = Sequence[Sequence[range]]
 """For each context, ranges of positions."""
 
 
+def sent_to(device: torch.device, values: object) -> Tensor:
+    """Whole numbers as a tensor. A plain copy to a GPU would wait for all the work that is queued there."""
+    return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=device.type == "cuda")
+
+
 def _bounds(ranges: Ranges) -> Tensor:
     """[contexts, ranges, 2], padded with empty ranges."""
     most = max(map(len, ranges))
@@ -114,10 +119,11 @@ class State:
 
     def take(self, contexts: Sequence[int]) -> "State":
         """A copy of some contexts. One may be named more than once."""
-        index = torch.tensor(list(contexts), dtype=torch.long)
+        tensors = (*self.linear.values(), *(kv.keys for kv in self.kv.values()))
+        index = {device: sent_to(device, list(contexts)) for device in {tensor.device for tensor in tensors}}
         return State(
-            {layer: kv.take(index) for layer, kv in self.kv.items()},
-            {slot: tensor[index.to(tensor.device)] for slot, tensor in self.linear.items()},
+            {layer: kv.take(index[kv.keys.device]) for layer, kv in self.kv.items()},
+            {slot: tensor.index_select(0, index[tensor.device]) for slot, tensor in self.linear.items()},
             tuple(self.next_positions[at] for at in contexts),
             tuple(map(self.trace, contexts)),
             is_shallow=self.is_shallow,
@@ -130,9 +136,10 @@ class State:
             Slot(layer, "values"): kv.values[index : index + 1].index_select(2, chosen),
         }
 
-    def export(self, index: int, layout: Layout) -> dict[Slot, Tensor]:
-        """Copies of one context's tensors, as a stock cache would hold them."""
-        tensors = {slot: tensor[index : index + 1].clone() for slot, tensor in self.linear.items()}
+    def export(self, index: int, layout: Layout, *, copy: bool = True) -> dict[Slot, Tensor]:
+        """One context's tensors, as a stock cache would hold them."""
+        views = {slot: tensor[index : index + 1] for slot, tensor in self.linear.items()}
+        tensors = {slot: view.clone() for slot, view in views.items()} if copy else views
         for layer, kv in self.kv.items():
             held = (kv.positions[index] != NEVER).nonzero()[:, 0]
             if window := layout.windows[layer]:
@@ -158,7 +165,7 @@ class State:
         """Each range of positions hidden from every token after it. The entries stay, and need not exist yet."""
         bounds = _bounds(ranges)
         kv = {
-            layer: replace(own, hidden=bounds.to(own.keys.device)) if layers is None or layer in layers else own
+            layer: replace(own, hidden=sent_to(own.keys.device, bounds)) if layers is None or layer in layers else own
             for layer, own in self.kv.items()
         }
         return replace(self, kv=kv)
@@ -167,7 +174,7 @@ class State:
         """Each range of positions gone from the KV entries, with zeros in its place."""
         bounds, kv = _bounds(ranges), {}
         for layer, own in self.kv.items():
-            gone = within(own.positions, bounds.to(own.keys.device)).any(1)
+            gone = within(own.positions, sent_to(own.keys.device, bounds)).any(1)
             keys, values = (tensor.masked_fill(gone[:, None, :, None], 0) for tensor in (own.keys, own.values))
             kv[layer] = KV(keys, values, own.positions.masked_fill(gone, NEVER), own.hidden)
         return replace(self, kv=kv)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vestige.backends.transformers.fused.entries import Entries
 
-_FEW_ROWS, _MANY_ROWS, _KEYS = 16, 64, 64
+_FEW_ROWS, _MANY_ROWS, _KEYS = 16, 64, 32
 _WARPS, _STAGES = 4, 2
 
 
@@ -108,7 +108,7 @@ def attention(
     query, group = query.transpose(1, 2).contiguous(), heads // kv_heads
     output, rows = torch.empty_like(query), _FEW_ROWS if tokens * group <= _FEW_ROWS else _MANY_ROWS
     # The block of keys must fit in shared memory.
-    keys = _KEYS if query.element_size() == 2 else _KEYS // 4
+    keys = _KEYS if query.element_size() == 2 else _KEYS // 2
     _attention[sequences * triton.cdiv(tokens * group, rows), kv_heads](
         *(query, output, *(part.contiguous() for part in (*past, *(own or past))), at.contiguous(), index),
         *(tokens, width, tokens if own else 0, later, scale * math.log2(math.e)),

@@ -13,7 +13,7 @@ from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState
 
 _TAPS = 4
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128
-_CHUNK_WARPS, _CHUNK_VALUES = 8, 128
+_CHUNK_WARPS, _CHUNK_VALUES = 4, 64
 _STEP_WARPS, _STEP_VALUES = 4, 64
 
 
