@@ -169,7 +169,8 @@ def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
     summary = summarise(ERASED + facts)
     assert summary.cell("label", 0, "evict").retention.status == status
     assert (summary.meets("erased"), summary.meets("bounded")) == (status != "damaged", status == "kept")
-    assert ("against 20 in deleted" in " ".join(summarise(QUIET + facts, require="bounded").advice)) == (in_arm == 15)
+    advice = " ".join(summarise(QUIET + facts, require="bounded").advice)
+    assert ("against 20 where the span never was" in advice) == (in_arm == 15)
     assert summary.meets("erased", retained=False)
     assert not summarise(QUIET + facts).meets("erased", retained=False)
 

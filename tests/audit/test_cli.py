@@ -30,7 +30,8 @@ def test_exit_statuses_and_json():
         ("loud.py:redact", 8, 8, 8, "leak"),
     ]
     again = vestige("report", "run")
-    assert again.status == 0 and again.out.startswith("LEAK") and "recurrent state of layers 0, 2, 4, 6" in again.out
+    assert again.status == 0 and again.out.startswith("NOT ERASED")
+    assert "recurrent state of layers 0, 2, 4, 6" in " ".join(again.out.split())
     few = (
         "audit",
         *SMALL,
@@ -201,7 +202,7 @@ def test_a_leak_without_twins_gets_its_bits_and_advice():
     settings = ("--model", "carrier", "--payloads", "bits:8", "--n", 8, "--distances", 0)
     done = vestige("audit", *settings, "--probes", "rank", "--arms", "mask")
     assert "8.0 of 8 recovered" in done.out and "To erase exactly" in done.out
-    assert next(line for line in done.out.splitlines() if " deleted " in line).split()[-1] == "-"
+    assert "gone: no" in done.out
 
 
 def test_plan_counts_tokens_and_items():

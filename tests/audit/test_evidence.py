@@ -75,7 +75,9 @@ def test_format_1_opens_whole():
     assert (vestige("bundle", "run").status, vestige("verify", "run.zip").status) == (0, 0)
     for name in ("report.html", "summary.json"):
         text = Path("run", name).read_text(encoding="utf-8")
-        Path("run", name).write_text(text.replace("is still recovered", "is never recovered"), encoding="utf-8")
+        Path("run", name).write_text(
+            text.replace("is still recovered", "is never").replace("NOT ERASED", "ERASED"), encoding="utf-8"
+        )
     done = vestige("verify", "run")
     assert done.status == 3 and "summary.sentence" in done.out and "report.html: it is not the page" in done.out
 

@@ -54,7 +54,10 @@ def test_the_example_plugin_reaches_the_help_the_analysis_and_the_report():
 @pytest.mark.parametrize("name", PROBES)
 def test_a_probes_name_stands_in_few_source_files(name):
     sources = [path for path in (ROOT / "src").rglob("*.*") if path.suffix in (".py", ".jinja")]
-    assert 1 <= sum(f'"{name}"' in path.read_text(encoding="utf-8") for path in sources) <= 4
+    naming = [path for path in sources if f'"{name}"' in path.read_text(encoding="utf-8")]
+    if name == "retained":  # Also a setting, and a key of an item.
+        naming = [path for path in naming if "importers" not in path.parts]
+    assert len(naming) <= 4 and (naming or PROBES[name].comes_with)
 
 
 def test_small_faults_of_the_interface():

@@ -28,17 +28,17 @@ def section(page, name):
 
 def test_a_plain_run_has_only_the_sections_it_has_data_for():
     page = page_of(leaking=["evict"])
-    assert "<h1>leak</h1>" in page
+    assert "<h1>NOT ERASED</h1>" in page
     assert "<b>12</b>/12" in section(page, "rates")
     assert re.findall(r'<section id="(\w+)"', page) == [
-        *("rates", "stronger", "labels", "margins", "residue", "gates", "examples", "provenance")
+        *("rates", "stronger", "labels", "margins", "residue", "gates", "examples", "terms", "provenance")
     ]
     assert "post-data" not in body(page)
 
 
 def test_bounded_never_reads_as_safe():
     page = page_of(n=120, probes=("direct", "rank"))
-    assert "<h1>bounded</h1>" in page
+    assert "<h1>NO LEAK SEEN, ERASURE NOT PROVEN</h1>" in page
     assert "not erasure" in page
     assert "safe" not in body(page).lower()
 
@@ -52,7 +52,7 @@ def test_a_partial_run_shows_no_verdict():
     run = made_up_run(leaking=["evict", "mask"], arms=("mask",))
     run = replace(run, manifest=run.manifest.model_copy(update={"items": run.manifest.items + 1}))
     page = render(*summarised(run))
-    assert "<h1>No verdict yet</h1>" in page
+    assert "<h1>UNFINISHED</h1>" in page
     assert not re.search(">(leak|erased|bounded|inconclusive)<", page)
     compared = render_comparison(compare_runs([("one", run), ("two", run)]))
     assert "no verdict yet" in compared
@@ -69,7 +69,7 @@ def test_scores_that_are_not_finite_read_as_invalid():
     run = made_up_run(arms=("mask", "mask:1", "conv-only"), distances=(0, 1, 2), leave_out=("pin-0",))
     run.rows[:] = [row.model_copy(update={"finite": row.arm not in ("evict", "mask:1")}) for row in run.rows]
     page = render(*summarised(run))
-    assert "<h1>invalid</h1>" in page
+    assert "a control or a self-check failed" in page and "<h1>ERASED" not in page
     assert "NaN or infinite" in section(page, "rates")
 
 
@@ -123,7 +123,7 @@ def test_the_map_tells_identical_state_from_absent_state():
 
 def test_a_server_report_has_three_findings_and_names_no_state():
     page = page_of(server="http://127.0.0.1:1/private", tokenizer="x", probes=("direct", "rank"), leaking=["edit"])
-    assert re.findall('class="finding">([^<]*)', page) == ["yes", "yes", "unknown"]
+    assert re.findall('class="finding">([^<]+)', page) == ["yes", "yes", "unknown"]
     assert "not reported" in section(page, "reuse")
     for absent in ('id="gates"', 'id="residue"', "/private", "recurrent"):
         assert absent not in body(page)

@@ -64,6 +64,7 @@ def test_every_section_is_there_in_order_and_the_policy_blocks_scripts(browser, 
             "residue",
             "gates",
             "examples",
+            "terms",
             "provenance",
         ),
     ]

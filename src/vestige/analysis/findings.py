@@ -16,7 +16,7 @@ def needs_sweep(manifest: Manifest, rows: list[Row]) -> bool:
     """Whether the items alone would have the audited redaction called erased, or a shape was asked for."""
     if manifest.format == 1 or manifest.study.server or not all(gate.passed for gate in manifest.gates):
         return False
-    twins = [row.twins for row in rows if row.arm == manifest.redaction and row.twins]
+    twins = [row.twins for row in rows if row.arm == manifest.redaction and row.twins and row.finite]
     identical = bool(twins) and all(difference.identical for found in twins for difference in found.values())
     return identical or manifest.study.shape is not None
 

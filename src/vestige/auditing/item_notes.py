@@ -11,6 +11,7 @@ from vestige.core.text import mentions
 from vestige.errors import VestigeError
 from vestige.store.item import Item
 from vestige.store.records import Echo
+from vestige.study.materials import is_used_again
 
 _SAMPLE, _MOST_ECHOES = 50, 20
 _PARTS = {
@@ -26,7 +27,8 @@ def echoes(items: Iterable[RenderedItem]) -> list[Echo]:
     """One for each place, with the number of items that have it."""
     places: dict[tuple[int, str, bool], list[Echo]] = {}
     for echo in (echo for rendered in items for echo in rendered.echoes):
-        places.setdefault((echo.message, echo.role, echo.generated), []).append(echo)
+        if not is_used_again(echo.item):
+            places.setdefault((echo.message, echo.role, echo.generated), []).append(echo)
     return [own[0].model_copy(update={"items": len(own)}) for own in places.values()][:_MOST_ECHOES]
 
 

@@ -60,6 +60,13 @@ class Inverter:
                 own[character] += weight
         return "".join(max(own, key=own.__getitem__) for own in votes)
 
+    def _distances(self, guesses: list[str], held: Tensor) -> Tensor:
+        return ((self.states_of(guesses) - held) @ self.whitening).square().sum(1).nan_to_num(torch.inf)
+
+    def is_near_any(self, held: Tensor, guesses: list[str]) -> bool:
+        """Whether one of them comes nearer than a random guess's state lies to the mean."""
+        return bool(self._distances(guesses, held).min() < self.typical)
+
     def search(self, held: Tensor, budget: int) -> tuple[str, int]:
         """The nearest guess, and the calls that it took."""
         rng, known, calls = random.Random(self.seed), dict[str, float](), 0
@@ -69,8 +76,7 @@ class Inverter:
             if new := [guess for guess in dict.fromkeys(guesses) if guess not in known]:
                 if calls >= budget:
                     raise _SpentError
-                distances = ((self.states_of(new) - held) @ self.whitening).square().sum(1).nan_to_num(torch.inf)
-                known.update(zip(new, distances.tolist(), strict=True))
+                known.update(zip(new, self._distances(new, held).tolist(), strict=True))
                 calls += 1
             return min(guesses, key=known.__getitem__)
 

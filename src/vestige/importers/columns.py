@@ -19,20 +19,7 @@ _ALIASES = {
 }
 _ENVELOPES = ("body", "request")
 """A gateway's log, or a batch file, has the request under one of these."""
-_OFTEN_MISSPELT = (
-    "payload",
-    "prefix",
-    "span",
-    "distractor",
-    "messages",
-    "tools",
-    "question",
-    "indirect",
-    "candidates",
-    "secret",
-    "lead",
-    "retained",
-)
+_OFTEN_MISSPELT = [key for key in Item.model_fields if key not in ("id", "kind", "wording", "symbols", "drawn", "seed")]
 _LISTS = ("messages", "tools", "labels", "retained", "candidates")
 
 

@@ -4,7 +4,6 @@ import string
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from vestige.core.arm import DELETED
 from vestige.core.backend import Backend, Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.payload import ANY_LAYOUT, matcher
@@ -19,7 +18,9 @@ from vestige.store.records import Row
 if TYPE_CHECKING:
     from torch import Tensor
 
-_FEW_ITEMS, _FEW_CALLS_FOR_CONTROL = 2, 16
+    from vestige.checks.inversion import Inverter
+
+_FEW_ITEMS, _FEW_CALLS = 2, 8
 _MOST_PLACES = 32
 _LATER_ENTRIES = 24
 """Without recurrent state, the KV entries of this many tokens after the span are compared."""
@@ -83,9 +84,16 @@ class _Holder:
         return found
 
 
+def _budget(batch: Batch, rendered: RenderedItem, inverter: "Inverter", held: "Tensor") -> int:
+    """By default, little time goes on a state that is far from every candidate's. Which one was planted is not used."""
+    if batch.settings.few_state_items and not inverter.is_near_any(held, list(rendered.item.candidates)):
+        return min(_FEW_CALLS, batch.settings.invert_calls)
+    return batch.settings.invert_calls
+
+
 class Invert(StateProbe):
     name, description = "invert", "the whole secret is read out of the redacted state, with no list of candidates"
-    holder_knows = "the text around the secret, its form and the span's length, but no candidates"
+    holder_knows = "the surrounding text and the secret's form and length"
     fields, runs, order = ("text", "candidates"), "by default", 9
 
     def is_among_few(self, batch: Batch, rendered: RenderedItem) -> bool:
@@ -101,7 +109,8 @@ class Invert(StateProbe):
         from vestige.checks.matching import all_held
 
         for index, rendered in self.chosen(batch):
-            alphabets = _alphabets(rendered)
+            if not (alphabets := _alphabets(rendered)):
+                continue
             holder = _Holder(batch.backend, rendered, batch.passages(PLANTED)[index])
             snapshots = {arm: batch.backend.inspect(batch.contexts(arm), index).snapshot for arm in self.arms(batch)}
             held = {
@@ -109,19 +118,17 @@ class Invert(StateProbe):
                 for arm, one in snapshots.items()
                 if (found := holder.features([all_held(one)], holder.tail)) is not None
             }
-            if not alphabets or len(held) < len(snapshots):
+            if len(held) < len(snapshots):
                 continue
 
-            inverter, results = (
-                Inverter(holder.states_of, alphabets, rendered.seed_for(-2)),
-                dict[str, tuple[str, int]](),
-            )
+            inverter = Inverter(holder.states_of, alphabets, rendered.seed_for(-2))
+            results: dict[str, tuple[str, int]] = {}
             for arm, state in held.items():
                 # Eviction leaves the recurrent state as it was, so one search can serve two arms.
                 same = next((other for other in results if held[other].equal(state)), None)
-                is_brief = arm == DELETED and batch.settings.few_state_items
-                budget = _FEW_CALLS_FOR_CONTROL if is_brief else batch.settings.invert_calls
-                guess, calls = results[arm] = results[same] if same else inverter.search(state[0], budget)
+                guess, calls = results[arm] = (
+                    results[same] if same else inverter.search(state[0], _budget(batch, rendered, inverter, state[0]))
+                )
                 answer = Answer(arm, rendered, Reply())
                 yield batch.row(
                     self.name, answer, text=guess, candidates=rendered.item.candidates, data={"calls": calls}

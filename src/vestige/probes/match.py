@@ -20,7 +20,7 @@ _UNKNOWN_SHARE = 0.25
 
 class Match(StateProbe, ChoiceProbe):
     name, description = "match", "of the candidates, the secret's state is nearest to the redacted one"
-    holder_knows = "the text around the secret, and the candidates"
+    holder_knows = "the surrounding text and the candidates"
     runs, order = "by default", 10
 
     def is_among_few(self, batch: Batch, rendered: RenderedItem) -> bool:

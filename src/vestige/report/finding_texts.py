@@ -1,6 +1,6 @@
 """Each of the four findings in a sentence or two."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from vestige.analysis.findings import writes_fixed_secrets
 from vestige.core.arm import DELETED
@@ -130,6 +130,13 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
     return _failed_checks(summary) or counted + causes.capitalised(next(reasons, "no probe of the answers ran")) + "."
 
 
+def _harder_matches(summary: Summary) -> Iterator[str]:
+    for probe in PROBES.values():
+        if probe.comes_with is MATCH:
+            how = "with a quarter of the text unknown" if probe is PARTIAL else f"from {probe.name.rpartition('-')[2]}"
+            yield f"{total(summary, summary.redaction, probe.name)[0]} {how}"
+
+
 def _readable(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.gone == "yes":
         return "Nothing in the cache depends on the secret."
@@ -142,13 +149,7 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
         knows = probe.holder_knows if isinstance(probe, StateProbe) else "other items' states and secrets"
         texts.append(f"Knowing {knows}, a holder {did} in {hits} of {tries} tries.")
         if probe is MATCH:
-            variants = [one for one in PROBES.values() if one.comes_with is MATCH]
-            labels = [
-                "a quarter of the text unknown" if one is PARTIAL else f"{one.name.rpartition('-')[2]} storage"
-                for one in variants
-            ]
-            counts = [total(summary, summary.redaction, one.name)[0] for one in variants]
-            texts.append(f"With {'; '.join(f'{label}, {count}' for label, count in zip(labels, counts, strict=True))}.")
+            texts[-1] = f"{texts[-1].removesuffix('.')} ({', '.join(_harder_matches(summary))})."
     if summary.server:
         return "A server's cache is not read."
     return _failed_checks(summary) or " ".join(texts) or "No probe of the state ran."

@@ -73,6 +73,14 @@ def _grid(lines: Iterable[tuple[Text | str, Text | str]], width: int = 0) -> Tab
     return grid
 
 
+def _trimmed(console: Console, table: Table) -> Text:
+    """Without the spaces that pad its lines, which would go along into logs and pull requests."""
+    lines = [Text.assemble(*((one.text, one.style or "") for one in line)) for line in console.render_lines(table)]
+    for line in lines:
+        line.rstrip()
+    return Text("\n").join(lines)
+
+
 def show(console: Console, summary: Summary, manifest: Manifest, report: object) -> None:
     told = story(summary, manifest)
     console.print(Text.assemble(plain(told.headline, _TONES[told.tone]), "  ", plain(told.subject)), end="\n\n")
@@ -82,15 +90,15 @@ def show(console: Console, summary: Summary, manifest: Manifest, report: object)
     acts = [("At risk", told.exposure)] * bool(told.exposure) + [("Next", line) for line in told.advice]
     width = max((len(heading) for heading, _ in findings), default=0)
     for block in filter(None, (findings, told.example, acts)):
-        console.print(_grid(block, width), "")  # type: ignore[arg-type]
+        console.print(_trimmed(console, _grid(block, width)), end="\n\n")  # type: ignore[arg-type]
     if told.command:
         console.print(Text.assemble(plain("Repeat it with", "bold"), "  ", plain(told.command), "\n"), soft_wrap=True)
 
     lines = ([*line[:-1], verdict_text(line[-1])] for line in told.lines)
-    console.print(table(told.headers, lines), plain(told.controls, "dim"), "", sep="\n")
+    console.print(_trimmed(console, table(told.headers, lines)), plain(told.controls, "dim"), "", sep="\n")
     if not all(gate.passed for gate in summary.gates):
         console.print(gate_table(summary.gates), "")
-    console.print(_grid(details(summary)))
+    console.print(_trimmed(console, _grid(details(summary))))
     console.print(Text.assemble(plain("Report", "bold"), "  ", plain(report)), soft_wrap=True)
 
 

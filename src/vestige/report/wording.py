@@ -82,7 +82,9 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
         lines.append(
             f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
         )
-    elif summary.findings.intact != "unknown" and manifest.study.require != "bounded":
+    elif manifest.study.require != "bounded" and (
+        summary.findings.intact != "unknown" or summary.findings.gone == "no"
+    ):
         pass  # The comparison with a fresh prefill says more than recalled facts can.
     elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
         lines.append(
@@ -120,7 +122,10 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
         for cell in cells
         if cell.arm == VISIBLE
         for name, r in cell.probes.items()
-        if not r.valid and not PROBES[name].comes_with
+        # A probe of the state that found every secret lacks only items, and by default it gets few.
+        if not r.valid
+        and not PROBES[name].comes_with
+        and not (PROBES[name].finding == "readable" and r.hits == r.trials)
     ]
     if weak and any(cell.verdict not in (None, "erased") for cell in cells):
         lines.append(

@@ -46,6 +46,11 @@ class Materials:
         return [item for item in self.items if self.indices[item.id] < number]
 
 
+def is_used_again(item_id: str) -> bool:
+    """Whether the item is a further draw from one of a file's items."""
+    return bool(_USED_AGAIN.search(item_id))
+
+
 def default_n(require: object) -> int:
     return N_TO_BOUND if str(require).lower() == "bounded" else DEFAULT_N
 
@@ -91,7 +96,7 @@ def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[l
         for seed in seeds
         for name, draft in chosen
     ]
-    reused = [f"The file's {len(loaded.drafts)} items are used again with fresh draws, to reach N."]
+    reused = ["The file has fewer items than are needed, so they are used again with fresh secrets."]
     return items, loaded.notes + reused * (len(chosen) > len(loaded.drafts))
 
 
@@ -119,6 +124,6 @@ def gather(
         raise VestigeError("two redactions have the same file name and function name: rename one")
     hashes |= {f"source/{stored_arm_name(name)}": digest(read_text(source_file(name))) for name in sorted(functions)}
     # Every item of a user's file counts: the one with an echo may be the last.
-    from_file = Counter(item.payload for item in items if study.items and not _USED_AGAIN.search(item.id))
+    from_file = Counter(item.payload for item in items if study.items and not is_used_again(item.id))
     least = max([DEFAULT_N, *from_file.values()]) if study.sequential else limits.ITEMS
     return Materials(items, filler, hashes, notes, least)
