@@ -37,4 +37,4 @@ def test_only_its_backend_imports_transformers_models_and_caches():
         for path, name in imports()
         if name.split(".")[0] == "transformers" and path.parts[:2] != ("backends", "transformers")
     }
-    assert outside == {"transformers.AutoTokenizer", "transformers.utils.logging"}
+    assert outside == {"transformers.AutoTokenizer", "transformers.utils.cached_file", "transformers.utils.logging"}

@@ -10,8 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, cache_
 
 from vestige.backends.transformers.backend import TransformersBackend
 from vestige.core.renderer import Renderer
+from vestige.core.tokenizer import load_tokenizer
 from vestige.reference import locate
 from vestige.store.settings import Settings
+from vestige.study.study import make_study
 
 CONFIGS = json.loads((Path(__file__).parent / "families.json").read_text())
 # Sparse attention needs the cache layer that later releases of transformers have.
@@ -60,6 +62,20 @@ def started_backend(model):
     backend = TransformersBackend(Settings(), Renderer(bundled_tokenizer()), model)
     backend.start([])
     return backend
+
+
+def saved(model, folder, tokenizer=None):
+    """As a checkpoint on the hub is."""
+    model.save_pretrained(folder)
+    (tokenizer or bundled_tokenizer()).save_pretrained(folder)
+    return str(Path(folder).resolve())
+
+
+def started_from(folder, **options):
+    """The backend and its setup, as `vestige check --model FOLDER` has them."""
+    study = make_study(None, {"model": str(folder), **options})
+    backend = TransformersBackend(study, Renderer(load_tokenizer(study)))
+    return backend, backend.start([])
 
 
 def random_ids(count, seed):

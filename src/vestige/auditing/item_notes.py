@@ -47,6 +47,8 @@ def template_notes(items: list[RenderedItem], renderer: Renderer) -> Iterator[st
     chats = [rendered.conversations[0] for rendered in items if rendered.item.messages]
     if chats and not renderer.has_template:
         yield "The tokenizer has no chat template, so each conversation is read as a plain transcript."
+    if start := renderer.template.answer_start:
+        yield f"Each reply is started with {start!r}, so that the model answers at once, without reasoning."
     sample = chats[:: max(1, len(chats) // _SAMPLE)]
     if missing := list(dict.fromkeys(name for chat in sample for name in _unrendered(chat, renderer))):
         yield (

@@ -11,6 +11,7 @@ from vestige import __version__
 from vestige.arms.scrubber import Scrubber
 from vestige.auditing import choice, item_notes
 from vestige.auditing.importance import rank_layers
+from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
@@ -23,6 +24,7 @@ from vestige.core.function import UserFunction, is_out_of_memory
 from vestige.core.probe import AnswerProbe, Probe
 from vestige.core.rendered import PLANTED, REPEAT, TWINS, Passage, RenderedItem
 from vestige.core.renderer import Renderer
+from vestige.core.template import EMPTY_REASONING
 from vestige.core.tokenizer import load_tokenizer
 from vestige.errors import VestigeError
 from vestige.probes.twin import TWIN
@@ -50,6 +52,7 @@ class Pipeline:
         self.settings, self.materials = settings, materials
         functions = choice.load_functions(settings, given)
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
+        self.renderer.template.skip_reasoning()
         self.backend = backend_class(settings)(settings, self.renderer, model)
         try:
             self.item_renderer = ItemRenderer(self.renderer, materials.filler)
@@ -90,6 +93,19 @@ class Pipeline:
             ((one.length(distance, new_tokens), one.item) for one in self.items.values()), key=lambda pair: pair[0]
         )
 
+    def _reasons_unprompted(self) -> bool:
+        """Some templates leave it to the model to open `<think>`, so only a reply can tell."""
+        renderer = self.renderer
+        knows_tag = (
+            "</think>" in str(renderer.tokenizer.chat_template) or "<think>" in renderer.tokenizer.added_tokens_encoder
+        )
+        if not knows_tag or Need.STATE not in self.backend.abilities:
+            return False
+        prompt = renderer.prompt("What is the code that I gave you?")
+        return "</think>" not in prompt.text[prompt.question :] and self.backend.write([prompt.ids])[
+            0
+        ].lstrip().startswith("<think>")
+
     def _start(self, functions: dict[str, UserFunction]) -> Setup:
         settings, backend = self.settings, self.backend
         length, item = self._longest()
@@ -101,6 +117,9 @@ class Pipeline:
         longest_in_sweep = max_context(settings, backend.context_limit)
 
         setup = backend.start(list(self.items.values()))
+        if self._reasons_unprompted():
+            self.renderer.template.answer_start += EMPTY_REASONING
+            self._render_items()
         if any(message.get(GENERATE) for item in self.materials.items for message in item.messages or ()):
             self.item_renderer.writer = backend.write
             self._render_items()
@@ -255,6 +274,10 @@ class Pipeline:
             map(self._rendered, items), key=lambda one: (order[one.item.payload], len(one.question.tokens))
         )
         return self._batches(waiting, self.probes)
+
+    def seconds_for(self, count: int) -> float | None:
+        pace = self.backend.pace()
+        return seconds_for(self.settings, list(self.items.values()), count, pace) if pace else None
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         if not self.checks:

@@ -1,11 +1,15 @@
 """`vestige plan`: the items that a study needs, and the tokens that they cost. Loads a tokenizer, no weights."""
 
+import math
+
 from pydantic import BaseModel
 
 from vestige.analysis.verdicts import EXCESS_BOUND, LEAK_ALPHA
 from vestige.auditing.choice import named_probes
 from vestige.auditing.rendering import ItemRenderer
 from vestige.core.arm import CONTROLS
+from vestige.core.backend import Pace
+from vestige.core.probe import AnswerProbe
 from vestige.core.rendered import TWINS, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.tokenizer import load_tokenizer
@@ -33,7 +37,7 @@ class Plan(BaseModel):
     tokens: int
 
 
-def _tokens(study: Settings, rendered: RenderedItem) -> int:
+def tokens_of(study: Settings, rendered: RenderedItem) -> int:
     """For one item, counting each name in `arms` as one arm."""
     arms, probes = {*CONTROLS, study.redaction, *study.arms}, named_probes(study)
     passage, distances = rendered.passage, study.all_distances
@@ -48,6 +52,14 @@ def _tokens(study: Settings, rendered: RenderedItem) -> int:
     prefilled = before + tail + variants * (spans + tail_reads * tail + replayed)
     probed = len(rendered.question.tokens) + sum(probe.tokens(rendered, study.max_new_tokens) for probe in probes)
     return prefilled + len(arms) * len(distances) * probed
+
+
+def seconds_for(study: Settings, sample: list[RenderedItem], count: int, pace: Pace) -> float:
+    """A rough time for `count` items like those in `sample`: their tokens, and a call for each decoded token."""
+    tokens = count * sum(tokens_of(study, rendered) for rendered in sample) / len(sample)
+    answers = sum(isinstance(probe, AnswerProbe) for probe in named_probes(study))
+    calls = math.ceil(count / pace.batch) * len(study.all_distances) * (1 + answers) * study.max_new_tokens
+    return tokens * pace.token_seconds + calls * pace.call_seconds
 
 
 def make_plan(study: Settings, bound: float | None, excess: float | None, power: float) -> Plan:
@@ -69,7 +81,7 @@ def make_plan(study: Settings, bound: float | None, excess: float | None, power:
         own = [maker.render(item) for item in items if item.payload == payload]
         chance = sum(1 / len(rendered.item.candidates) for rendered in own) / len(own)
         n = planning.n_for_power(chance, excess, power, alpha) if excess else planning.n_for_bound(chance, bound, power)
-        tokens = sum(_tokens(study, rendered) for rendered in own) // len(own)
+        tokens = sum(tokens_of(study, rendered) for rendered in own) // len(own)
         plans.append(PayloadPlan(payload=payload, chance=chance, n=n, tokens_per_item=tokens))
     goal = (
         f"detect top-1 at {100 * excess:g} points over chance"

@@ -32,6 +32,7 @@ from vestige.study.materials import Materials
 
 RUNS = Path("vestige-runs")
 _SECONDS_A_LINE = 10
+_LONG_RUN_SECONDS = 60
 
 
 class Source(Protocol):
@@ -41,6 +42,9 @@ class Source(Protocol):
 
     def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:
         """Measure items in batches, and yield each batch's rows."""
+
+    def seconds_for(self, count: int) -> float | None:
+        """About how long so many items take, if that can be told."""
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         """Try the audited redaction at many shapes."""
@@ -94,6 +98,13 @@ def _progress(what: str, console: Console) -> Iterator[Callable[[int, int], None
                 printed = time.monotonic()
 
         yield advance
+
+
+def _announce_time(source: Source, count: int, study: Settings, console: Console) -> None:
+    if count and not console.quiet and (seconds := source.seconds_for(count) or 0) >= _LONG_RUN_SECONDS:
+        length = f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+        less = "The run stops as soon as its answer is decided." if study.sequential else "--n makes it shorter."
+        console.print(f"Roughly {length} for {count:,} items. {less}")
 
 
 def _measure(
@@ -151,6 +162,7 @@ def run(
             folder.begin(path, manifest, materials.items, rows)
             if done := {row.item for row in rows}:
                 console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
+            _announce_time(source, manifest.items - len(done), study, console)
             manifest = _measure(path, measure, manifest, materials, rows, console)
             _sweep(path, source, manifest, console)
             summary = publish(path)

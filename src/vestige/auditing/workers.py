@@ -14,7 +14,7 @@ from unittest.mock import patch
 from vestige.errors import VestigeError
 from vestige.store.item import Item
 from vestige.store.records import Row, Setup, Sweep
-from vestige.store.settings import Settings
+from vestige.store.settings import AUTO, Settings
 from vestige.study.materials import Materials
 
 _DEATHS_A_WORKER = 3
@@ -41,6 +41,9 @@ class _Worker:
         except VestigeError as error:
             return error
 
+    def seconds_for(self, count: int) -> float:
+        return self.source.seconds_for(count) or 0.0
+
     def sweep(self) -> Sweep | VestigeError:
         try:
             return self.source.sweep(lambda done, total: None)
@@ -48,19 +51,33 @@ class _Worker:
             return error
 
 
+def shares(nodes: list[dict[str, float]], study: Settings) -> tuple[int, int, int]:
+    """How many workers, and the CPUs and GPUs of each. All must fit, each on one node, or Ray waits for ever."""
+    sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes if node.get("CPU", 0) >= 1]
+    has_gpus = any(gpus for _, gpus in sizes)
+    on_gpu = study.device.startswith("cuda") or (has_gpus and (study.device == AUTO or bool(study.device_map)))
+
+    def places(cpus: int, gpus: int) -> int:
+        return sum(min(own_cpus // cpus, own_gpus // gpus if gpus else own_cpus) for own_cpus, own_gpus in sizes)
+
+    most = places(1, int(on_gpu))
+    count = study.workers or max(
+        1, most if on_gpu and not study.device_map else sum(gpus >= on_gpu for _, gpus in sizes)
+    )
+    if count > most:
+        raise VestigeError(f"{count} workers need as many {'GPUs' if on_gpu else 'CPUs'}, and Ray has {most}")
+    most_cpus, most_gpus = map(max, zip(*sizes, strict=True))
+    gpus = int(on_gpu)
+    if on_gpu and study.device_map:
+        gpus = max(each for each in range(1, most_gpus + 1) if places(1, each) >= count)
+    return count, max(each for each in range(1, most_cpus + 1) if places(each, gpus) >= count), gpus
+
+
 class RaySource:
     def __init__(self, ray: Any, study: Settings, materials: Materials) -> None:
         self.ray, self.study, self.materials = ray, study, ray.put(materials)
-        resources, on_gpu = ray.cluster_resources(), bool(study.device_map) or study.device.startswith("cuda")
-        cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-        self.count = study.workers or max(1, gpus if on_gpu else len(ray.nodes()))
-        if self.count > (have := gpus if on_gpu else cpus):
-            raise VestigeError(f"{self.count} workers need as many {'GPUs' if on_gpu else 'CPUs'}, and Ray has {have}")
-        smallest = min(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Resources"].get("CPU"))
-        self.actor = ray.remote(_Worker).options(
-            num_cpus=max(1, min(smallest, cpus // self.count)),
-            num_gpus=(gpus // self.count if study.device_map else 1) if on_gpu else 0,
-        )
+        self.count, cpus, gpus = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], study)
+        self.actor = ray.remote(_Worker).options(num_cpus=cpus, num_gpus=gpus)
         self.deaths = 0
         self.idle: list[Any] = []
         self.starting = dict(self._start() for _ in range(self.count))
@@ -124,6 +141,15 @@ class RaySource:
             else:
                 self.idle.append(worker)
                 yield result
+
+    def seconds_for(self, count: int) -> float | None:
+        if not self.idle:
+            return None
+        worker = self.idle.pop()
+        if (result := self._result(worker.seconds_for.remote(math.ceil(count / self.count)))) is None:
+            return None
+        self.idle.append(worker)
+        return float(result)
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         """On one worker, since it stops at the first failure and shrinks it."""

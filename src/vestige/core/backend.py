@@ -79,6 +79,18 @@ class Workload:
     """How many there are in all."""
 
 
+@dataclass(frozen=True)
+class Pace:
+    """How fast a model runs, to estimate the length of a run by."""
+
+    call_seconds: float
+    """For a forward call on one token."""
+    token_seconds: float
+    """For each token of a large call."""
+    batch: int
+    """Items that share their calls."""
+
+
 class Prefill(ABC):
     """A batch of passages, and the contexts that arms make of them. Results are shared: never change one in place.
 
@@ -212,6 +224,10 @@ class Backend(ABC):
     def still_cached(self, contexts: Contexts, items: list[RenderedItem]) -> list[Reply]:
         """Whether the spans are reused when they are sent again. Needs SERVER."""
         raise NotImplementedError
+
+    def pace(self) -> Pace | None:
+        """Timed on the spot, after `plan_batches`. None if it cannot be told."""
+        return None
 
     def plan_batches(self, work: Workload) -> None:  # noqa: B027
         """Size the batches."""

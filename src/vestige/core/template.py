@@ -1,5 +1,6 @@
 """Runs a chat template, and finds out where it puts each mark and each message."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,6 +25,9 @@ _TRANSCRIPT = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 """For a model that has no template."""
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OPEN_REASONING = re.compile(r"(?:<([\w:]*(?:think|reasoning|thought)\w*)>|\[(THINK)\])(\s*)$")
+EMPTY_REASONING = "<think>\n\n</think>\n\n"
 
 
 class Mark(NamedTuple):
@@ -90,6 +94,22 @@ class Template:
         self.tokenizer, self.thinking = tokenizer, thinking
         self.today = datetime.now()
         """Some templates print the date. It is fixed, so that the same messages always give the same tokens."""
+        self.answer_start = ""
+        """Written after the template's generation prompt. See `skip_reasoning`."""
+
+    def skip_reasoning(self) -> None:
+        """Where the template has no switch for it, start each reply past its reasoning, or in its final channel."""
+        self.answer_start = ""
+        try:
+            prompting, answering = self.around("user", reply=True)[1], self.around("user", "assistant")[1]
+        except VestigeError:
+            return
+        # The template itself shows how a reply without reasoning begins.
+        if answering.startswith(prompting) and (rest := answering.removeprefix(prompting)).strip():
+            self.answer_start = rest
+        elif opened := _OPEN_REASONING.search(prompting):
+            tag, bracketed, space = opened.groups()
+            self.answer_start = f"[/{bracketed}]" if bracketed else f"{space}</{tag}>{2 * space}"
 
     @property
     def printed_date(self) -> str | None:
@@ -105,11 +125,14 @@ class Template:
             self.today = today
 
     def _apply(self, messages: list[Message], tools: Sequence[dict[str, Any]], *, reply: bool) -> str:
-        options = {"enable_thinking": self.thinking, "strftime_now": self.today.strftime}
-        if not self.tokenizer.chat_template:
-            options["chat_template"] = _TRANSCRIPT
+        source = (
+            self.tokenizer.get_chat_template(tools=list(tools) or None) if self.tokenizer.chat_template else _TRANSCRIPT
+        )
+        # Into the source: transformers lets no function be passed to a template.
+        dated = _DATE.sub(lambda call: json.dumps(self.today.strftime(call[2])), source)
+        options = {"enable_thinking": self.thinking, "chat_template": dated}
         apply = partial(self.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=reply, **options)
-        return str(apply(messages, tools=list(tools) or None))
+        return str(apply(messages, tools=list(tools) or None)) + (self.answer_start if reply else "")
 
     @cached_property
     def _takes_blocks(self) -> bool:

@@ -4,8 +4,9 @@ import shlex
 from collections.abc import Iterable
 
 from vestige.core.shapes import written
+from vestige.reference import BUNDLED
 from vestige.store.records import Cause, Echo, Failure, Manifest, Shape, Sweep
-from vestige.store.settings import Settings
+from vestige.store.settings import AUTO, Settings
 from vestige.store.summary import Cell, Summary
 
 _FORMS = {"closed": "positions closed up", "gap": "the gap kept", "placeholder": "a placeholder in the span's place"}
@@ -78,7 +79,8 @@ def command(failure: Failure, study: Settings) -> str:
     """Repeats the failure, with as few items as an audit can have."""
     words = ["vestige", "audit", "--model", study.model, "--redaction", study.redaction]
     for name in ("backend", "tokenizer", "revision", "dtype", "device", "device_map", "kv_bits", "max_kv_size"):
-        if (value := getattr(study, name)) != Settings.model_fields[name].default:
+        is_automatic = name in ("dtype", "device") and study.model not in BUNDLED and study.backend == "transformers"
+        if (value := getattr(study, name)) != (AUTO if is_automatic else Settings.model_fields[name].default):
             words += [f"--{name.replace('_', '-')}", str(value)]
     words += ["--trust-remote-code"] * study.trust_remote_code + ["--seed", str(study.all_seeds[0])] * any(
         study.all_seeds

@@ -12,6 +12,9 @@ from vestige.store.base import Stored
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
+AUTO = "auto"
+"""As a device or a dtype: chosen when the model is loaded."""
+
 _CHANGE_NO_RESULT = {
     "out",
     "workers",

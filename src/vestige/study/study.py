@@ -18,11 +18,11 @@ from vestige.files import explain, read_text
 from vestige.importers.columns import KEYS
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
-from vestige.store.settings import Rules, Settings
+from vestige.store.settings import AUTO, Rules, Settings
 from vestige.study import server_settings
 from vestige.study.materials import DEFAULT_N, MOST_N, default_n
 
-DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16", AUTO)
 PRESETS = Path(__file__).parent / "presets"
 
 
@@ -226,6 +226,13 @@ def _with_defaults(settings: dict[str, Any], earlier: dict[str, Any] | None) -> 
         defaults["n"] = default_n(require)
     if settings.get("device_map") or not str(settings.get("device", "cpu")).lower().startswith("cpu"):
         defaults["dtype"] = "bfloat16"
+    is_bundled = str(settings.get("model", Settings().model)).lower() in BUNDLED
+    if (
+        not is_bundled
+        and "server" not in settings
+        and str(settings.get("backend", "transformers")).lower() == "transformers"
+    ):
+        defaults |= {name: AUTO for name in ("device", "dtype") if not earlier or earlier.get(name) == AUTO}
     return defaults | settings
 
 

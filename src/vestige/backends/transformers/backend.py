@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from os.path import commonprefix
@@ -22,7 +23,7 @@ from vestige.backends.transformers.reference import StockReference
 from vestige.backends.transformers.scoring import score, score_after_leads
 from vestige.backends.transformers.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
 from vestige.backends.transformers.state import State
-from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens, Workload
+from vestige.core.backend import Backend, Need, Pace, Prefill, Reply, Sampling, Tokens, Workload
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.state import Redacted, Slot
@@ -48,7 +49,8 @@ class TransformersBackend(Backend):
     def __init__(self, settings: Settings, renderer: Renderer, model: Any = None) -> None:
         super().__init__(settings, renderer)
         self._model = model
-        self._config = loading.load_config(settings) if model is None else model.config.get_text_config()
+        self._checkpoint = loading.Checkpoint(settings) if model is None else None
+        self._config = (self._checkpoint or model).config.get_text_config()
         self.context_limit = context_limit(self._config)
 
     @staticmethod
@@ -64,15 +66,24 @@ class TransformersBackend(Backend):
         results, self.tolerance = gates.run(), gates.tolerance
         if not self.settings.gates_in_float32 or loaded.dtype == torch.float32:
             return results, []
+        if loaded.is_quantised:
+            return results, ["The self-checks were not also run in float32: the model is quantised."]
         if self.settings.device_map or 3.5 * weight_bytes(loaded) > free_bytes(loaded.device):
             return results, ["The self-checks were not also run in float32: a copy of the model does not fit."]
         return results + Gates(Engine(LoadedModel(copy.deepcopy(loaded.model).float())), text).run(), []
 
+    def _require_embeddings(self, items: list[RenderedItem]) -> None:
+        """A control token may lack one, as Gemma 3 1B's for images does, since only the chat template can write it."""
+        tokenizer, size = self.renderer.tokenizer, self.loaded.vocabulary
+        lacking = set(range(size, len(tokenizer)))
+        used = (token for one in items for token in (*one.passage.tokens, *one.question.tokens))
+        if lacking and (lacking - self.renderer.controls or not lacking.isdisjoint(used)):
+            raise VestigeError(f"the tokenizer has {len(tokenizer)} tokens, the model {size}: it is another model's")
+
     def start(self, items: list[RenderedItem]) -> Setup:
         tokenizer = self.renderer.tokenizer
-        self.loaded = loaded = LoadedModel(loading.load_model(self.settings) if self._model is None else self._model)
-        if len(tokenizer) > loaded.vocabulary:
-            raise VestigeError(f"the tokenizer has {len(tokenizer)} tokens, the model {loaded.vocabulary}")
+        self.loaded = loaded = LoadedModel(self._checkpoint.load() if self._checkpoint else self._model)
+        self._require_embeddings(items)
         self.engine = Engine(loaded, tokenizer)
 
         self.attention_layers = loaded.layout.attention_layers
@@ -90,10 +101,11 @@ class TransformersBackend(Backend):
 
         gates, notes = self._run_gates()
         config = {name: value for name, value in self._config.to_dict().items() if not name.startswith("_")}
+        commit = self._checkpoint.commit if self._checkpoint else getattr(loaded.model.config, "_commit_hash", None)
         tokens = [tokenizer.get_vocab(), tokenizer.chat_template]
         return Setup(
             model=self.settings.model,
-            revision=getattr(loaded.model.config, "_commit_hash", None) or self.settings.revision,
+            revision=commit or self.settings.revision,
             model_type=loaded.model.config.model_type,
             fingerprint=digest([loaded.fingerprint(), repr(sorted(config.items())), tokens]),
             dtype=str(loaded.dtype).removeprefix("torch."),
@@ -158,6 +170,16 @@ class TransformersBackend(Backend):
 
     def reference(self) -> StockReference:
         return StockReference(self.engine, self.tolerance)
+
+    def pace(self) -> Pace:
+        def seconds(contexts: int, tokens: int) -> float:
+            state, prompts = self.engine.empty(contexts), [list(range(3, 3 + tokens))] * contexts
+            began = time.perf_counter()
+            self.engine.prefill_with_logits(state, prompts)[1].cpu()
+            return time.perf_counter() - began
+
+        contexts, tokens = (4 if self.loaded.device.type == "cpu" else 32), min(64, self.loaded.vocabulary - 3)
+        return Pace(seconds(1, 1), seconds(contexts, tokens) / (contexts * tokens), self.sizes.items)
 
     def plan_batches(self, work: Workload) -> None:
         self.sizes, self._arms = choose_sizes(self.loaded, work, self.settings.batch_size), work.arms

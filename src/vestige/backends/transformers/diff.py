@@ -41,7 +41,7 @@ def _compare(first: Tensor | None, second: Tensor | None, *, is_linear: bool) ->
         *(one.flatten().contiguous().view(torch.uint8) for one in (first, second))
     ):
         return None
-    gaps = (first.double() - second.double()).abs().nan_to_num(math.inf, math.inf)
+    gaps = (first.cpu().double() - second.cpu().double()).abs().nan_to_num(math.inf, math.inf)
     largest = float(gaps.max()) if gaps.numel() else 0.0
     detail = f"differs by up to {largest:.2g}"
     if first.dtype != second.dtype:

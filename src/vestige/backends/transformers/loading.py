@@ -1,42 +1,112 @@
-"""Loading a model by bundled name, hub name or folder."""
+"""Loading a model by bundled name, hub name or folder, onto the device where it is to run."""
 
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils.hub import cached_file, extract_commit_hash
 
+from vestige.backends.transformers import weights
 from vestige.backends.transformers.model import LoadedModel
-from vestige.core.tokenizer import from_pretrained
-from vestige.errors import VestigeError
-from vestige.store.settings import Settings
+from vestige.backends.transformers.sizing import room_for_weights
+from vestige.core.tokenizer import adapter_base, from_pretrained, loading_errors
+from vestige.errors import UnsupportedModelError, VestigeError
+from vestige.reference import locate
+from vestige.store.settings import AUTO, Settings
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def load_config(settings: Settings) -> Any:
-    return from_pretrained(
-        transformers.AutoConfig, settings.model, settings, revision=settings.revision
-    ).get_text_config()
+class Checkpoint:
+    """A model, or a PEFT adapter on its base model. Creating one reads the configuration and no weights."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        base = adapter_base(settings.model, settings.revision)
+        if base and not find_spec("peft"):
+            raise VestigeError(f"{settings.model!r} is a PEFT adapter: run `pip install peft`")
+        self.is_adapter, self.name = bool(base), base or settings.model
+        revision = settings.revision if self.name == settings.model else None
+        self.config = from_pretrained(transformers.AutoConfig, self.name, settings, revision=revision)
+        self.commit = _commit(settings.model, "adapter_config.json" if base else "config.json", settings.revision)
+        """On the hub. The weights are then loaded from that commit, so that it is the one that was audited."""
+        self._revision = (self.commit or revision) if self.name == settings.model else None
+        self.quantisation = weights.quantisation_of(self.name, self.config)
+        self._loader = self._auto_class()
+
+    def _auto_class(self) -> Any:
+        """Some multimodal checkpoints, such as Ministral 3, have no class for text alone."""
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise UnsupportedModelError(f"{self.name!r} is an encoder-decoder model, and vestige audits decoders")
+        for loader in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+            if type(self.config) in loader._model_mapping or loader.__name__ in getattr(self.config, "auto_map", ()):
+                return loader
+        raise UnsupportedModelError(f"{self.name!r} is a {self.config.model_type} model, which generates no text")
+
+    def _device(self) -> torch.device:
+        name = self.settings.device
+        try:
+            device = torch.device(name if name != AUTO else "cuda" if torch.cuda.is_available() else "cpu")
+            torch.zeros(1, device=device).cpu()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise VestigeError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+        return device
+
+    def _dtype(self, device: torch.device, count: int) -> torch.dtype:
+        """The checkpoint's own. But on a CPU float32 if it fits: that is faster there, and the gates are tighter."""
+        dtype: torch.dtype
+        if self.settings.dtype != AUTO:
+            dtype = getattr(torch, self.settings.dtype)
+            return dtype
+        if device.type == "cpu" and not self.quantisation and 4 * count < room_for_weights(device) // 2:
+            return torch.float32
+        stored = (getattr(one, "dtype", None) for one in (self.config, self.config.get_text_config()))
+        dtype = next((one for one in stored if one in _DTYPES), torch.bfloat16 if self.quantisation else torch.float32)
+        return dtype
+
+    def _require_room(self, device: torch.device, dtype: torch.dtype, count: int) -> None:
+        # Quantised weights are counted at their smallest, so that no model which fits is refused.
+        needed = count // 4 if self.quantisation else count * dtype.itemsize
+        if needed > (room := room_for_weights(device)):
+            ways = ["--dtype bfloat16"] * (dtype.itemsize > 2) + ["--device-map auto"]
+            raise VestigeError(
+                f"{self.name!r} needs at least {needed / 2**30:,.1f} GiB for its weights, and {device} has "
+                f"{room / 2**30:,.1f} GiB. Try {', '.join(ways)} or a smaller model of the same family"
+            )
+
+    def load(self) -> Any:
+        settings, device = self.settings, self._device()
+        count = weights.parameter_count(self._loader, self.config, settings.trust_remote_code)
+        dtype = self._dtype(device, count)
+        if not settings.device_map:
+            self._require_room(device, dtype, count)
+        model, report = from_pretrained(
+            self._loader,
+            self.name,
+            settings,
+            revision=self._revision,
+            dtype=dtype,
+            # With a device map, each weight goes straight to its device. Quantisers would pick a GPU if given none.
+            device_map=settings.device_map or {"": device},
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        weights.require_all_used(self.name, report, model.config)
+        # An adapter that lies beside a whole model has been loaded with it.
+        if self.is_adapter and self.name != settings.model:
+            with loading_errors(settings.model):
+                pinned = {"revision": self.commit or settings.revision}
+                report = model.load_adapter(settings.model, adapter_kwargs=pinned, use_safetensors=True)
+            weights.require_all_used(settings.model, vars(report), model.config)
+        return model
 
 
-def load_model(settings: Settings) -> Any:
-    try:
-        device = torch.device(settings.device)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError) as error:
-        raise VestigeError(f"cannot use the device {settings.device!r}: {error}") from error
-    model, report = from_pretrained(
-        transformers.AutoModelForCausalLM,
-        settings.model,
-        settings,
-        revision=settings.revision,
-        dtype=getattr(torch, settings.dtype),
-        device_map=settings.device_map,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:
-        raise VestigeError(f"{settings.model!r} lacks weights, such as {min(report['missing_keys'])}")
-    return model if settings.device_map else model.to(device)
+def _commit(name: str, file: str, revision: str | None) -> str | None:
+    with loading_errors(name):
+        commit: str | None = extract_commit_hash(cached_file(locate(name), file, revision=revision), None)
+    return commit
 
 
 def kernels(loaded: LoadedModel) -> dict[str, str]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vestige.backends.transformers.cache import Cache, cache_keyword, new_cache, tensors_of
 from vestige.backends.transformers.layout import Layout
+from vestige.backends.transformers.weights import stored_tensors
 from vestige.core.function import is_out_of_memory
 from vestige.errors import UnsupportedModelError, VestigeError
 
@@ -99,10 +100,8 @@ class LoadedModel:
 
     @cached_property
     def is_quantised(self) -> bool:
-        return any(
-            type(weight.data) is not Tensor or weight.element_size() == 1 or not weight.is_floating_point()
-            for weight in self.model.parameters()
-        )
+        parts = (part for weight in self.model.parameters() for part in stored_tensors(weight))
+        return any(part.element_size() == 1 or not part.is_floating_point() for part in parts)
 
     @cached_property
     def epsilon(self) -> float:
@@ -169,7 +168,7 @@ class LoadedModel:
     def fingerprint(self) -> str:
         """Tells models apart by their weights. A checksum made on the device, not a cryptographic one."""
         sums = []
-        for weight in self.model.parameters():
+        for weight in (part for whole in self.model.parameters() for part in stored_tensors(whole)):
             if not weight.is_meta:
                 integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()]
                 bits = weight.detach().flatten().view(integer)

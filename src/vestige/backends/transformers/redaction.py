@@ -1,15 +1,18 @@
 """Runs a user's redaction on one context, and records what it does."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from vestige.backends.transformers.cache import tensors_of
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.patches import attends_otherwise
 from vestige.backends.transformers.request import Request
 from vestige.backends.transformers.state import State
 from vestige.checks.storage import reachable_tensors
@@ -17,6 +20,9 @@ from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.core.state import Slot
 from vestige.errors import RedactionError, VestigeError
+
+_TRIALS_FOR_PATCHES = 3
+_tried: WeakKeyDictionary[LoadedModel, Counter[str]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -46,6 +52,18 @@ def _left_by(redaction: UserFunction, request: Request) -> State:
         raise RedactionError(f"the redaction {redaction.name} left a broken cache: {error}") from error
 
 
+def _require_no_patch(redaction: UserFunction, request: Request, left: State) -> None:
+    """Batches attend through vestige's own function, so the span would be read as if it had not been hidden."""
+    tried = _tried.setdefault(request._loaded, Counter())
+    if tried[redaction.name] < _TRIALS_FOR_PATCHES:
+        if attends_otherwise(request._loaded, request.cache, left, request._tokens):
+            raise RedactionError(
+                f"the redaction {redaction.name} changes how the model attends, by a patched attention function or a "
+                "hook, and vestige audits only the cache. Hide entries with request.hide_rows, or remove them"
+            )
+        tried[redaction.name] += 1
+
+
 @torch.no_grad()
 def redact_one(
     redaction: UserFunction, loaded: LoadedModel, tokenizer: Any, passage: Passage, tensors: dict[Slot, Tensor]
@@ -70,4 +88,5 @@ def redact_one(
     if returned is not None:
         request.cache = returned
     left = _left_by(redaction, request)
+    _require_no_patch(redaction, request, left)
     return replace(left, traces=(replace(left.trace(0), calls=early_calls + calls, saved_is_live=saved_is_live),))

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.weights import stored_tensors
 from vestige.core.backend import Workload
 
 # On a CPU larger batches are no faster, and a smaller one reaches the disk sooner.
@@ -19,11 +20,17 @@ def free_bytes(device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(device)
         return int(min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
+    if device.type == "mps":
+        return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return int(psutil.virtual_memory().total) // 2
 
 
+def room_for_weights(device: torch.device) -> int:
+    return int(psutil.virtual_memory().total) if device.type == "cpu" else free_bytes(device)
+
+
 def weight_bytes(loaded: LoadedModel) -> int:
-    return sum(weight.nbytes for weight in loaded.model.parameters())
+    return sum(part.nbytes for weight in loaded.model.parameters() for part in stored_tensors(weight))
 
 
 @dataclass(frozen=True)
