@@ -1,31 +1,35 @@
-"""What erasing costs, as ratios within one run: `python benchmarks/erase.py`.
+"""What erasing a turn costs, against a fresh prefill by stock transformers in the same run.
 
-The baselines are the same forward calls on a stock cache. `measure` takes any supported model and device.
+    python benchmarks/erase.py --model 27b     Qwen3.8-27B's shape, random weights in bfloat16, on one GPU
+    python benchmarks/erase.py                 the bundled `reference`, on the CPU
+
+`--interval 512 2048` tries other values of `checkpoint_interval`. `measure` takes any supported model and device.
 """
 
 import argparse
-import copy
+import random
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 import transformers
 
-from vestige import Context
-from vestige.backends.transformers.cache import Cache, new_cache
+from vestige import Context, LeftoverWarning
+from vestige.backends.transformers.cache import new_cache
 from vestige.backends.transformers.model import LoadedModel
 from vestige.reference import BUNDLED, locate
 
-PLACES = ("end", "middle", "start")
+WORDS = ("order", "ticket", "please", "check", "room", "today", "thanks", "status", "invoice", "the", "is", "and")
+TAIL_SPEEDUP, WORST_SLOWDOWN = 20, 1.1
 
 
-def _seconds(host: LoadedModel, action: Callable[[], Any]) -> tuple[float, Any]:
+def timed(loaded: LoadedModel, action: Callable[[], Any]) -> tuple[float, Any]:
     def now() -> float:
-        if host.device.type == "cuda":
-            torch.cuda.synchronize(host.device)
+        if loaded.device.type == "cuda":
+            torch.cuda.synchronize(loaded.device)
         return time.perf_counter()
 
     began = now()
@@ -33,144 +37,127 @@ def _seconds(host: LoadedModel, action: Callable[[], Any]) -> tuple[float, Any]:
     return now() - began, result
 
 
-def _feed(host: LoadedModel, cache: Cache, position: int, segments: list[list[int]]) -> torch.Tensor:
-    for segment in segments:
-        logits = host.feed(segment, position, cache)
-        position += len(segment)
-    return logits[-1]
+def history(tokenizer: Any, tokens: int, turn: int) -> list[dict[str, str]]:
+    """Ragged turns of about `turn` tokens, as many as fit."""
+    rng, messages, total = random.Random(0), [], 0
+    while total < tokens:
+        size = min(rng.randint(turn // 2, 3 * turn // 2), tokens - total)
+        message = {"role": ("user", "assistant")[len(messages) % 2], "content": ""}
+        while (length := len(tokenizer.apply_chat_template([message])["input_ids"])) < size - 8:
+            message["content"] += " ".join(rng.choices(WORDS, k=max(1, (size - length) // 16))) + " "
+        if total + length > tokens:
+            break
+        messages.append(message)
+        total += length
+    return messages
 
 
-def _once(
-    host: LoadedModel, tokens: int, tail: int, span: int, interval: int, options: dict[str, Any]
-) -> tuple[dict[Any, float], dict[str, dict[str, float]]]:
-    """One timing of everything, and what each erase did."""
-    ids = torch.randint(3, host.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
-    private = dict(zip(PLACES, (tokens - tail - span, tokens // 2, tokens // 16), strict=True))
-    edges = {*range(0, tokens, interval), tokens, *private.values(), *(at + span for at in private.values())}
-    edges -= {inside for at in private.values() for inside in range(at + 1, at + span)}
-    segments = {start: ids[start:stop] for start, stop in pairwise(sorted(edges))}
-
-    context, stock = Context(host.model, checkpoint_interval=interval, **options), new_cache(host.model)
-    times: dict[Any, float] = {}
-    handles, snapshots, facts = {}, {}, {}
-    # The two prefills take turns, so that a change in the machine's load falls on both.
-    for start, segment in segments.items():
-        marked = start in private.values()
-        if marked:
-            snapshots[start] = copy.deepcopy(stock)
-        times["stock", start], _ = _seconds(host, partial(host.feed, segment, start, stock))
-        times["context", start], handles[start] = _seconds(host, partial(context.append, segment, private=marked))
-    del stock
-    # Twice, since the first call of a shape can compile kernels.
-    whole = (_seconds(host, partial(host.feed, ids, 0, new_cache(host.model)))[0] for _ in range(2))
-    times["one call"] = min(whole)
-
-    # From the last span to the first, so that each still lies where its snapshot was taken.
-    for place, start in private.items():
-        del segments[start]
-        suffix = [segment for at, segment in segments.items() if at > start]
-        times["suffix", place], logits = _seconds(host, partial(_feed, host, snapshots.pop(start), start, suffix))
-        times["erase", place], receipt = _seconds(host, partial(context.erase, handles[start]))
-        facts[place] = {
-            "position": start,
-            "checkpoint": receipt.checkpoint,
-            "tokens_replayed": receipt.tokens_replayed,
-            "logit_difference": float((context.logits - logits).abs().max()),
-        }
-        if place == "end":
-            # The tokens just before it have no checkpoint of their own.
-            before = max(at for at in segments if at < start)
-            cut = min(span, len(segments[before]) - 1)
-            del segments[before][len(segments[before]) - cut :]
-            times["erase", "unmarked"], receipt = _seconds(host, partial(context.erase, range(start - cut, start)))
-            facts["unmarked"] = {
-                "position": start - cut,
-                "checkpoint": receipt.checkpoint,
-                "tokens_replayed": receipt.tokens_replayed,
-            }
-    return times, facts
+def _erase(loaded: LoadedModel, context: Context, index: int, repeats: int) -> dict[str, Any]:
+    """Erases a turn that has no mark, and puts it back with `sync`."""
+    messages, logits, position = context.messages, context.logits, context.handles[index].span.start
+    erases, syncs, calls = [], [], []
+    for _ in range(repeats):
+        calls.clear()
+        with loaded.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1)):
+            seconds, receipt = timed(loaded, partial(context.erase, context.handles[index]))
+        erases.append(seconds)
+        syncs.append(timed(loaded, partial(context.sync, messages))[0])
+    return {
+        "position": position,
+        "tokens_replayed": receipt.tokens_replayed,
+        "calls": len(calls),
+        "seconds": min(erases),
+        "sync_seconds": min(syncs),
+        "same_bits": torch.equal(context.logits, logits),
+    }
 
 
 def measure(
-    model: Any,
-    *,
-    tokens: int = 16384,
-    tail: int = 256,
-    span: int = 32,
-    interval: int = 1024,
-    repeats: int = 3,
-    **options: Any,
+    model: Any, *, tokens: int = 16384, tail: int = 512, turn: int = 110, repeats: int = 3, **options: Any
 ) -> dict[str, Any]:
-    """Times, each the least of `repeats`, and their ratios. `options` go to `Context`.
+    """Each time is the least of `repeats`. `options` go to `Context`."""
+    if tokens < 2 * tail or tail < 2 * turn or repeats < 1:
+        raise ValueError(f"needs at least {2 * tail} tokens, a tail of two turns, and one repeat")
+    loaded, tokenizer = LoadedModel(model), transformers.AutoTokenizer.from_pretrained(locate("reference"))
+    context = Context.from_messages(model, tokenizer, history(tokenizer, tokens, turn), **options)
+    ids = context.ids
 
-    `private` spans of `span` tokens lie `tail` tokens from the end, in the middle, and near the start.
-    """
-    shortest = 2 * (tail + 3 * span)
-    if tokens < shortest or min(tail, span, repeats) < 1 or span > interval:
-        raise ValueError(f"needs at least {shortest} tokens, one repeat, a tail, and a span within the interval")
-    host = LoadedModel(model)
-    _once(host, min(tokens, max(shortest, 2 * interval)), tail, span, interval, options)  # Warms kernels up.
-    runs = [_once(host, tokens, tail, span, interval, options) for _ in range(repeats)]
-    least = {name: min(times[name] for times, _ in runs) for name in runs[0][0]}
-    stock, context = (sum(s for name, s in least.items() if name[0] == kind) for kind in ("stock", "context"))
-    # Against the quicker way to read it all again.
-    reread = min(stock, least["one call"])
-    erases = runs[0][1]
-    for place, row in erases.items():
-        row["seconds"] = least["erase", place]
-        row["speedup"] = reread / row["seconds"]
-        if place in PLACES:
-            row["suffix_seconds"] = least["suffix", place]
-            row["over_suffix"] = row["seconds"] / row["suffix_seconds"]
-    marked = [erases[place] for place in PLACES]
+    def stock(count: int) -> tuple[float, torch.Tensor]:
+        runs = [timed(loaded, partial(loaded.feed, ids[:count], 0, new_cache(model))) for _ in range(repeats)]
+        return min(seconds for seconds, _ in runs), runs[0][1][-1]
+
+    (fresh, logits), (short_call, _) = stock(len(ids)), stock(16)
+    difference = float((context.logits - logits).abs().max())
+    starts = [handle.span.start for handle in context.handles]
+    places = {index: "tail" for index, start in enumerate(starts) if start >= len(ids) - tail}
+    places |= {len(starts) // 2: "middle", 0: "start"}
+    with warnings.catch_warnings(action="ignore", category=LeftoverWarning):
+        # A long replay warms its own kernels up, so it is repeated less.
+        erases = [
+            {"place": place} | _erase(loaded, context, index, repeats if place == "tail" else min(2, repeats))
+            for index, place in places.items()
+        ]
+    speedup = fresh / max(row["seconds"] for row in erases if row["place"] == "tail")
+    slowdown = max(row["seconds"] for row in erases) / fresh
     return {
-        "tokens": tokens,
-        "repeats": repeats,
-        "one_call_seconds": least["one call"],
-        "segmented_seconds": stock,
-        "checkpointed_seconds": context,
-        "checkpoint_overhead": context / stock - 1,
+        "tokens": len(ids),
+        "turns": len(starts),
+        "checkpoints": len(context.checkpoints),
+        "fresh_seconds": fresh,
+        "short_call_seconds": short_call,
+        "logit_difference": difference,
         "erases": erases,
         "targets": {
-            "an erase near the end is 20 times faster than reading again": erases["end"]["speedup"] >= 20,
-            "an erase takes at most 1.2 times its suffix calls plus 20 ms": all(
-                row["seconds"] <= 1.2 * row["suffix_seconds"] + 0.02 for row in marked
+            f"any turn in the last {tail} tokens, at least {TAIL_SPEEDUP}x a fresh prefill: {speedup:.1f}x": (
+                speedup >= TAIL_SPEEDUP
             ),
-            "checkpoints add at most 5% to a prefill": context <= 1.05 * stock,
+            f"no erase takes over {WORST_SLOWDOWN}x a fresh prefill: {slowdown:.2f}x": slowdown <= WORST_SLOWDOWN,
+            "sync brings back the bits of from_messages": all(row["same_bits"] for row in erases),
         },
     }
 
 
 def table(result: dict[str, Any]) -> str:
     lines = [
-        f"Reading {result['tokens']} tokens: {result['one_call_seconds']:.3f} s in one call, "
-        f"{result['segmented_seconds']:.3f} s in segments, {result['checkpointed_seconds']:.3f} s with "
-        f"checkpoints ({result['checkpoint_overhead']:+.1%})",
+        f"{result['tokens']} tokens in {result['turns']} turns, {result['checkpoints']} checkpoints. Stock "
+        f"transformers: {result['fresh_seconds']:.3f} s in one call, {result['short_call_seconds']:.3f} s for 16 "
+        f"tokens. Logits differ from stock's by {result['logit_difference']:.2g}.",
         "",
-        "| span | at token | tokens replayed | erase (s) | faster than reading again | over suffix calls |",
-        "|---|---|---|---|---|---|",
+        "| turn | at token | tokens replayed | calls | erase (s) | faster than a fresh prefill | sync back (s) |",
+        "|---|---|---|---|---|---|---|",
     ]
-    for place, row in result["erases"].items():
-        over = f"{row['over_suffix']:.2f}x" if place in PLACES else ""
-        lines.append(
-            f"| {f'private, {place}' if place in PLACES else place} | {row['position']} "
-            f"| {row['tokens_replayed']} | {row['seconds']:.3f} | {row['speedup']:.1f}x | {over} |"
-        )
+    lines += [
+        f"| {row['place']} | {row['position']} | {row['tokens_replayed']} | {row['calls']} | {row['seconds']:.3f} "
+        f"| {result['fresh_seconds'] / row['seconds']:.2f}x | {row['sync_seconds']:.3f} |"
+        for row in result["erases"]
+    ]
     targets = [f"{'met' if met else 'MISSED'}: {target}" for target, met in result["targets"].items()]
     return "\n".join([*lines, "", *targets])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=BUNDLED, default="reference")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=[*BUNDLED, "27b"], default="reference")
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--interval", type=int, nargs="+", default=[1024])
+    parser.add_argument("--stock-kernels", action="store_true", help="as with fast_kernels=False")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(locate(arguments.model))
-    print(f"{arguments.model}, CPU, {torch.get_num_threads()} threads, transformers {transformers.__version__}")
-    print(table(measure(model, tokens=arguments.tokens, repeats=arguments.repeats)))
+    if arguments.model == "27b":
+        from gpu import build_model
+
+        model, machine = build_model(), torch.cuda.get_device_name()
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(locate(arguments.model))
+        machine = f"CPU, {torch.get_num_threads()} threads"
+    print(f"{arguments.model}, {machine}, torch {torch.__version__}, transformers {transformers.__version__}")
+    for interval in arguments.interval:
+        print(f"\ncheckpoint_interval={interval}", flush=True)
+        options = {"checkpoint_interval": interval, "fast_kernels": False if arguments.stock_kernels else None}
+        result = measure(model, tokens=arguments.tokens, repeats=arguments.repeats, **options)
+        print(table(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,24 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vestige.errors import VestigeError
+from vestige.errors import LeftoverWarning, VestigeError
 
 if TYPE_CHECKING:
     from vestige.api import audit
     from vestige.auditing.run import Result
     from vestige.backends.transformers.diff import diff
     from vestige.backends.transformers.request import Request
-    from vestige.context.context import Context, Handle, Receipt
+    from vestige.context.context import Context
+    from vestige.context.handle import Handle, Receipt
 
 __version__ = "0.1.0"
-__all__ = ["Context", "Handle", "Receipt", "Request", "Result", "VestigeError", "audit", "diff"]
+__all__ = ["Context", "Handle", "LeftoverWarning", "Receipt", "Request", "Result", "VestigeError", "audit", "diff"]
 
 _HOMES = {
     "audit": "api",
     "diff": "backends.transformers.diff",
     "Result": "auditing.run",
     "Request": "backends.transformers.request",
-    **dict.fromkeys(("Context", "Handle", "Receipt"), "context.context"),
+    "Context": "context.context",
+    **dict.fromkeys(("Handle", "Receipt"), "context.handle"),
 }
 
 

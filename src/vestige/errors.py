@@ -16,6 +16,10 @@ class RedactionError(VestigeError):
     """A user's redaction raised, or left something that is no cache."""
 
 
+class LeftoverWarning(UserWarning):
+    """Erased text, or a distinctive part of it, still stands in what a `Context` kept."""
+
+
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     """A message for a name that is not one of `valid`, with the nearest one."""
     names = list(valid)

@@ -64,7 +64,7 @@ def test_later_replies_are_dropped_by_default_and_earlier_ones_stay(model, secre
     early = context.generate(3)
     span = context.append(secret)
     late = context.generate(3)
-    tokens = context._pieces[-1].tokens
+    tokens = context._segments[-1].tokens
     context.append(SUFFIX)
     receipt = context.erase(span)
     assert (receipt.replies, receipt.replies_touched) == ("drop", (late,))
@@ -175,7 +175,7 @@ def test_copying_a_receipt_does_not_copy_the_context(model):
     assert copied.span == reply.span
 
 
-def test_checkpoints_thin_out_evenly_and_one_before_a_private_span_goes_last():
+def test_checkpoints_thin_out_towards_the_start_and_one_before_a_private_span_goes_last():
     model = tiny("lfm2")
     sample, _ = context_of(model, PREFIX, SECRET, private=[1])
     one = sum(tensor.nbytes for tensor in sample._state.checkpoints[0].held)
@@ -185,7 +185,8 @@ def test_checkpoints_thin_out_evenly_and_one_before_a_private_span_goes_last():
     early = [tensor for kept in context._state.checkpoints for tensor in kept.held]
     context.append(random_ids(400, 5))
     assert len(context.checkpoints) == 6 and context.checkpoints[0] == 9
-    assert max(b - a for a, b in pairwise([*context.checkpoints, len(context)])) <= 2 * len(context) / 6
+    gaps = [b - a for a, b in pairwise([*context.checkpoints, len(context)])]
+    assert gaps[-1] <= 8 and max(gaps) <= len(context) / 2
     thinned = [tensor for tensor in early if not any(tensor is kept for kept in buffers(context))]
     assert thinned and all(map(is_wiped, thinned))
     context.erase(span)
@@ -193,10 +194,10 @@ def test_checkpoints_thin_out_evenly_and_one_before_a_private_span_goes_last():
 
 
 def test_an_erase_reads_only_what_follows_the_checkpoint(model):
-    context, (_, span, _) = context_of(model, random_ids(40, 0), SECRET, SUFFIX, checkpoint_interval=16)
+    context, _ = context_of(model, random_ids(40, 0) + SECRET, SUFFIX, checkpoint_interval=16)
     calls = []
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: calls.append(ids[0].numel())):
-        receipt = context.erase(span)
+        receipt = context.erase(range(40, 44))
     assert (receipt.checkpoint, receipt.tokens_replayed, calls) == (32, 13, [8, 5])
 
 
@@ -237,7 +238,7 @@ def test_a_cache_that_other_code_ran_on_is_overwritten_and_read_again(family, mo
     context, (_, span, _) = context_of(model, PREFIX, SECRET, SUFFIX, private=[1])
     held = buffers(context)
     with mode():
-        context._host.feed([5], len(context), context.cache)
+        context._loaded.feed([5], len(context), context.cache)
     assert context.erase(span).checkpoint == 0
     assert all(map(is_wiped, held))
     assert bits(context) == bits(context_of(model, PREFIX, SUFFIX)[0])
@@ -248,10 +249,10 @@ def test_a_cache_that_other_code_ran_on_is_overwritten_and_read_again(family, mo
     [
         (lambda c: c.append("text"), "no tokenizer"),
         (lambda c: c.append([128]), "outside the model's vocabulary"),
-        (lambda c: c.append([1.5]), "one row of token ids"),
+        (lambda c: c.append([1.5]), "one sequence of token ids"),
         (lambda c: c.append(b"abc"), "not bytes"),
         (lambda c: c.append("\udc80"), "not valid Unicode"),
-        (lambda c: c.append(torch.ones(2, 2, dtype=torch.long)), "one row of token ids"),
+        (lambda c: c.append(torch.ones(2, 2, dtype=torch.long)), "one sequence of token ids"),
         (lambda c: c.append([3], role="user"), "takes text"),
         (lambda c: c.append([3] * 40_000), "more than the model's"),
         (lambda c: c.erase(), "at least one"),

@@ -6,7 +6,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from tiny import bundled, bundled_tokenizer, tiny
+from tiny import build, bundled, bundled_tokenizer
 
 from vestige import Context
 
@@ -49,17 +49,18 @@ def test_the_chat_shows_a_models_escapes_harmlessly(monkeypatch, capsys):
     assert "\x1b" not in shown and "model: \\x1b" in shown and "error: the text is not valid" in shown
 
 
-def test_the_benchmark_compares_each_erase_with_the_same_calls():
+def test_the_benchmark_erases_each_turn_of_the_tail_and_can_miss_its_targets():
     benchmark = runpy.run_path(str(ROOT / "benchmarks" / "erase.py"))
-    result = benchmark["measure"](tiny("lfm2"), tokens=256, tail=16, span=4, interval=32, repeats=2)
-    erases = result["erases"]
-    assert (erases["end"]["tokens_replayed"], erases["unmarked"]["tokens_replayed"]) == (16, 24)
-    for place in ("end", "middle", "start"):
-        assert erases[place]["checkpoint"] == erases[place]["position"]
-        assert erases[place]["logit_difference"] < 1e-4
-    assert "| private, end | 236 | 16 |" in benchmark["table"](result)
-    with pytest.raises(ValueError, match="at least 704 tokens"):
-        benchmark["measure"](tiny("lfm2"), tokens=100)
+    model = build("lfm2", vocabulary=len(bundled_tokenizer()))
+    sizes = {"tokens": 400, "tail": 100, "turn": 40, "repeats": 1}
+    result = benchmark["measure"](model, **sizes, checkpoint_interval=128, checkpoint_spacing=100)
+    *tail, middle, start = result["erases"]
+    assert len(tail) >= 2 and all(row["calls"] <= 2 and row["same_bits"] for row in tail)
+    assert start["position"] == 0 and start["tokens_replayed"] > middle["tokens_replayed"] > 0
+    assert 380 < result["tokens"] <= 400 and result["logit_difference"] < 1e-4
+    assert "MISSED: any turn in the last 100 tokens" in benchmark["table"](result)
+    with pytest.raises(ValueError, match="at least 1024 tokens"):
+        benchmark["measure"](model, tokens=100)
 
 
 def test_the_snippets_of_the_how_to_page_run():

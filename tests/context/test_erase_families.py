@@ -31,7 +31,7 @@ def test_an_erase_leaves_the_bits_of_a_context_that_never_held_the_span(model):
         receipt = context.erase(span)
         assert (receipt.checkpoint, receipt.tokens_replayed) == (len(PREFIX), len(SUFFIX))
         assert bits(context) == bits(fresh)
-        digests.add(remainder(context, [], skip=[context._host]))
+        digests.add(tuple(remainder(context, [], skip=[context._loaded]).digests.items()))
     assert len(digests) == 1, "something that the context still reaches depends on the span"
 
 
@@ -39,7 +39,7 @@ def test_the_bits_do_not_depend_on_which_checkpoints_a_tight_budget_keeps(model)
     fresh, _ = context_of(model, PREFIX, SUFFIX, checkpoint_interval=6)
     one = max(sum(tensor.nbytes for tensor in kept.held) for kept in fresh._state.checkpoints)
     began = set()
-    for budget, secret in ((0, SECRET), (one, SECRET[:1]), (2 * one, random_ids(13, 4))):
+    for budget, secret in ((0, SECRET), (one, SECRET[:1]), (5 * one, random_ids(13, 4))):
         context, (_, span, _) = context_of(
             model, PREFIX, secret, SUFFIX, checkpoint_interval=6, checkpoint_bytes=budget
         )
@@ -68,7 +68,7 @@ def test_every_buffer_that_read_the_span_is_overwritten(model):
     context.append(SUFFIX, private=True)
     held += buffers(context)
     innocent = {id(tensor) for tensor in context._state.checkpoints[0].held}
-    tokens = context._pieces[1].tokens
+    tokens = context._segments[1].tokens
     assert not any(map(is_wiped, buffers(context)))
     context.erase(span, range(len(PREFIX) + len(SECRET), len(context)))
     assert all(is_wiped(tensor) for tensor in held if id(tensor) not in innocent)

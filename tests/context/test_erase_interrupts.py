@@ -44,7 +44,7 @@ def traced(action, stop_at=None):
 
 def first_and_last_visits(steps):
     """Of the files that change state."""
-    steps = [step for step in steps if Path(step[0]).name in ("context.py", "replay.py", "state.py")]
+    steps = [step for step in steps if Path(step[0]).name in ("context.py", "replay.py", "state.py", "checkpoints.py")]
     last = {step[:2]: step for step in steps}
     return [step for step in steps if step[2] == 1 or step == last[step[:2]]]
 

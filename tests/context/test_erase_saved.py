@@ -85,12 +85,12 @@ def test_saving_through_a_link_replaces_the_file_behind_it(model, context):
 
 
 def test_a_models_name_is_refused(context):
-    with pytest.raises(VestigeError, match="expected a loaded transformers model, not str"):
+    with pytest.raises(VestigeError, match="a loaded transformers model, not str"):
         Context.load(PATH, "carrier")
 
 
 def test_under_another_transformers_release_the_tokens_are_read_again(model, context, monkeypatch):
-    monkeypatch.setattr("vestige.context.saved.transformers.__version__", "5.0.0")
+    monkeypatch.setattr("vestige.context.saved.VERSION", "5.0.0")
     loaded = Context.load(PATH, model)
     assert loaded._state.position == 0
     assert (bits(loaded), loaded.checkpoints) == (bits(context), context.checkpoints)
@@ -131,7 +131,7 @@ def test_another_tokenizer_is_refused():
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
         (lambda data: data.replace(b'length\\":9', b'length\\":8'), "damaged"),
         (lambda data: data.replace(b"state/logits", b"state/logitz"), "damaged"),
-        (lambda data: data.replace(b'"vestige":"1"', b'"vestige":"2"'), "format '2'; this release reads 1"),
+        (lambda data: data.replace(b'"vestige":"2"', b'"vestige":"3"'), "format '3'; this release reads up to 2"),
     ],
 )
 def test_a_damaged_file_is_refused(model, context, damage, message):

@@ -1,26 +1,27 @@
-"""A model's state that can be wound back: a stock cache, and checkpoints of what cannot be cut back."""
+"""Checkpoints of the state that cannot be cut back, within a budget on the device and another in host memory."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers.cache import Cache, tensors_of
-from vestige.backends.transformers.model import LoadedModel
 from vestige.checks.storage import whole_storage
 from vestige.core.state import Slot
+from vestige.errors import VestigeError
 
-# Tensors made in a caller's inference mode have no version counter, and cannot be updated outside it.
-ordinary_tensors = torch.inference_mode(False)
+Device = torch.device | str | None
+_DEFAULT_HOST_BYTES = 8 * 2**30
 
 
 def wipe(tensors: Iterable[Tensor], spare: Iterable[Tensor] = ()) -> None:
     """Overwrite the whole storage of `tensors`, unless one of `spare` still uses it."""
-    in_use = {tensor.untyped_storage().data_ptr() for tensor in spare}
+    skipped = {tensor.untyped_storage().data_ptr() for tensor in spare}
     for tensor in tensors:
-        if tensor.untyped_storage().data_ptr() not in in_use:
+        if (address := tensor.untyped_storage().data_ptr()) not in skipped:
             whole_storage(tensor).zero_()
+            skipped.add(address)
 
 
 @dataclass(eq=False)
@@ -29,136 +30,102 @@ class Checkpoint:
     private: bool
     tensors: dict[Slot, Tensor]
     logits: Tensor
+    spilled: bool = False
+    """Whether it counts against the budget in host memory."""
+    senders: tuple[torch.device, ...] = ()
+    """GPUs that may still be copying into it."""
 
     @property
     def held(self) -> list[Tensor]:
         return [*self.tensors.values(), self.logits]
 
+    @cached_property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.held)
 
-class CheckpointedCache:
-    """If a method fails part-way, `rewind` to any position up to `position` makes the state sound again."""
+    def wait(self) -> None:
+        """Must come before the host reads or overwrites it: a copy that landed later would undo a wipe."""
+        for device in self.senders:
+            torch.cuda.synchronize(device)
+        self.senders = ()
 
-    @ordinary_tensors
-    def __init__(self, loaded: LoadedModel, budget: int, device: torch.device | str | None) -> None:
-        self.loaded, self.budget, self.device = loaded, budget, device
-        self.checkpoints: list[Checkpoint] = []
-        self.adopt(loaded.layout.blank(), 0, torch.empty(0))
+    def copy(self, device: Device = None) -> "Checkpoint":
+        """A copy from a GPU to the host is queued, so that the prefill does not stall for it."""
+        self.wait()
+        to_host = device is not None and torch.device(device).type == "cpu"
 
-    def adopt(self, tensors: dict[Slot, Tensor], position: int, logits: Tensor) -> None:
-        self.cache = self.loaded.layout.assemble(tensors, position)
-        self.position, self.logits = position, logits
-        self._seal()
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device or tensor.device, copy=True, non_blocking=to_host and tensor.is_cuda)
 
-    def _seal(self) -> None:
-        self._sealed = [(tensor, tensor._version) for tensor in tensors_of(self.cache).values()]
+        senders = tuple({tensor.device for tensor in self.held if to_host and tensor.is_cuda})
+        tensors = {slot: moved(tensor) for slot, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors, logits=moved(self.logits), senders=senders)
 
-    def is_as_left(self) -> bool:
-        """False if other code has run the model on the cache, or changed its tensors."""
-        live = tensors_of(self.cache).values()
-        return len(live) == len(self._sealed) and all(
-            tensor is sealed and tensor._version == version
-            for tensor, (sealed, version) in zip(live, self._sealed, strict=True)
-        )
+    def wipe(self) -> None:
+        self.wait()
+        wipe(self.held)
 
-    def _is_cuttable(self, slot: Slot) -> bool:
-        return slot.is_kv and self.loaded.layout.windows[slot.layer] is None
 
-    def _feed(self, cache: Cache, tokens: list[int], *, every: bool, spare: list[Tensor]) -> Tensor:
-        size = 1 if self.loaded.stepwise else len(tokens)
-        logits: list[Tensor] = []
-        for done in range(0, len(tokens), size):
-            # A stock cache moves its KV entries to new storage at each call, and would leave the old readable.
-            previous = list(tensors_of(cache).values())
-            try:
-                new = self.loaded.feed(tokens[done : done + size], self.position + done, cache, every=every)
-            finally:
-                wipe(previous, [*tensors_of(cache).values(), *spare])
-            logits = [*(logits if every else ()), new]
-        return torch.cat(logits)
+@dataclass(frozen=True)
+class Budget:
+    device_bytes: int
+    host_bytes: int
+    device: Device = None
+    """None is wherever the model's state is."""
 
-    @ordinary_tensors
-    def read(self, tokens: list[int]) -> None:
-        previous = self.logits
-        self.logits = self._feed(self.cache, tokens, every=False, spare=[])[-1]
-        self.position += len(tokens)
-        wipe([previous])
-        self._seal()
-
-    @ordinary_tensors
-    def peek(self, tokens: list[int]) -> Tensor:
-        """The logits after each of `tokens`. The state is left as it was."""
-        live = tensors_of(self.cache)
-        copies = {slot: tensor if slot.is_kv else tensor.clone() for slot, tensor in live.items()}
-        fork = self.loaded.layout.assemble(copies, self.position)
+    @staticmethod
+    def of(model_device: torch.device, device_bytes: int, host_bytes: int | None, device: Device) -> "Budget":
+        if device_bytes < 0 or (host_bytes or 0) < 0:
+            raise VestigeError("checkpoint_bytes and host_checkpoint_bytes must be at least 0")
         try:
-            return self._feed(fork, tokens, every=True, spare=list(live.values()))
-        finally:
-            wipe(tensors_of(fork).values(), live.values())
+            torch.empty(1, device=device).cpu()
+        except (RuntimeError, AssertionError) as error:
+            raise VestigeError(f"cannot keep checkpoints on {device!r}: {error}") from error
+        if host_bytes is None:
+            is_on_host = torch.device(device or model_device).type == "cpu"
+            host_bytes = 0 if is_on_host else min(8 * device_bytes, _DEFAULT_HOST_BYTES)
+        return Budget(int(device_bytes), int(host_bytes), device)
 
-    @ordinary_tensors
-    def checkpoint(self, *, private: bool) -> None:
-        """Keep the present state if the budget has room, or if another checkpoint is worth less."""
-        if self.checkpoints and self.checkpoints[-1].position == self.position:
-            self.checkpoints[-1].private |= private
+    def count_spilled(self, checkpoints: list[Checkpoint]) -> int:
+        """How many of the oldest must lie in host memory. The newest are the likeliest to be restored."""
+        room, count = self.device_bytes, len(checkpoints)
+        while count and not checkpoints[count - 1].spilled and checkpoints[count - 1].size <= room:
+            room, count = room - checkpoints[count - 1].size, count - 1
+        return count
+
+    def holds(self, checkpoints: list[Checkpoint]) -> bool:
+        return sum(one.size for one in checkpoints[: self.count_spilled(checkpoints)]) <= self.host_bytes
+
+
+def _least_useful(checkpoints: list[Checkpoint]) -> Checkpoint:
+    """The one whose loss slows an erase down by the smallest factor. So they lie densest near the end."""
+    edges = [0, *(one.position for one in checkpoints)]
+
+    def worth(index: int) -> tuple[bool, float]:
+        if index == len(checkpoints) - 1:
+            return checkpoints[index].private, float("inf")
+        # A share of the whole is added to the replay, or the last few turns would take all the checkpoints.
+        replay = edges[-1] - edges[index + 1] + edges[-1] / 4
+        return checkpoints[index].private, (edges[index + 2] - edges[index]) / replay
+
+    return checkpoints[min(range(len(checkpoints)), key=worth)]
+
+
+def add_checkpoint(checkpoints: list[Checkpoint], live: Checkpoint, budget: Budget) -> None:
+    """Add a copy of `live`, unless it is worth least. Others are spilled to the host or thinned out to make room."""
+    if not budget.holds([live]):
+        return
+    while not budget.holds([*checkpoints, live]):
+        loser = _least_useful([*checkpoints, live])
+        if loser is live:
             return
-        needed = {slot: tensor for slot, tensor in tensors_of(self.cache).items() if not self._is_cuttable(slot)}
-        new = Checkpoint(self.position, private, needed, self.logits)
-        if self.position and self._make_room(new):
-            new.tensors = {slot: tensor.to(self.device or tensor.device, copy=True) for slot, tensor in needed.items()}
-            new.logits = self.logits.to(self.device or self.logits.device, copy=True)
-            self.checkpoints.append(new)
+        checkpoints.remove(loser)
+        loser.wipe()
 
-    def _make_room(self, new: Checkpoint) -> bool:
-        """Thin out until `new` fits. False if `new` is itself the one to go."""
-        if sum(tensor.nbytes for tensor in new.held) > self.budget:
-            return False
-        while sum(tensor.nbytes for kept in (*self.checkpoints, new) for tensor in kept.held) > self.budget:
-            every = [*self.checkpoints, new]
-            edges = [0, *(kept.position for kept in every), 2 * new.position - self.checkpoints[-1].position]
-            # The one whose loss opens the shortest gap goes; one before a private span goes last.
-            loser = min(range(len(every)), key=lambda at: (every[at].private, edges[at + 2] - edges[at]))
-            if every[loser] is new:
-                return False
-            wipe(self.checkpoints.pop(loser).held)
-        return True
-
-    def scrub(self, limit: int) -> None:
-        """Overwrite all that is later than the last checkpoint at or before `limit`. `rewind` must follow.
-
-        It needs no memory, so that running out of that leaves nothing of a span behind, and can be repeated.
-        """
-        while self.checkpoints and self.checkpoints[-1].position > limit:
-            wipe(self.checkpoints[-1].held)
-            self.checkpoints.pop()
-        live = tensors_of(self.cache)
-        entries = [tensor for slot, tensor in live.items() if self._is_cuttable(slot) and self.checkpoints]
-        # The sealed tensors are other ones after a failed call, or one that other code made.
-        wipe([*live.values(), *(tensor for tensor, _ in self._sealed), self.logits], entries)
-        for tensor in entries:
-            tensor[:, :, self.checkpoints[-1].position :].zero_()
-
-    @ordinary_tensors
-    def rewind(self, limit: int) -> None:
-        """Go back to the last checkpoint at or before `limit`, and overwrite all that is later."""
-        self.scrub(limit)
-        if not self.checkpoints:
-            self.adopt(self.loaded.layout.blank(), 0, torch.empty(0))
-            return
-        last, live = self.checkpoints[-1], tensors_of(self.cache)
-        last.private = False  # Reading on marks it again if a private span still begins there.
-        cut = {slot: tensor[:, :, : last.position] for slot, tensor in live.items() if self._is_cuttable(slot)}
-        restored = {slot: tensor.to(live[slot].device, copy=True) for slot, tensor in last.tensors.items()}
-        self.adopt(restored | cut, last.position, last.logits.to(self.loaded.device, copy=True))
-
-    @ordinary_tensors
-    def compact(self) -> None:
-        """Move KV entries that were cut back to storage of their own size: spare room would tell a length."""
-        old = tensors_of(self.cache)
-        loose = {
-            slot: tensor.clone(memory_format=torch.contiguous_format)
-            for slot, tensor in old.items()
-            if self._is_cuttable(slot) and tensor.untyped_storage().nbytes() > tensor.nbytes
-        }
-        if loose:
-            self.adopt(old | loose, self.position, self.logits)
-            wipe(old[slot] for slot in loose)
+    count = budget.count_spilled([*checkpoints, live])
+    for index, old in enumerate(checkpoints[:count]):
+        if not old.spilled:
+            checkpoints[index] = replace(old.copy("cpu"), spilled=True)
+            old.wipe()
+    live.spilled = count > len(checkpoints)
+    checkpoints.append(live.copy("cpu" if live.spilled else budget.device))

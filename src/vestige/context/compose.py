@@ -1,8 +1,6 @@
 """Turns what a caller gives into checked segments."""
 
-import math
 import operator
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +10,7 @@ from uuid import UUID
 from torch import Tensor
 
 from vestige.backends.transformers.model import LoadedModel
-from vestige.context.segments import Sampling, Segment, as_tokens
+from vestige.context.segments import Segment, as_tokens
 from vestige.core.renderer import Renderer
 from vestige.core.template import Template
 from vestige.errors import VestigeError
@@ -21,39 +19,43 @@ from vestige.files import digest
 Content = str | Sequence[int] | Tensor
 
 
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise VestigeError("the text is not valid Unicode: it holds a lone surrogate") from None
+
+
 class Composer:
-    def __init__(self, loaded: LoadedModel, tokenizer: Any) -> None:
-        self._loaded, self._tokenizer = loaded, tokenizer
+    def __init__(self, loaded: LoadedModel, tokenizer: Any, *, thinking: bool) -> None:
+        self._loaded, self._tokenizer, self.thinking = loaded, tokenizer, thinking
+        self.has_tokenizer = tokenizer is not None
 
     @cached_property
-    def _renderer(self) -> Renderer:
+    def renderer(self) -> Renderer:
         if self._tokenizer is None:
             raise VestigeError("this context has no tokenizer: give one, or use token ids")
-        return Renderer(self._tokenizer)
+        return Renderer(self._tokenizer, thinking=self.thinking)
 
     @property
-    def _template(self) -> Template:
-        if not self._renderer.has_template:
+    def template(self) -> Template:
+        if not self.renderer.has_template:
             raise VestigeError("the tokenizer has no chat template: append plain text instead")
-        return self._renderer.template
+        return self.renderer.template
 
-    def _opening(self, role: str) -> list[int]:
-        return self._renderer.control_text(self._template.opening(role))
+    def opening(self, role: str) -> list[int]:
+        return self.renderer.control_text(self.template.opening(role))
 
     def vocabulary_digest(self) -> str | None:
         return None if self._tokenizer is None else digest(self._tokenizer.get_vocab())
 
-    def decode(self, segments: Sequence[Segment]) -> str:
-        ids = [token for segment in segments for token in segment.tokens.tolist()]
-        return str(self._renderer.tokenizer.decode(ids))
+    def decode(self, ids: list[int]) -> str:
+        return str(self.renderer.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, content: Content, role: str | None = None) -> list[int]:
         if isinstance(content, str):
-            try:
-                content.encode()
-            except UnicodeEncodeError:
-                raise VestigeError("the text is not valid Unicode: it holds a lone surrogate") from None
-            content = self._renderer.turn(role, content) if role and self._template else self._renderer.plain(content)
+            require_unicode(content)
+            content = self.renderer.turn(role, content) if role and self.template else self.renderer.plain(content)
         elif role:
             raise VestigeError("a chat turn takes text, not token ids")
         elif isinstance(content, bytes | bytearray):
@@ -64,7 +66,10 @@ class Composer:
             ids = [operator.index(token) for token in content]
         except TypeError as error:
             raise VestigeError("expected text, or one sequence of token ids") from error
-        if not all(0 <= token < self._loaded.vocabulary for token in ids):
+        return self.checked(ids)
+
+    def checked(self, ids: list[int]) -> list[int]:
+        if ids and not 0 <= min(ids) <= max(ids) < self._loaded.vocabulary:
             raise VestigeError(f"a token id is outside the model's vocabulary of {self._loaded.vocabulary}")
         return ids
 
@@ -72,33 +77,40 @@ class Composer:
         """The caller's own text or token ids."""
         ids, opening = self.encode(content, role), []
         if isinstance(content, str):
-            opening = self.encode(self._opening(role) if role else self._renderer.start)
+            opening = self.encode(self.opening(role) if role else self.renderer.start)
         return Segment(as_tokens(ids), key, "caller", tuple(opening), private, role)
 
-    def sampling(self, max_new_tokens: int, temperature: float, top_p: float, seed: int | None) -> Sampling:
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-            raise VestigeError("max_new_tokens must be a whole number, at least 1")
-        if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
-            raise VestigeError("temperature must be at least 0, and top_p in (0, 1]")
-        if seed is None:
-            seed = secrets.randbits(63) if temperature else 0
-        if not isinstance(seed, int) or not 0 <= seed < 2**63:
-            raise VestigeError("seed must be a whole number from 0 to 2**63 - 1")
-        stops = tuple(sorted(self._loaded.stop_tokens(self._tokenizer)))
-        return Sampling(max_new_tokens, temperature, top_p, seed, stops)
+    def stop_tokens(self, closing: Sequence[int] = ()) -> tuple[int, ...]:
+        """A model's configuration does not always list the token that ends a turn."""
+        ending = [token for token in closing if token in self.renderer.controls][:1]
+        return tuple(sorted({*self._loaded.stop_tokens(self._tokenizer), *ending}))
 
-    def reply(self, after: Segment, key: UUID, sampling: Sampling, *, private: bool) -> list[Segment]:
-        """A reply that is still to be generated; after a chat turn, inside the assistant's framing."""
-        if not after.role:
-            return [Segment(as_tokens(), key, "model", after.opening, private, None, sampling, pending=True)]
-        role, template = "assistant", self._template
-        opening, framing = tuple(self._opening(role)), (template.frames.reply_start, template.frame(role)[1])
-        start, end = (self.encode(self._renderer.control_text(text)) for text in framing)
-        # A model's configuration does not always list the token that ends a turn.
-        closers = [token for token in end if token in self._renderer.controls][:1]
-        sampling = replace(sampling, stops=tuple(sorted({*sampling.stops, *closers})))
+    def reply_start(self) -> list[int]:
+        return self.encode(self.renderer.control_text(self.template.frames.reply_start))
+
+    @cached_property
+    def reply_end(self) -> list[int]:
+        try:
+            text = self.template.frame("assistant")[1]
+        except VestigeError:
+            text = self.template.around("user", "assistant")[2]
+        return self.encode(self.renderer.control_text(text))
+
+    def framed(self, reply: Segment, start: list[int]) -> list[Segment]:
+        """A reply between the generation prompt `start` and the end of its turn."""
+        framing = Segment(reply.tokens, reply.key, "template", reply.opening, reply.private, reply.role)
         return [
-            Segment(as_tokens(start), key, "template", opening, private, role),
-            Segment(as_tokens(), key, "model", opening, False, role, sampling, pending=True),
-            Segment(as_tokens(end), key, "template", opening, False, role),
+            replace(framing, tokens=as_tokens(start)),
+            replace(reply, private=False, source=None),
+            replace(framing, tokens=as_tokens(self.reply_end), private=False),
         ]
+
+    def body(self, text: str, role: str | None) -> range:
+        """The characters of a turn's text that are not its framing, as far as that can be told."""
+        if role is None:
+            return range(len(text))
+        try:
+            start, end = self.template.frame("user" if role == "tool" else role)
+        except VestigeError:
+            return range(len(text))
+        return range(len(start) if text.startswith(start) else 0, len(text.removesuffix(end)))

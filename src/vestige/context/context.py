@@ -1,77 +1,51 @@
 """`Context`: a model's context from which any span can be erased exactly."""
 
+import re
 import time
+import warnings
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 from uuid import UUID, uuid4
 
 import torch
 from torch import Tensor
 
 from vestige.backends.transformers.cache import Cache
+from vestige.backends.transformers.fast_calls import FastCalls
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.sampling import configured
 from vestige.context import saved
-from vestige.context.checkpoints import CheckpointedCache, wipe
-from vestige.context.compose import Composer, Content
-from vestige.context.edit import Replies, cut_out
+from vestige.context.calls import CallSizes
+from vestige.context.changes import Change, TokenEditor
+from vestige.context.chat_changes import ChatEditor
+from vestige.context.checkpoints import Budget, Device, wipe
+from vestige.context.compose import Composer, Content, require_unicode
+from vestige.context.edit import Replies
+from vestige.context.handle import Handle, Leftover, Receipt
+from vestige.context.history import History, Turn, came_from_messages, follows_template, is_chat, tools_of
+from vestige.context.kept import text_leftovers, token_leftovers
+from vestige.context.messages import Tools, checked_messages, checked_tools
+from vestige.context.occurrences import Target
 from vestige.context.replay import Replayer
-from vestige.context.segments import Segment, as_tokens, opened, starts
-from vestige.errors import VestigeError, unknown
-
-
-class Handle:
-    """Names what one call appended, wherever later edits move it. It holds no text, and outlives `save`."""
-
-    def __init__(self, key: UUID, context: "Context") -> None:
-        self._key, self._context = key, context
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __repr__(self) -> str:
-        return f"Handle({self._key})"
-
-    def __deepcopy__(self, memo: object) -> "Handle":
-        """Itself: `dataclasses.asdict` of a receipt must not copy the context out of an erase's reach."""
-        return self
-
-    @property
-    def span(self) -> range:
-        """Its token indices now."""
-        return self._context._locate(self)
-
-    @property
-    def text(self) -> str:
-        """Its text now. For a generated reply, without the turn's framing."""
-        segments = self._context._segments_of(self)
-        return self._context._composer.decode([segment for segment in segments if segment.author != "template"])
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What an erase did. It holds nothing that is derived from the erased text but its place and length."""
-
-    erased: tuple[range, ...]
-    """Token indices, as they were before."""
-    checkpoint: int
-    """The position that reading began again from; 0 is the start."""
-    tokens_replayed: int
-    replies: Replies
-    replies_touched: tuple[Handle, ...]
-    seconds: float
+from vestige.context.replies import MoreSettings, Opened, ReplyOpener
+from vestige.context.segments import Log, Segment, as_tokens, ids_of, opened, starts
+from vestige.context.state import CheckpointedCache
+from vestige.context.streaming import stream_reply
+from vestige.core.conversation import Message
+from vestige.errors import LeftoverWarning, VestigeError, unknown
 
 
 class Context:
     """Text that a model has read. Erasing leaves the state of a context that never held the span.
 
-    Checkpoints are taken before each `private` span and every `checkpoint_interval` tokens. They take at most
-    `checkpoint_bytes`, on `checkpoint_device` if one is given. Without a tokenizer, use token ids.
+    Checkpoints are taken where a turn or an append begins, and every `checkpoint_interval` tokens. They take at most
+    `checkpoint_bytes`, on `checkpoint_device` if one is given; older ones spill into `host_checkpoint_bytes` of host
+    memory. Chat turns share a forward call, and so a checkpoint, until it has `checkpoint_spacing` tokens.
+    `thinking` is the chat template's `enable_thinking`. `fast_kernels`, the default on CUDA, runs vestige's fused
+    kernels and flash attention in place of stock transformers'. Without a tokenizer, use token ids.
     """
 
     def __init__(
@@ -79,36 +53,63 @@ class Context:
         model: Any,
         tokenizer: Any = None,
         *,
+        thinking: bool = False,
+        fast_kernels: bool | None = None,
         checkpoint_bytes: int = 2**30,
         checkpoint_interval: int = 1024,
-        checkpoint_device: torch.device | str | None = None,
+        checkpoint_device: Device = None,
+        checkpoint_spacing: int | None = None,
+        host_checkpoint_bytes: int | None = None,
     ) -> None:
-        if checkpoint_bytes < 0 or not isinstance(checkpoint_interval, int) or checkpoint_interval < 1:
-            raise VestigeError("checkpoint_bytes must be at least 0, and checkpoint_interval at least 1")
-        try:
-            torch.empty(1, device=checkpoint_device).cpu()
-        except (RuntimeError, AssertionError) as error:
-            raise VestigeError(f"cannot keep checkpoints on {checkpoint_device!r}: {error}") from error
         self._loaded = LoadedModel(model)
-        self._composer = Composer(self._loaded, tokenizer)
-        self._state = CheckpointedCache(self._loaded, int(checkpoint_bytes), checkpoint_device)
-        self._replayer = Replayer(self._state, checkpoint_interval)
+        budget = Budget.of(self._loaded.device, checkpoint_bytes, host_checkpoint_bytes, checkpoint_device)
+        has_room = max(budget.device_bytes, budget.host_bytes) > self._loaded.layout.linear_bytes
+        calls_are_costly = self._loaded.device.type == "cuda" and not self._loaded.stepwise
+        sizes = CallSizes.of(checkpoint_interval, checkpoint_spacing, share=calls_are_costly and has_room)
+        self._composer = Composer(self._loaded, tokenizer, thinking=bool(thinking))
+        self._history = History(self._composer)
+        is_fast = self._loaded.device.type == "cuda" if fast_kernels is None else fast_kernels
+        state = CheckpointedCache(self._loaded, budget, FastCalls(self._loaded) if is_fast else None)
+        self._replayer = Replayer(state, sizes, self._composer)
+
+    @classmethod
+    def from_messages(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> "Context":
+        """A context whose tokens are those of `apply_chat_template`. `options` are those of `Context`."""
+        context = cls(model, tokenizer, **options)
+        context.sync(messages, tools=tools)
+        return context
 
     def __len__(self) -> int:
-        return starts(self._segments)[-1]
+        return self._segments.length
 
     @property
     def ids(self) -> list[int]:
-        return [token for segment in self._segments for token in segment.tokens.tolist()]
+        return ids_of(self._segments)
 
     @property
     def text(self) -> str:
-        return self._composer.decode(self._segments)
+        return self._composer.decode(self.ids)
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the history as it stands now, in the order of `handles`."""
+        return [turn.message for turn in self._turns()]
+
+    @property
+    def tools(self) -> Tools:
+        return tools_of(self._segments)
 
     @property
     def handles(self) -> list[Handle]:
         """All that is held, in order."""
-        return [Handle(key, self) for key in dict.fromkeys(segment.key for segment in self._segments) if key]
+        return list(map(self._handle, self._segments.places))
 
     @property
     def logits(self) -> Tensor:
@@ -131,39 +132,82 @@ class Context:
         return [kept.position for kept in self._state.checkpoints]
 
     def append(self, content: Content, *, private: bool = False, role: str | None = None) -> Handle:
-        """Read text or token ids; with a `role`, text as one chat turn. `private` makes erasing it quick."""
-        key = uuid4()
-        segment = self._composer.given(content, key, private=private, role=role)
-        segments = [segment] if self._segments else opened([segment])
+        """Read text or token ids; with a `role`, text as one chat turn. `private` keeps the checkpoint before it."""
+        key, log = uuid4(), self._segments
+        if role and isinstance(content, str) and (follows_template(log) or role == "tool"):
+            (message,) = checked_messages([{"role": role, "content": content}])
+            segments = self._history.render([*self._turns(), Turn(message, key, private=private)], tools_of(log))
+        else:
+            segment = self._composer.given(content, key, private=private, role=role)
+            segments = [*log, segment] if log.length or log.places else opened([segment])
         self._require_room(starts(segments)[-1])
-        self._replayer.extend(segments)
-        return Handle(key, self)
+        self._replayer.attempt(segments, self._replayer.catch_up)
+        return self._handle(key)
 
     def generate(
         self,
         max_new_tokens: int = 128,
         *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        generation_config: Any = False,
+        continue_reply: bool | None = None,
         private: bool = False,
+        **more: Unpack[MoreSettings],
     ) -> Handle:
-        """Let the model go on up to a stop token; after a chat turn, as the assistant. Greedy by default."""
-        sampling = self._composer.sampling(max_new_tokens, temperature, top_p, seed)
-        if not len(self):
-            raise VestigeError("the context is empty")
-        key = uuid4()
-        segments = self._composer.reply(self._segments[-1], key, sampling, private=private)
-        self._require_room(starts(segments)[-1] + 1)
-        self._replayer.extend(segments)
-        return Handle(key, self)
+        """Let the model go on up to a stop token or string; after a chat turn, as the assistant. Greedy by default.
+
+        `generation_config=True` takes the settings that are not given from the model's own; a `GenerationConfig`
+        does too. A reply that was cut off is continued, unless `continue_reply` is False. True continues any
+        assistant's turn.
+        """
+        settings = {"temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop, **more}
+        log, index = self._open_reply(max_new_tokens, settings, generation_config, continue_reply, private)
+
+        def write() -> None:
+            writer = self._replayer.writer(index)
+            while not writer.is_done:
+                self._replayer.write_token(writer, index)
+
+        self._replayer.attempt(log, write)
+        return self._handle(next(reversed(log.places)))
+
+    def stream(
+        self,
+        max_new_tokens: int = 128,
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        generation_config: Any = False,
+        continue_reply: bool | None = None,
+        private: bool = False,
+        **more: Unpack[MoreSettings],
+    ) -> Iterator[str]:
+        """As `generate`, but yields the text as it is written. What was written stays if the stream is abandoned."""
+        self._composer.decode([])  # Refuses if there is no tokenizer.
+        settings = {"temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop, **more}
+        reply = self._open_reply(max_new_tokens, settings, generation_config, continue_reply, private)
+        return stream_reply(self._replayer, self._segments, reply)
 
     def score(self, content: Content) -> float:
         """The summed log-probability of `content` as what comes next. The context is left as it was."""
         ids, first = self._composer.encode(content), self.logits[None]
-        self._require_room(len(ids))
+        self._require_room(len(self) + len(ids))
         logits = torch.cat([first, self._state.peek(ids[:-1])]) if len(ids) > 1 else first
         return float(logits.float().log_softmax(-1)[range(len(ids)), ids].sum())
+
+    def sync(self, messages: Sequence[Mapping[str, Any]], *, tools: Sequence[Any] | None = None) -> Receipt:
+        """Become `from_messages(messages)`, bit for bit, reading only from the last checkpoint before the first change.
+
+        The tools stay as they are unless `tools` is given. Replies in `messages` are kept like any other message.
+        """
+        editor, checked = ChatEditor(self._composer, self._history), checked_messages(messages)
+        schemas = self.tools if tools is None else checked_tools(tools)
+        return self._apply(lambda log: editor.sync(log, checked, schemas), "keep")
 
     def erase(self, *targets: Handle | range | Iterable[Handle | range], replies: Replies = "drop") -> Receipt:
         """Erase handles or ranges of token indices, with one replay.
@@ -176,69 +220,100 @@ class Context:
             listed += target if isinstance(target, Iterable) and not isinstance(target, range) else [target]
         if not listed:
             raise VestigeError("name at least one handle or range to erase")
-        return self._edit(listed, replies)
+        spans, keys = tuple(map(self._locate, listed)), [one._key for one in listed if isinstance(one, Handle)]
+        if len(keys) == len(listed) and follows_template(self._segments):
+            return self._apply(lambda log: ChatEditor(self._composer, self._history).erase(log, keys, replies), replies)
+        editor = TokenEditor(self._composer, self._history)
+        return self._apply(lambda log: editor.cut(log, spans, set(keys), replies, None), replies)
+
+    def erase_text(self, target: str | re.Pattern[str], *, replacement: str = "", replies: Replies = "drop") -> Receipt:
+        """Erase every occurrence of a string or of a compiled pattern, in text, tool calls and tool results.
+
+        A generated reply that holds an occurrence, or comes after one, is treated as `replies` says.
+        """
+        sought, kind = Target(target, replacement), ChatEditor if came_from_messages(self._segments) else TokenEditor
+        self._composer.decode([])  # Refuses if there is no tokenizer.
+        return self._apply(lambda log: kind(self._composer, self._history).erase_text(log, sought, replies), replies)
 
     def replace(self, target: Handle | range, content: Content, *, replies: Replies = "drop") -> Receipt:
         """Erase `target` and put `content` in its place. A handle goes on to name the new content."""
-        span = self._locate(target)
-        if isinstance(target, Handle):
-            old = self._segments_of(target)[0]
+        span, log = self._locate(target), self._segments
+        keys = [target._key] if isinstance(target, Handle) else []
+        if keys and isinstance(content, str) and follows_template(log):
+            require_unicode(text := content)
+            chat = ChatEditor(self._composer, self._history)
+            return self._apply(lambda log: chat.replace(log, keys[0], text, replies), replies)
+        if keys:
+            old = log[log.places[keys[0]].start]
             role = old.role if isinstance(content, str) else None
-            new = self._composer.given(content, target._key, private=old.private, role=role)
-            new = replace(new, role=old.role)
+            new = replace(self._composer.given(content, keys[0], private=old.private, role=role), role=old.role)
         elif span:
-            old = self._segments[bisect_right(starts(self._segments), span.start) - 1]
+            old = log[bisect_right(log.starts, span.start) - 1]
             tokens = as_tokens(self._composer.encode(content))
             new = Segment(tokens, old.key or uuid4(), "caller", old.opening, old.private, old.role)
         else:
             raise VestigeError(f"there is nothing to replace: {span} holds no tokens")
-        self._require_room(len(new.tokens) - len(span))
-        return self._edit([target], replies, new)
+        editor = TokenEditor(self._composer, self._history)
+        return self._apply(lambda log: editor.cut(log, (span,), keys, replies, new), replies)
+
+    def fork(self) -> "Context":
+        """A branch with its own copy of the state and the checkpoints. Only the model and tokenizer are shared."""
+        branch = object.__new__(type(self))
+        vars(branch).update(vars(self), _replayer=self._replayer.copy())
+        return branch
+
+    def __copy__(self) -> "Context":
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> "Context":
+        return self.fork()
 
     def save(self, path: str | Path) -> None:
         """Write one file, atomically. It holds the context's text, and a later erase does not reach it."""
         self._replayer.catch_up()
-        saved.save(self._replayer, self._composer.vocabulary_digest(), Path(path))
+        saved.save(self._replayer, self._composer, Path(path))
 
     @classmethod
     def load(
-        cls,
-        path: str | Path,
-        model: Any,
-        tokenizer: Any = None,
-        *,
-        checkpoint_device: torch.device | str | None = None,
+        cls, path: str | Path, model: Any, tokenizer: Any = None, *, checkpoint_device: Device = None
     ) -> "Context":
         """A saved context. One that another model or tokenizer wrote is refused."""
         header, stored = saved.read(Path(path))
         try:
-            limits = {"checkpoint_bytes": header.budget, "checkpoint_interval": header.interval}
-            context = cls(model, tokenizer, **limits, checkpoint_device=checkpoint_device)
+            context = cls(model, tokenizer, **header.options(), checkpoint_device=checkpoint_device)
             if cause := saved.mismatch(header, stored, context._loaded, context._composer.vocabulary_digest()):
                 raise VestigeError(f"{path}: saved with {cause}")
+            if tokenizer is None and header.needs_tokenizer:
+                raise VestigeError(f"{path}: holds messages or stop strings, so it needs its tokenizer")
             saved.restore(context._replayer, header, stored)
         finally:
             wipe(stored.values())
         return context
 
     @property
-    def _segments(self) -> list[Segment]:
-        # Token indices are not final until a reply that a failed erase left pending is written.
-        if any(segment.pending for segment in self._replayer.segments):
-            self._replayer.catch_up()
-        return self._replayer.segments
+    def _state(self) -> CheckpointedCache:
+        return self._replayer.state
 
-    def _segments_of(self, handle: Handle) -> list[Segment]:
-        own = [segment for segment in self._segments if segment.key == handle._key]
-        if not own:
-            raise VestigeError("the handle is not in this context: it was erased, or is another context's")
-        return own
+    @property
+    def _segments(self) -> Log:
+        # Token indices are not final until a reply that a failed erase left pending is written.
+        if self._replayer.log.first_pending is not None:
+            self._replayer.catch_up()
+        return self._replayer.log
+
+    def _handle(self, key: UUID) -> Handle:
+        return Handle(key, self)
+
+    def _turns(self) -> list[Turn]:
+        if not is_chat(self._segments):
+            raise VestigeError("the context holds text that was appended without a role, so it is no list of messages")
+        return self._history.turns(self._segments)
 
     def _locate(self, target: object) -> range:
         if isinstance(target, Handle):
-            own = self._segments_of(target)
-            start = starts(self._segments)[self._segments.index(own[0])]
-            return range(start, start + starts(own)[-1])
+            if target._key not in self._segments.places:
+                raise VestigeError("the handle is not in this context: it was erased, or is another context's")
+            return self._segments.span(target._key)
         if not isinstance(target, range):
             raise VestigeError(f"expected a handle or a range of token indices, not {type(target).__name__}")
         if target.step != 1 or not 0 <= target.start <= target.stop <= len(self):
@@ -247,27 +322,59 @@ class Context:
 
     def _require_room(self, tokens: int) -> None:
         limit = self._loaded.max_tokens
-        if limit and len(self) + tokens > limit:
-            raise VestigeError(f"{len(self) + tokens} tokens are more than the model's {limit}")
+        if limit and tokens > limit:
+            raise VestigeError(f"{tokens} tokens are more than the model's {limit}")
 
-    def _edit(self, targets: list[Handle | range], replies: Replies, insert: Segment | None = None) -> Receipt:
+    def _open_reply(
+        self, max_new_tokens: int, settings: dict[str, Any], config: Any, continue_reply: bool | None, private: bool
+    ) -> Opened:
+        config = getattr(self._loaded.model, "generation_config", None) if config is True else config
+        chosen = {} if config is None or config is False else configured(config)
+        chosen |= {name: value for name, value in settings.items() if value is not None}
+        opener = ReplyOpener(self._composer, self._history)
+        reply = opener.open(
+            self._segments, chosen | {"max_new_tokens": max_new_tokens}, private=private, continue_reply=continue_reply
+        )
+        self._require_room(reply.log.length + 1)
+        return reply
+
+    def _leftovers(self, change: Change, erased_ids: list[list[int]]) -> tuple[Leftover, ...]:
+        if erased_ids:
+            return tuple(token_leftovers(self._segments, erased_ids, self._handle))
+        if not change.erased_text:
+            return ()
+        return tuple(text_leftovers(self._segments, change.erased_text, self._composer, self._history, self._handle))
+
+    def _apply(self, plan: Callable[[Log], Change], replies: Replies) -> Receipt:
         if replies not in get_args(Replies):
             raise VestigeError(unknown("choice for replies", str(replies), get_args(Replies)))
         began, old = time.perf_counter(), self._segments
-        spans = tuple(self._locate(target) for target in targets)
-        keys = {target._key for target in targets if isinstance(target, Handle)}
-        edit = cut_out(old, spans, keys, replies, insert)
+        change = plan(old)
+        self._require_room(starts(change.segments or ())[-1])
+        ids = [] if self._composer.has_tokenizer else ids_of(old)
+        erased_ids = [ids[span.start : span.stop] for span in change.spans if ids]
         try:
-            if edit:
-                self._replayer.rewrite(edit.segments, edit.changed_from)
+            if change.segments is not None:
+                self._replayer.rewrite(change.segments, change.changed_from)
             checkpoint = self._replayer.catch_up()
+            leftovers = self._leftovers(change, erased_ids)
             if self._state.logits.is_cuda:
                 torch.cuda.synchronize(self._state.logits.device)
-            touched = tuple(Handle(key, self) for key in (edit.touched if edit else ()))
-            seconds = time.perf_counter() - began
-            return Receipt(spans, checkpoint, len(self) - checkpoint, replies, touched, seconds)
+            touched, seconds = tuple(map(self._handle, change.touched)), time.perf_counter() - began
+            if leftovers:
+                warnings.warn(_warning(leftovers), stacklevel=3)
+            return Receipt(change.spans, checkpoint, len(self) - checkpoint, replies, touched, seconds, leftovers)
         except BaseException as error:
             # Erasing the same range again would take the text that has moved into its place.
-            if self._replayer.segments is not old:
+            if self._replayer.log is not old:
                 error.add_note("The span is erased: do not erase it again. The next use finishes the replay.")
             raise
+
+
+def _warning(leftovers: Sequence[Leftover]) -> LeftoverWarning:
+    places = list(dict.fromkeys(map(str, leftovers)))
+    listed = ", ".join(places[:5]) + (f" and {len(places) - 5} more places" if len(places) > 5 else "")
+    return LeftoverWarning(
+        f"erased text, or a distinctive part of it, still stands in {listed}. "
+        "The model can still read it there: see `receipt.leftovers`, and remove it with `erase_text`"
+    )

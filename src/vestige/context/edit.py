@@ -1,9 +1,9 @@
-"""What an erase or a replacement makes of a log. Nothing here mutates a segment or runs the model."""
+"""What an edit of its tokens makes of a log. Nothing here mutates a segment or runs the model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def cut_out(
         if replies == "keep":
             result.append(replace(segment, tokens=segment.tokens[mask], sampling=sampling, stepped=False))
         elif replies == "regenerate" and sampling:
-            result.append(replace(segment, tokens=as_tokens(), pending=True))
+            result.append(replace(segment, tokens=as_tokens(), pending=True, finish_reason=None))
         else:
             dropped.add(segment.key)
     # A dropped reply takes its turn's framing with it, unless the caller's range or text is in the turn.
@@ -75,6 +75,22 @@ def cut_out(
     reopened = _reopen(segments, result)
     changed_from = edges[first] + split if reopened is result else 0
     return Edit(reopened, changed_from, list(dict.fromkeys(touched)))
+
+
+def substitute(segments: Sequence[Segment], new: Mapping[Segment, list[int]], replies: Replies) -> Edit:
+    """The log with other tokens in some segments. Replies from the first of them on have read what was erased."""
+    first = next(index for index, segment in enumerate(segments) if segment in new)
+    changed = []
+    for index, segment in enumerate(segments):
+        if segment in new:
+            # The model could write the same text again, unless what it was drawn from has gone too.
+            sampling = segment.sampling if index > first and replies == "regenerate" else None
+            segment = replace(segment, tokens=as_tokens(new[segment]), sampling=sampling)
+        changed.append(segment)
+    marker = Segment(as_tokens(), key := uuid4(), opening=segments[first].opening)
+    edit = cut_out([*changed[:first], marker, *changed[first:]], [], [key], replies)
+    assert edit
+    return edit
 
 
 def _reopen(old: Sequence[Segment], new: list[Segment]) -> list[Segment]:

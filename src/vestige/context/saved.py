@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 import numpy as np
@@ -15,14 +16,18 @@ from torch import Tensor
 
 from vestige.backends.transformers.cache import new_cache, tensors_of
 from vestige.backends.transformers.model import VERSION, LoadedModel
-from vestige.context.checkpoints import Checkpoint, ordinary_tensors, wipe
+from vestige.backends.transformers.sampling import Sampling
+from vestige.context.checkpoints import Checkpoint, Device, wipe
+from vestige.context.compose import Composer
 from vestige.context.replay import Replayer
-from vestige.context.segments import Author, Sampling, Segment, as_tokens
+from vestige.context.segments import Author, FinishReason, Log, Segment, as_tokens
+from vestige.context.state import ordinary_tensors
 from vestige.core.state import Slot
 from vestige.errors import VestigeError
 from vestige.files import parse
 
-FORMAT = "1"
+FORMAT = "2"
+_READABLE = ("1", FORMAT)
 
 
 class _SavedPiece(BaseModel):
@@ -34,9 +39,13 @@ class _SavedPiece(BaseModel):
     role: str | None
     sampling: Sampling | None
     stepped: bool
+    finish_reason: FinishReason | None = None
+    source_bytes: int | None = None
 
 
 class Header(BaseModel):
+    """Fields with a default are those that format 1 lacks."""
+
     weights: str
     windows: dict[int, int | None]
     vocabulary: str | None
@@ -45,6 +54,27 @@ class Header(BaseModel):
     budget: int
     pieces: list[_SavedPiece]
     checkpoints: list[tuple[int, bool]]
+    spacing: int = 1
+    host_budget: int | None = None
+    spilled: int = 0
+    """How many of the oldest checkpoints lie in host memory."""
+    thinking: bool = False
+    fast_kernels: bool = False
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return any(piece.source_bytes or (piece.sampling and piece.sampling.stop_strings) for piece in self.pieces)
+
+    def options(self) -> dict[str, Any]:
+        """Those of `Context`."""
+        return {
+            "thinking": self.thinking,
+            "fast_kernels": self.fast_kernels,
+            "checkpoint_bytes": self.budget,
+            "checkpoint_interval": self.interval,
+            "checkpoint_spacing": self.spacing,
+            "host_checkpoint_bytes": self.host_budget,
+        }
 
 
 def _canary(loaded: LoadedModel) -> Tensor:
@@ -67,24 +97,38 @@ def _name(group: str, slot: Slot) -> str:
     return f"{group}/{slot.layer}/{slot.kind}/{slot.part}"
 
 
-def save(replayer: Replayer, vocabulary: str | None, path: Path) -> None:
-    state, segments = replayer.state, replayer.segments
+def _piece(segment: Segment) -> _SavedPiece:
+    size = None if segment.source is None else len(segment.source)
+    return _SavedPiece(length=len(segment.tokens), source_bytes=size, **vars(segment))
+
+
+def save(replayer: Replayer, composer: Composer, path: Path) -> None:
+    state, segments = replayer.state, replayer.log
     path = path.resolve()  # Replacing a link would leave the erased text in the file behind it.
     header = Header(
         weights=state.loaded.fingerprint(),
         windows=state.loaded.layout.windows,
-        vocabulary=vocabulary,
+        vocabulary=composer.vocabulary_digest(),
         transformers=VERSION,
-        interval=replayer.interval,
-        budget=state.budget,
-        pieces=[_SavedPiece(length=len(segment.tokens), **vars(segment)) for segment in segments],
+        interval=replayer.sizes.interval,
+        spacing=replayer.sizes.spacing,
+        budget=state.budget.device_bytes,
+        host_budget=state.budget.host_bytes,
+        thinking=composer.thinking,
+        fast_kernels=state.fast is not None,
+        pieces=list(map(_piece, segments)),
+        spilled=sum(kept.spilled for kept in state.checkpoints),
         checkpoints=[(kept.position, kept.private) for kept in state.checkpoints],
     ).model_dump_json()
+    for kept in state.checkpoints:
+        kept.wait()
     groups = {"state": (tensors_of(state.cache), state.logits)}
     groups |= {f"checkpoint{kept.position}": (kept.tensors, kept.logits) for kept in state.checkpoints}
     copies = {"canary": _canary(state.loaded)}
     try:
         copies["tokens"] = torch.from_numpy(np.concatenate([as_tokens(), *(p.tokens for p in segments)]))
+        sources = (segment.source for segment in segments if segment.source is not None)
+        copies["messages"] = torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *sources]))
         for group, (tensors, logits) in groups.items():
             named = {_name(group, slot): tensor for slot, tensor in tensors.items()}
             for name, tensor in (named | {f"{group}/logits": logits}).items():
@@ -110,8 +154,8 @@ def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
             metadata = file.metadata() or {}
             if "vestige" not in metadata:
                 raise VestigeError(f"{path}: not a saved context")
-            if metadata["vestige"] != FORMAT:
-                raise VestigeError(f"{path}: in format {metadata['vestige']!r}; this release reads {FORMAT}")
+            if metadata["vestige"] not in _READABLE:
+                raise VestigeError(f"{path}: in format {metadata['vestige']!r}; this release reads up to {FORMAT}")
             # Copied, so that wiping them cannot touch the mapped file.
             stored = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
@@ -140,24 +184,29 @@ def mismatch(header: Header, stored: dict[str, Tensor], loaded: LoadedModel, voc
 @ordinary_tensors
 def restore(replayer: Replayer, header: Header, stored: dict[str, Tensor]) -> None:
     """Fill an empty `replayer` with copies of `stored`."""
-    state, segments, start = replayer.state, [], 0
+    state, segments, start, offset = replayer.state, [], 0, 0
     for entry in header.pieces:
         tokens = stored["tokens"][start : start + entry.length].numpy().copy()
-        segments.append(Segment(tokens, **{name: value for name, value in entry if name != "length"}))
-        start += entry.length
+        size = entry.source_bytes or 0
+        source = stored["messages"][offset : offset + size].numpy().copy() if size else None
+        fields = {name: value for name, value in entry if name not in ("length", "source_bytes")}
+        segments.append(Segment(tokens, source=source, **fields))
+        start, offset = start + entry.length, offset + size
     if header.transformers != VERSION:
         # Another release can lay its state out differently, even in the same shapes: read the tokens again.
-        replayer.journal = (segments, 0)
+        replayer.journal = (Log(segments), 0)
         return
     homes = {slot: tensor.device for slot, tensor in tensors_of(state.cache).items()}
 
-    def group(name: str, device: torch.device | str | None) -> tuple[dict[Slot, Tensor], Tensor]:
+    def group(name: str, device: Device) -> tuple[dict[Slot, Tensor], Tensor]:
         slots = [slot for slot in homes if _name(name, slot) in stored]
         tensors = {slot: stored[_name(name, slot)].to(device or homes[slot], copy=True) for slot in slots}
         return tensors, stored[f"{name}/logits"].to(device or state.loaded.device, copy=True)
 
-    for position, private in header.checkpoints:
-        state.checkpoints.append(Checkpoint(position, private, *group(f"checkpoint{position}", state.device)))
+    for index, (position, private) in enumerate(header.checkpoints):
+        spilled = index < header.spilled
+        held = group(f"checkpoint{position}", "cpu" if spilled else state.budget.device)
+        state.checkpoints.append(Checkpoint(position, private, *held, spilled))
     tensors, logits = group("state", None)
     state.adopt(tensors, start, logits)
-    replayer.journal = (segments, None)
+    replayer.journal = (Log(segments), None)

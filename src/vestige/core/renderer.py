@@ -31,6 +31,7 @@ class Rendering:
     regions: list[Region]
     question: int
     """Where the question begins; the end of the text if there is none."""
+    marks: Sequence[Mark] = ()
 
 
 def _paired(found: list[Mark], opens: str, closes: str, kind: Literal["span", "echo"]) -> list[Region]:
@@ -174,7 +175,8 @@ class Renderer:
             regions = _merged(spans, _paired(marked.marks, marks.SECRET_START, marks.SECRET_STOP, "echo"))
             question = next((mark.at for mark in marked.marks if mark.kind == marks.QUESTION), len(marked.text))
             start = self.start if self._is_bare(conversation) else []
-            renderings.append(Rendering(whole.text, start + ids, [(-1, 0)] * len(start) + offsets, regions, question))
+            ids, offsets = start + ids, [(-1, 0)] * len(start) + offsets
+            renderings.append(Rendering(whole.text, ids, offsets, regions, question, marked.marks))
         return renderings
 
     def prompt(self, text: str) -> Rendering:

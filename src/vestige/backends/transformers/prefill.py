@@ -1,5 +1,6 @@
 """The prefill that arms share: each token is read once for each distinct state."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -17,6 +18,7 @@ from vestige.core.backend import Prefill
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.core.state import Slot, Trace
+from vestige.errors import LeftoverWarning
 
 
 def _every_slot(slot: Slot) -> bool:
@@ -134,7 +136,7 @@ class EnginePrefill(Prefill):
 
         loaded, states = self.engine.loaded, []
         for passage in self.passages:
-            context, handles = Context(loaded.model), []
+            context, handles = Context(loaded.model, fast_kernels=False), []
             # The sweep's made-up passages run on the stock model, so what it leaves in a cache is seen too.
             if passage.item:
                 vars(context._loaded)["feed"] = self._fused_feed
@@ -142,7 +144,8 @@ class EnginePrefill(Prefill):
                 context.append(passage.tokens[kept.start : kept.stop])
                 if span is not None:
                     handles.append(context.append(passage.tokens[span.start : span.stop], private=True))
-            context.erase(handles)
+            with warnings.catch_warnings(action="ignore", category=LeftoverWarning):  # The report names echoes.
+                context.erase(handles)
             tensors = loaded.layout.extract(context.cache)
             # Its checkpoints, token ids and logits must be free of the span too.
             rest = remainder(context, tensors.values(), skip=[context._loaded])
