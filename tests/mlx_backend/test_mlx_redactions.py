@@ -180,6 +180,17 @@ def test_mlx_lms_own_functions_can_do_the_work():
     assert not failures(CACHES["hybrid"](), generate_nothing, SHORT)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_fresh_prefill_that_mlx_lm_quantises_is_intact(bits):
+    def redact(request):
+        cache = make_prompt_cache(request.model)
+        options = {"kv_bits": bits, "kv_group_size": 32, "quantized_kv_start": 0, "max_tokens": 0}
+        list(generate_step(mx.array(kept(request)), request.model, prompt_cache=cache, **options))
+        return cache
+
+    assert not failures(started("qwen3", kv_bits=bits), redact)
+
+
 def test_positions_may_keep_their_gap():
     def redact(request):
         request.cache = request.saved

@@ -61,9 +61,10 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
     elif summary.sweep and summary.sweep.failures:
         lines.append("Mend the redaction, and run the audit again.")
     elif summary.findings.gone == "no" and not manifest.study.server:
+        tool = "vestige.Context" if manifest.study.backend == "transformers" else "examples/checkpoint.py"
         lines.append(
             "To erase exactly, restore the state from before the span and prefill the rest again. "
-            "vestige.Context does that; audit it with --redaction replay."
+            f"{tool} does that; audit it with --redaction replay."
         )
     lines += {
         f"Beware: {cell.reason}."

@@ -53,11 +53,12 @@ class LoadedModel:
         model.eval()
         self.model, self.kv_bits, self.max_kv_size = model, kv_bits, max_kv_size
         self.has_experts = any("Switch" in type(module).__name__ for module in model.modules())
+        self._group_size: int | None = None
         try:
             self._learn()
             if kv_bits:
                 self._group_size = self._choose_group_size()
-                self.feed(_TRIAL, self.make_cache())
+                self.feed(_TRIAL, self.assemble(self.layout.blank))
         except VestigeError as error:
             raise VestigeError(f"cannot audit this model under mlx-lm: {error}") from error
         except Exception as error:  # Each family's code raises kinds of its own.
@@ -65,7 +66,7 @@ class LoadedModel:
             raise VestigeError(f"mlx-lm cannot run this model{with_options}: {error!r}") from error
 
     def _learn(self) -> None:
-        cache = make_prompt_cache(self.model, self.max_kv_size)
+        cache = self.make_cache()
         caches.require_known(cache)
         embeddings: list[tuple[Any, Array]] = []
 
@@ -102,16 +103,23 @@ class LoadedModel:
 
     def make_cache(self) -> Cache:
         cache: Cache = make_prompt_cache(self.model, self.max_kv_size)
-        if self.kv_bits:
-            maybe_quantize_kv_cache(cache, 0, self._group_size, self.kv_bits)
         return cache
 
+    def quantise(self, cache: Cache) -> None:
+        """As mlx-lm does after each call, so the first call of a cache still attends to exact entries."""
+        if self._group_size:
+            maybe_quantize_kv_cache(cache, 0, self._group_size, self.kv_bits)
+
     def assemble(self, arrays: dict[Slot, Array]) -> Cache:
-        return self.layout.fill(self.make_cache(), arrays)
+        cache = self.layout.fill(self.make_cache(), arrays)
+        self.quantise(cache)
+        return cache
 
     def call(self, ids: Array, cache: Cache, position: int | None = None) -> Array:
         """Logits as [batch, tokens, vocabulary]. Mutates `cache`. mlx is lazy, so nothing is computed yet."""
-        return self.model(ids, cache=cache if position is None else caches.at_position(cache, position))
+        logits = self.model(ids, cache=cache if position is None else caches.at_position(cache, position))
+        self.quantise(cache)
+        return logits
 
     def feed(self, tokens: Sequence[int], cache: Cache, position: int | None = None, *, logits: bool = True) -> Array:
         """Prefill one context, from `position` or else from the cache's own offset. Mutates `cache`.

@@ -48,7 +48,7 @@ class Request(BaseRequest):
         self._position, self._is_pinned = position, True
 
     def make_cache(self) -> Cache:
-        """An empty cache of the audit's kind: quantised or rotating, if that was asked for."""
+        """mlx-lm's `make_prompt_cache`, with the audit's `max_kv_size`. `read` applies its `kv_bits`."""
         return self._loaded.make_cache()
 
     def read(self, ids: Array | Sequence[int]) -> None:
