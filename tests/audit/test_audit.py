@@ -14,7 +14,7 @@ from tiny import build, bundled, bundled_tokenizer
 import vestige
 from vestige.auditing.pipeline import Pipeline
 from vestige.backends.transformers import calls, stock
-from vestige.context.checkpoints import CheckpointedCache
+from vestige.context.state import CheckpointedCache
 from vestige.payloads.generate import generate
 
 

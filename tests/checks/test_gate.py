@@ -15,7 +15,7 @@ from zoo.scoring import swept
 
 import vestige as api
 from vestige.checks.passages import PassageMaker
-from vestige.context.checkpoints import CheckpointedCache
+from vestige.context.state import CheckpointedCache
 from vestige.core.renderer import Renderer
 
 QUICK = ("--model", "carrier", "--payloads", "label", "--n", 1, "--distances", 0, "--probes", "twin")
