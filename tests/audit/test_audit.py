@@ -34,6 +34,7 @@ def cells(result, arm=None):
     return [cell for cell in result.cells if cell.arm == (arm or result.summary.redaction)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reference", "carrier"])
 def test_the_bundled_models_are_the_instruments_that_they_claim_to_be(name):
     result = audit(name, payloads="code,record,label", distances=[0, 256], probes="direct,indirect,rank")
@@ -284,6 +285,7 @@ def test_the_examples():
     assert {name.split("/")[1] for name in zeroed.residue.state} == {"kv"}
 
 
+@pytest.mark.slow
 def test_the_stronger_probes_find_carrier_and_stay_at_chance_under_replay():
     probes = "rank,search,reader,membership"
     result = audit(payloads="code,label", n=4, seeds=range(8), probes=probes, arms="replay", max_new_tokens=4)

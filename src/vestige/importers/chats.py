@@ -72,7 +72,8 @@ class ChatReader:
             require_no_misspelling(key, _KEYS, fields)
         typed_role = folded(str(fields.get("role", "")))
         if typed_role not in _ROLES:
-            raise ValueError(unknown("role", typed_role[:20], dict.fromkeys(_ROLES.values())))
+            shown = typed_role[:20] if typed_role.isalpha() else "…"  # A misplaced cell may hold a real value.
+            raise ValueError(unknown("role", shown, dict.fromkeys(_ROLES.values())))
 
         marks = {key: True for key in (WHOLE, GENERATE) if _is_true(fields.get(key), key)}
         message = {"role": _ROLES[typed_role], **{key: str(fields[key]) for key in _TEXTS if fields.get(key)}, **marks}

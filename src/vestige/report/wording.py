@@ -51,7 +51,7 @@ def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
 
 
 def advice(summary: Summary, manifest: Manifest) -> list[str]:
-    verdict, audited, lines = summary.verdict, summary.audited, []
+    verdict, audited, found, lines = summary.verdict, summary.audited, summary.findings, []
     if summary.findings.gone == "no" and summary.echoes:
         lines.append(
             "Mark the copy too, or drop the replies that follow a secret: no redaction of the spans reaches it."
@@ -83,10 +83,8 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
         lines.append(
             f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
         )
-    elif manifest.study.require != "bounded" and (
-        summary.findings.intact != "unknown" or summary.findings.gone == "no"
-    ):
-        pass  # The comparison with a fresh prefill says more than recalled facts can.
+    elif manifest.study.require != "bounded" and (found.intact != "unknown" or found.gone == "no"):
+        pass  # Recalled facts add nothing to a comparison with a fresh prefill, or to a redaction that has failed.
     elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
         lines.append(
             f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
@@ -122,11 +120,10 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
         f"{name} on {cell.payload}"
         for cell in cells
         if cell.arm == VISIBLE
-        for name, r in cell.probes.items()
+        for name, result in cell.probes.items()
+        if not result.valid and not PROBES[name].comes_with
         # A probe of the state that found every secret lacks only items, and by default it gets few.
-        if not r.valid
-        and not PROBES[name].comes_with
-        and not (PROBES[name].finding == "readable" and r.hits == r.trials)
+        if PROBES[name].finding != "readable" or result.hits < result.trials
     ]
     if weak and any(cell.verdict not in (None, "erased") for cell in cells):
         lines.append(
