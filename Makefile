@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check
 OLDEST = .tools/transformers-5.17
+TRITON = .tools/triton
 
 PYTEST = .venv/bin/pytest -q -n 2 --dist worksteal
 
@@ -14,10 +15,12 @@ audit: .venv/product
 test: lint
 	$(PYTEST) -m "not slow and not engines" tests examples
 
-# Simulations and every model family; then the model's code again under the oldest transformers that is supported.
-test-slow: .venv/development $(OLDEST)
+# Simulations and every model family; then the model's code again under the oldest transformers that is supported;
+# then the GPU's kernels in Triton's interpreter.
+test-slow: .venv/development $(OLDEST) $(TRITON)
 	$(PYTEST) -m slow tests
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow" tests/engine tests/context/test_erase_families.py
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) tests/fused
 
 # Real servers, Ray, and a model from the hub.
 test-engines: .venv/development
@@ -45,3 +48,6 @@ wheel-check: .venv/development
 
 $(OLDEST): | .venv/product
 	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface-hub<2"
+
+$(TRITON): | .venv/product
+	$(PIP) --no-deps --target $@ triton==3.6.0
