@@ -27,10 +27,10 @@ def build(family, vocabulary=128, seed=0, **changes):
     return remembering(AutoConfig.for_model(settings.pop("model_type"), **settings), seed)
 
 
-def remembering(config, seed=0):
+def remembering(config, seed=0, loader=AutoModelForCausalLM):
     """Stock initialisation forgets at once, which would hide a lost state. These weights remember."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    model = loader.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "A_log" in name:

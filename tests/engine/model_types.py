@@ -1,0 +1,67 @@
+"""What becomes of a tiny checkpoint of one model type. `benchmarks/models.py` asks that of them all."""
+
+from dataclasses import dataclass
+
+from contract import PLACEHOLDER, check_arms, check_greedy_answers, check_request_helpers
+from shrinking import tiny_config
+from tiny import bundled_tokenizer, remembering, saved, started_from
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+import vestige
+from vestige.errors import VestigeError
+
+_QUICK = {"payloads": "label", "n": 1, "distances": 0, "probes": "twin", "shape": "3,5,20", "progress": False}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: str = ""
+    """What the model keeps, if it passed."""
+    refusal: str = ""
+
+
+def checkpoint_of(model_type, folder):
+    """With its towers, if the type has any."""
+    config = tiny_config(model_type, len(bundled_tokenizer()))
+    is_multimodal = type(config) in AutoModelForImageTextToText._model_mapping
+    try:
+        model = remembering(config, loader=AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM)
+    except ImportError:  # A tower from another package. The audit must then name that package.
+        model = config
+    return saved(config if config.is_encoder_decoder else model, folder)
+
+
+def _state_of(loaded):
+    layout = loaded.layout
+    has = {
+        "KV entries": layout.attention_layers,
+        "conv state": any(slot.kind == "conv" for slot in layout.linear),
+        "recurrent state": any(slot.kind == "recurrent" for slot in layout.linear),
+        "indexer keys": layout.indexers,
+    }
+    return ", ".join(filter(has.get, has)) + "; fed one token a call" * loaded.stepwise
+
+
+def outcome_of(model_type, folder):
+    """Raises unless the type is refused at the start, or else passes the contract and two audits."""
+    path = checkpoint_of(model_type, folder / "model")
+    try:
+        backend, setup = started_from(path)
+    except VestigeError as error:
+        return Outcome(refusal=str(error).replace(repr(path), "it"))
+    if failed := [gate.name for gate in setup.gates if not gate.passed]:
+        return Outcome(refusal=f"self-checks fail: {', '.join(failed)}")
+
+    engine = backend.engine
+    engine.tokenizer = type("Tokenizer", (), {"encode": staticmethod(lambda text, **options: PLACEHOLDER)})
+    check_arms(engine)
+    check_greedy_answers(engine)
+    check_request_helpers(engine)
+
+    def findings(redaction, out):
+        found = vestige.audit(model=path, redaction=redaction, out=folder / out, **_QUICK).summary.findings
+        return found.gone, found.intact
+
+    assert findings("replay", "right") == ("yes", "yes")
+    assert findings(lambda request: None, "wrong") == ("no", "no")
+    return Outcome(state=_state_of(backend.loaded))
