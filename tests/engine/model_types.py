@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
 from contract import PLACEHOLDER, check_arms, check_greedy_answers, check_request_helpers
+from safetensors.torch import save_file
 from shrinking import tiny_config
 from tiny import bundled_tokenizer, remembering, saved, started_from
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -23,12 +25,20 @@ class Outcome:
 def checkpoint_of(model_type, folder):
     """With its towers, if the type has any."""
     config = tiny_config(model_type, len(bundled_tokenizer()))
+    if config.is_encoder_decoder:
+        return saved(config, folder)
     is_multimodal = type(config) in AutoModelForImageTextToText._model_mapping
     try:
         model = remembering(config, loader=AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM)
     except ImportError:  # A tower from another package. The audit must then name that package.
-        model = config
-    return saved(config if config.is_encoder_decoder else model, folder)
+        saved(config, folder)
+        save_file({}, folder / "model.safetensors")
+        return str(folder)
+    # Gates and biases often start at 0, which would hide that they are ignored.
+    for name, weight in model.named_parameters():
+        if weight.ndim < 2 and "A_log" not in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return saved(model, folder)
 
 
 def _state_of(loaded):

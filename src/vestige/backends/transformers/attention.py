@@ -30,6 +30,8 @@ class Pending:
     keys: Tensor
     shared: KV | None = None
     """Set where the batch holds branches that all attend to these entries, which the cache did not hand over."""
+    positions: Tensor | None = None
+    """[contexts, keys]. Needed only for a position bias."""
 
 
 @dataclass
@@ -44,10 +46,10 @@ class PendingKernel:
 class Exchange:
     """Passes masks from the cache to attention. Layer numbers would not do: Zamba2 gives them all as -1."""
 
-    def __init__(self, indexed: IndexedCall | None = None) -> None:
+    def __init__(self, queries: Tensor, indexed: IndexedCall | None = None) -> None:
         # Packages such as kvpress wrap every registered function, and would apply one context's mask to a batch.
         ALL_ATTENTION_FUNCTIONS[IMPLEMENTATION] = _attend
-        self.indexed = indexed
+        self.queries, self.indexed = queries, indexed
         self.earlier = WeakTensorKeyDictionary()
         """`visible` and `shared` by the keys that they came with, for layers that reuse another layer's KV entries."""
         self.pending: Pending | PendingKernel | None = None
@@ -56,7 +58,7 @@ class Exchange:
         self.head_shapes: set[HeadShape | None] = set()
         """Of the layers that have attended. None stands for one that the fused kernel cannot replace."""
         self.keys_untouched = indexed is None
-        """False for latent attention, which expands keys between the cache and the attention call."""
+        """False for latent attention, and others that change keys or values between the cache and attention."""
 
 
 exchange: ContextVar[Exchange] = ContextVar("exchange")
@@ -81,11 +83,27 @@ def _side_by_side(branches: Tensor, contexts: int) -> Tensor:
     return torch.unflatten(branches, 0, (contexts, -1)).transpose(1, 2).flatten(2, 3)
 
 
+def size_for_bias(cache: Any, extent: int) -> None:
+    """Have a model that goes by its cache's length compute its position bias for each distance up to `extent`."""
+    cache.get_mask_sizes = lambda tokens, layer: (extent + tokens, -extent)
+    cache.get_query_offset = lambda *args, **kwargs: 0
+
+
+def _bias_by_position(bias: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """From the bias that `size_for_bias` brings about to that of each KV entry. Past the extent it is 0."""
+    tokens, width = bias.shape[2:]
+    distances = queries.to(keys.device)[:, :, None] - keys[:, None]
+    columns = torch.arange(width - tokens, width, device=keys.device)[:, None] - distances
+    return bias.gather(3, columns.clamp(0, width - 1)[:, None].expand(-1, bias.shape[1], -1, -1))
+
+
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0, **options: Any
 ) -> tuple[Tensor, None]:
     current = exchange.get()
     pending, current.pending = current.pending, None
+    if attention_mask is not None and not current.indexed:
+        raise UnsupportedModelError("its attention builds a mask of its own, which vestige does not follow")
     if pending is None:
         if key not in current.earlier:
             raise UnsupportedModelError("a layer attends to KV entries that did not come straight from the cache")
@@ -96,7 +114,10 @@ def _attend(
     if isinstance(pending, PendingKernel):
         return pending.attend(query, options.get("scaling") or size**-0.5), None
     current.earlier[key] = pending.visible, pending.shared
-    current.keys_untouched &= key is pending.keys
+    current.keys_untouched &= key is pending.keys and (current.values is None or value is current.values)
+    if options.get("position_bias") is not None and pending.positions is not None:
+        options["position_bias"] = _bias_by_position(options["position_bias"], current.queries, pending.positions)
+        current.keys_untouched = False
     needs_eager = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
     is_plain = key is pending.keys and value is current.values and value.shape[3] == size and not needs_eager
     current.head_shapes.add((heads, key.shape[1], size) if is_plain and not current.indexed else None)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers import loading, model, twins
+from vestige.backends.transformers import causes, loading, model, twins
 from vestige.backends.transformers.decode import decode
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.gates import Gates
@@ -27,7 +27,7 @@ from vestige.core.backend import Backend, Need, Pace, Prefill, Reply, Sampling, 
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.state import Redacted, Slot
-from vestige.errors import VestigeError
+from vestige.errors import UnsupportedModelError, VestigeError
 from vestige.files import digest
 from vestige.payloads.filler import sentences
 from vestige.store.records import Gate, Setup
@@ -64,6 +64,10 @@ class TransformersBackend(Backend):
         loaded, text = self.loaded, self.renderer.plain(sentences(random.Random(0), 60))
         gates = Gates(self.engine, text)
         results, self.tolerance = gates.run(), gates.tolerance
+        if not results[0].passed and loaded.layout.attention_layers:
+            for explain in (causes.state_outside_the_cache, causes.own_positions):
+                if cause := explain(loaded.model):
+                    raise UnsupportedModelError(f"{type(loaded.model).__name__} {cause}")
         if not self.settings.gates_in_float32 or loaded.dtype == torch.float32:
             return results, []
         if loaded.is_quantised:

@@ -100,7 +100,7 @@ def _run(
     offer: Callable[..., tuple[Pending | PendingKernel, Tensor]],
     indexed: IndexedCall | None,
 ) -> tuple[Tensor, Exchange]:
-    exchange, loaded = Exchange(indexed), fusion.loaded
+    exchange, loaded = Exchange(positions, indexed), fusion.loaded
 
     def require_taken() -> None:
         if exchange.pending is not None:
@@ -122,6 +122,8 @@ def _run(
         return exchange.pending.keys, values
 
     cache, mask = loaded.layout.pass_through(store, on_kv), None
+    if loaded.bias_extent:
+        attention.size_for_bias(cache, loaded.bias_extent)
     if indexed:
         indexed.size(cache, ids.shape[1])
         mask = indexed.attention_mask
@@ -179,7 +181,7 @@ def extend(
             ), values
         kv = kv if chosen is None else kv.take(chosen)
         visible = visibility(kv.positions[:, :end], kv.hidden, queries, *_window(fusion, layer))
-        return Pending(visible, kv.keys[:, :, :end]), kv.values[:, :, :end]
+        return Pending(visible, kv.keys[:, :, :end], positions=kv.positions[:, :end]), kv.values[:, :, :end]
 
     def keep_indexer(layer: int, extra: Tensor) -> None:
         which = slice(None) if chosen is None else chosen.to(extra.device)
@@ -219,7 +221,10 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
             torch.cat([held.repeat_interleave(branches, 0), new], 2)
             for held, new in ((kv.keys, keys), (kv.values, values))
         )
-        return Pending(torch.cat([past, own], 2).repeat_interleave(branches, 0), keys), values
+        visible, places = (
+            torch.cat(pair, -1).repeat_interleave(branches, 0) for pair in ((past, own), (kv.positions, queries))
+        )
+        return Pending(visible, keys, positions=places), values
 
     store, indexed = _LinearStore(state, Sequences(index, writes=False)), None
     if (before := _indexed_columns(fusion, state, index)) is not None:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers import calls
+from vestige.backends.transformers import calls, causes
 from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.model import LoadedModel, refusing
 from vestige.backends.transformers.rotation import Rotations
@@ -67,7 +67,7 @@ class Engine:
         if fuses:
             self.fusion.find()
         one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
-        with refusing(loaded.model, "with vestige's attention function"):
+        with refusing(loaded.model, "with vestige's attention function", causes.own_positions):
             _, trial = calls.extend(self.fusion, self.with_room(self.empty(1), 1), one, one, one[0], 1)
         self.shares_kv = trial.keys_untouched
         if fuses and None not in trial.head_shapes:

@@ -33,14 +33,15 @@ class Checkpoint:
         self.commit = _commit(settings.model, "adapter_config.json" if base else "config.json", settings.revision)
         """On the hub. The weights are then loaded from that commit, so that it is the one that was audited."""
         self._revision = (self.commit or revision) if self.name == settings.model else None
-        self.quantisation = weights.quantisation_of(self.name, self.config)
         self._loader = self._auto_class()
+        self.quantisation = weights.quantisation_of(self.name, self.config)
 
     def _auto_class(self) -> Any:
-        """Some multimodal checkpoints, such as Ministral 3, have no class for text alone."""
+        """Some multimodal checkpoints, such as Ministral 3, have no class for text alone. Emu3's finds no weights."""
         if getattr(self.config, "is_encoder_decoder", False):
             raise UnsupportedModelError(f"{self.name!r} is an encoder-decoder model, and vestige audits decoders")
-        for loader in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+        loaders = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
+        for loader in loaders[self.config.model_type == "emu3" :]:
             if type(self.config) in loader._model_mapping or loader.__name__ in getattr(self.config, "auto_map", ()):
                 return loader
         raise UnsupportedModelError(f"{self.name!r} is a {self.config.model_type} model, which generates no text")

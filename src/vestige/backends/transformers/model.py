@@ -1,9 +1,8 @@
 """A loaded model, with what two short trial calls reveal about its state."""
 
 import hashlib
-import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +13,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from vestige.backends.transformers import causes
 from vestige.backends.transformers.cache import Cache, cache_keyword, new_cache, tensors_of
 from vestige.backends.transformers.layout import Layout
+from vestige.backends.transformers.stock import arguments_of
 from vestige.backends.transformers.weights import stored_tensors
 from vestige.core.function import is_out_of_memory
 from vestige.errors import UnsupportedModelError, VestigeError
@@ -48,22 +49,23 @@ def unwrapped(model: Any) -> Any:
 
 
 @contextmanager
-def refusing(model: Any, trial: str) -> Iterator[None]:
-    """For a first trial of the model's own code, which may fail in any way."""
+def refusing(model: Any, trial: str, explain: Callable[[Any], str | None]) -> Iterator[None]:
+    """For a first trial of the model's own code, which may fail in any way. `explain` may know why."""
     try:
         yield
     except Exception as error:
         if isinstance(error, VestigeError) or is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise UnsupportedModelError(f"{type(model).__name__} does not run {trial}: {cause}") from error
+        cause = explain(model) or f"does not run {trial}: {cause}"
+        raise UnsupportedModelError(f"{type(model).__name__} {cause}") from error
 
 
 def context_limit(config: Any) -> int | None:
     """The most tokens that an audit can follow."""
-    limits = [getattr(config, "max_position_embeddings", None)]
+    # Past a floor, Inkling and Llama 4 scale queries by the length of the cache, which a batch's contexts do not share.
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "log_scaling_n_floor")]
     if getattr(config, "attn_temperature_tuning", False):
-        # From there on, Llama 4 scales queries by the length of the cache, which a batch's contexts do not share.
         limits.append(config.floor_scale - 1)
     return min((limit for limit in limits if limit and limit > 0), default=None)
 
@@ -86,11 +88,13 @@ class LoadedModel:
             self.config, "indexer_budget", getattr(self.config, "index_topk", sys.maxsize)
         )
         """Up to this many tokens, sparse attention picks them all."""
+        self.bias_extent: int = getattr(self.config, "rel_extent", 0)
+        """Up to this distance, attention adds a bias that depends on the distance."""
         self._keyword = cache_keyword(model)
-        self._parameters = inspect.signature(model.forward).parameters
+        self._parameters = arguments_of(model)
         placement = (self.device, self.dtype)
         if model not in _learned or _learned[model][0] != placement:
-            with refusing(model, "with transformers' DynamicCache"):
+            with refusing(model, "with transformers' DynamicCache", causes.own_cache):
                 _learned[model] = (placement, *self._learn())
         _, self.layout, self.stepwise = _learned[model]
 

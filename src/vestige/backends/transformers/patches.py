@@ -10,6 +10,7 @@ from vestige.backends.transformers.cache import Cache
 from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.state import NEVER, State
+from vestige.errors import UnsupportedModelError
 
 _PROBE_TOKENS = 5
 _LEAST_CHANGE = 1e-3
@@ -45,8 +46,8 @@ def attends_otherwise(loaded: LoadedModel, left: Cache, state: State, text: list
     tokens = torch.tensor([[ids]], device=loaded.device)
     try:
         found = calls.branch(Fusion(loaded), state, tokens.new_zeros(1), tokens, share=False)[0, 0].float()
-    except (TypeError, AttributeError):  # A hook that edits the attention mask, where the engine gives none.
-        return True
+    except (TypeError, AttributeError, UnsupportedModelError):
+        return True  # A hook edits or supplies the attention mask, where the engine gives none.
     # The median token, since rounding can send one to another expert.
     change = ((found - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)).median()
     return bool(change > max(_LEAST_CHANGE, _ROUNDING_STEPS * loaded.epsilon))

@@ -12,9 +12,15 @@ from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
-def _device(model: Any) -> torch.device:
+def device_of(model: Any) -> torch.device:
     device: torch.device = model.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device
+
+
+def arguments_of(model: Any) -> set[str]:
+    """Those that its forward takes. A wrapper may hand the positions on to its decoder without naming them."""
+    own, inner = (inspect.signature(one.forward).parameters.keys() for one in (model, model.get_decoder()))
+    return {*own, *(inner & {"position_ids"} if "kwargs" in own else ())}
 
 
 def _blocked(length: int, hidden: range, hidden_from: int) -> Tensor:
@@ -23,7 +29,7 @@ def _blocked(length: int, hidden: range, hidden_from: int) -> Tensor:
 
 
 def _masks(model: Any, length: int, hidden: range, hidden_from: int) -> Any:
-    config, at = model.config.get_text_config(), torch.arange(length, device=_device(model))
+    config, at = model.config.get_text_config(), torch.arange(length, device=device_of(model))
     blocked = _blocked(length, hidden, hidden_from).to(at.device)
 
     def as_floats(blocked: Tensor) -> Tensor:
@@ -79,8 +85,12 @@ def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden
     if hidden is not None and "indexed_attention" in (getattr(model.config.get_text_config(), "layer_types", 0) or ()):
         with _hiding_after_the_indexer(model, _blocked(len(ids), hidden, hidden_from or hidden.stop)):
             return full_forward(model, ids)
-    mask = None if hidden is None else _masks(model, len(ids), hidden, hidden_from or hidden.stop)
-    output = model(input_ids=torch.tensor([ids], device=_device(model)), attention_mask=mask, use_cache=False)
+    tokens, given = torch.tensor([ids], device=device_of(model)), {}
+    if hidden is not None:
+        given["attention_mask"] = _masks(model, len(ids), hidden, hidden_from or hidden.stop)
+        if "position_ids" in arguments_of(model):  # OPT would count them from the mask.
+            given["position_ids"] = torch.arange(len(ids), device=tokens.device)[None]
+    output = model(input_ids=tokens, use_cache=False, **given)
     logits: Tensor = output.logits[0].float().cpu()
     return logits
 
@@ -88,11 +98,11 @@ def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden
 @torch.no_grad()
 def in_segments(model: Any, segments: list[list[int]]) -> Tensor:
     """Logits at every token, read a segment a call with the model's own cache."""
-    parameters = inspect.signature(model.forward).parameters
+    parameters = arguments_of(model)
     name = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
     cache, done, logits = None, 0, []
     for segment in segments:
-        ids = torch.tensor([segment], device=_device(model))
+        ids = torch.tensor([segment], device=device_of(model))
         positions = {"position_ids": done + torch.arange(len(segment), device=ids.device)[None]}
         output = model(
             input_ids=ids,
@@ -108,9 +118,9 @@ def in_segments(model: Any, segments: list[list[int]]) -> Tensor:
 @torch.no_grad()
 def prefilled_cache(model: Any, ids: list[int], positions: list[int], call_sizes: list[int]) -> Any:
     """The model's own cache, after it has read `ids` at these positions in calls of these sizes."""
-    parameters = inspect.signature(model.forward).parameters
+    parameters = arguments_of(model)
     name = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
-    tokens, places = (torch.tensor([row], device=_device(model)).split(call_sizes, 1) for row in (ids, positions))
+    tokens, places = (torch.tensor([row], device=device_of(model)).split(call_sizes, 1) for row in (ids, positions))
     cache = DynamicCache(config=model.config)
     for segment, at in zip(tokens, places, strict=True):
         optional = {"position_ids": at, "logits_to_keep": 1}
