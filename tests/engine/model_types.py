@@ -1,25 +1,21 @@
 """What becomes of a tiny checkpoint of one model type. `benchmarks/models.py` asks that of them all."""
 
-from dataclasses import dataclass
+import re
 
 import torch
 from contract import PLACEHOLDER, check_arms, check_greedy_answers, check_request_helpers
+from model_table import PASSED, REFUSED
 from safetensors.torch import save_file
 from shrinking import tiny_config
 from tiny import bundled_tokenizer, remembering, saved, started_from
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import vestige
 from vestige.errors import VestigeError
 
+CAUSAL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _QUICK = {"payloads": "label", "n": 1, "distances": 0, "probes": "twin", "shape": "3,5,20", "progress": False}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    state: str = ""
-    """What the model keeps, if it passed."""
-    refusal: str = ""
 
 
 def checkpoint_of(model_type, folder):
@@ -58,9 +54,9 @@ def outcome_of(model_type, folder):
     try:
         backend, setup = started_from(path)
     except VestigeError as error:
-        return Outcome(refusal=str(error).replace(repr(path), "it"))
+        return REFUSED + re.sub(r"^[A-Z]\w*[A-Z]\w* ", "it ", str(error).replace(repr(path), "it"))
     if failed := [gate.name for gate in setup.gates if not gate.passed]:
-        return Outcome(refusal=f"self-checks fail: {', '.join(failed)}")
+        return f"{REFUSED}self-checks fail: {', '.join(failed)}"
 
     engine = backend.engine
     engine.tokenizer = type("Tokenizer", (), {"encode": staticmethod(lambda text, **options: PLACEHOLDER)})
@@ -74,4 +70,4 @@ def outcome_of(model_type, folder):
 
     assert findings("replay", "right") == ("yes", "yes")
     assert findings(lambda request: None, "wrong") == ("no", "no")
-    return Outcome(state=_state_of(backend.loaded))
+    return PASSED + _state_of(backend.loaded)
