@@ -1,17 +1,20 @@
-"""What erasing a turn costs, against a fresh prefill by stock transformers in the same run.
+"""What erasing an unmarked chat turn costs, against a fresh prefill in the same run.
 
     python benchmarks/erase.py --model 27b     Qwen3.8-27B's shape, random weights in bfloat16, on one GPU
     python benchmarks/erase.py                 the bundled `reference`, on the CPU
 
-`--interval 512 2048` tries other values of `checkpoint_interval`. `measure` takes any supported model and device.
+A fresh prefill is one forward call over all the tokens: by stock transformers, and with vestige's fused kernels.
+Each time is the least of several, and an erase's includes rendering the chat again and looking for leftovers.
 """
 
 import argparse
 import random
 import time
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ import transformers
 
 from vestige import Context, LeftoverWarning
 from vestige.backends.transformers.cache import new_cache
+from vestige.backends.transformers.fast_calls import FastCalls
 from vestige.backends.transformers.model import LoadedModel
 from vestige.reference import BUNDLED, locate
 
@@ -26,10 +30,10 @@ WORDS = ("order", "ticket", "please", "check", "room", "today", "thanks", "statu
 TAIL_SPEEDUP, WORST_SLOWDOWN = 20, 1.1
 
 
-def timed(loaded: LoadedModel, action: Callable[[], Any]) -> tuple[float, Any]:
+def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     def now() -> float:
-        if loaded.device.type == "cuda":
-            torch.cuda.synchronize(loaded.device)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         return time.perf_counter()
 
     began = now()
@@ -38,110 +42,125 @@ def timed(loaded: LoadedModel, action: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def history(tokenizer: Any, tokens: int, turn: int) -> list[dict[str, str]]:
-    """Ragged turns of about `turn` tokens, as many as fit."""
+    """Ragged turns of about `turn` tokens, and at least `tokens` in all."""
     rng, messages, total = random.Random(0), [], 0
     while total < tokens:
-        size = min(rng.randint(turn // 2, 3 * turn // 2), tokens - total)
+        size = rng.randint(turn // 2, 3 * turn // 2)
         message = {"role": ("user", "assistant")[len(messages) % 2], "content": ""}
         while (length := len(tokenizer.apply_chat_template([message])["input_ids"])) < size - 8:
             message["content"] += " ".join(rng.choices(WORDS, k=max(1, (size - length) // 16))) + " "
-        if total + length > tokens:
-            break
         messages.append(message)
         total += length
     return messages
 
 
-def _erase(loaded: LoadedModel, context: Context, index: int, repeats: int) -> dict[str, Any]:
-    """Erases a turn that has no mark, and puts it back with `sync`."""
-    messages, logits, position = context.messages, context.logits, context.handles[index].span.start
-    erases, syncs, calls = [], [], []
-    for _ in range(repeats):
-        calls.clear()
-        with loaded.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1)):
-            seconds, receipt = timed(loaded, partial(context.erase, context.handles[index]))
-        erases.append(seconds)
-        syncs.append(timed(loaded, partial(context.sync, messages))[0])
-    return {
-        "position": position,
-        "tokens_replayed": receipt.tokens_replayed,
-        "calls": len(calls),
-        "seconds": min(erases),
-        "sync_seconds": min(syncs),
-        "same_bits": torch.equal(context.logits, logits),
-    }
+class Benchmark:
+    def __init__(self, model: Any, *, tokens: int = 16384, tail: int = 512, turn: int = 110, repeats: int = 3) -> None:
+        if tokens < 2 * tail or tail < 2 * turn or repeats < 1:
+            raise ValueError(f"needs at least {2 * tail} tokens, a tail of two turns, and one repeat")
+        self.model, self.tokens, self.tail, self.repeats = model, tokens, tail, repeats
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(locate("reference"))
+        self.messages = history(self.tokenizer, tokens + 2 * tail, turn)
+        ids = self.tokenizer.apply_chat_template(self.messages)["input_ids"][:tokens]
 
+        loaded = LoadedModel(model)
+        self.fresh, logits = {}, {}
+        for name, calls in (("stock", loaded), ("fused", FastCalls(loaded))):
+            runs = [timed(partial(calls.feed, ids, 0, self._blank(loaded, name))) for _ in range(min(2, repeats))]
+            self.fresh[name], logits[name] = min(seconds for seconds, _ in runs), runs[0][1][-1]
+        context = Context(model)
+        context.append(ids)
+        self.logit_difference = float((context.logits - logits["stock"]).abs().max())
+        self.logit_spread = float(logits["stock"].float().std())
 
-def measure(
-    model: Any, *, tokens: int = 16384, tail: int = 512, turn: int = 110, repeats: int = 3, **options: Any
-) -> dict[str, Any]:
-    """Each time is the least of `repeats`. `options` go to `Context`."""
-    if tokens < 2 * tail or tail < 2 * turn or repeats < 1:
-        raise ValueError(f"needs at least {2 * tail} tokens, a tail of two turns, and one repeat")
-    loaded, tokenizer = LoadedModel(model), transformers.AutoTokenizer.from_pretrained(locate("reference"))
-    context = Context.from_messages(model, tokenizer, history(tokenizer, tokens, turn), **options)
-    ids = context.ids
+    @staticmethod
+    def _blank(loaded: LoadedModel, name: str) -> Any:
+        """The fused kernels write into state that is already there."""
+        return new_cache(loaded.model) if name == "stock" else loaded.layout.assemble(loaded.layout.blank(), 0)
 
-    def stock(count: int) -> tuple[float, torch.Tensor]:
-        runs = [timed(loaded, partial(loaded.feed, ids[:count], 0, new_cache(model))) for _ in range(repeats)]
-        return min(seconds for seconds, _ in runs), runs[0][1][-1]
+    def _worst_length(self, context: Context) -> int:
+        """The number of turns at which the tail's first turn lies furthest from a checkpoint. It is never too short."""
+        spans, checkpoints = [handle.span for handle in context.handles], [0, *context.checkpoints]
+        starts = [span.start for span in spans]
 
-    (fresh, logits), (short_call, _) = stock(len(ids)), stock(16)
-    difference = float((context.logits - logits).abs().max())
-    starts = [handle.span.start for handle in context.handles]
-    places = {index: "tail" for index, start in enumerate(starts) if start >= len(ids) - tail}
-    places |= {len(starts) // 2: "middle", 0: "start"}
-    with warnings.catch_warnings(action="ignore", category=LeftoverWarning):
-        # A long replay warms its own kernels up, so it is repeated less.
-        erases = [
-            {"place": place} | _erase(loaded, context, index, repeats if place == "tail" else min(2, repeats))
-            for index, place in places.items()
+        def replayed(count: int) -> int:
+            first = spans[min(count - 1, bisect_left(starts, spans[count - 1].stop - self.tail))]
+            return spans[count - 1].stop - len(first) - checkpoints[bisect_right(checkpoints, first.start) - 1]
+
+        return max((at + 1 for at, span in enumerate(spans) if span.stop >= self.tokens), key=replayed)
+
+    def _erase(self, context: Context, index: int, repeats: int) -> dict[str, Any]:
+        """Erases a turn, and puts it back with `sync`."""
+        messages, logits, position = context.messages, context.logits, context.handles[index].span.start
+        erases, syncs, calls = [], [], []
+        for _ in range(repeats):
+            calls.clear()
+            with self.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1)):
+                seconds, receipt = timed(partial(context.erase, context.handles[index]))
+            erases.append(seconds)
+            syncs.append(timed(partial(context.sync, messages))[0])
+        return {
+            "position": position,
+            "tokens_replayed": receipt.tokens_replayed,
+            "calls": len(calls),
+            "seconds": min(erases),
+            "sync_seconds": min(syncs),
+            "same_bits": torch.equal(context.logits, logits),
+        }
+
+    def measure(self, **options: Any) -> dict[str, Any]:
+        """`options` go to `Context`."""
+        context = Context.from_messages(self.model, self.tokenizer, self.messages, **options)
+        count = self._worst_length(context)
+        with warnings.catch_warnings(action="ignore", category=LeftoverWarning):
+            context.sync(self.messages[:count])
+            starts, length = [handle.span.start for handle in context.handles], len(context)
+            tail = range(min(count - 1, bisect_left(starts, length - self.tail)), count)
+            erases = [{"place": "tail"} | self._erase(context, index, self.repeats) for index in tail]
+
+            # The long replays are of no more tokens than the fresh prefills read.
+            context.sync(self.messages[: bisect_right(starts, self.tokens) - 1])
+            erases.append({"place": "middle"} | self._erase(context, count // 2, 1))
+            erases.append({"place": "start"} | self._erase(context, 0, min(2, self.repeats)))
+        return {"tokens": length, "checkpoints": len(context.checkpoints), "erases": erases}
+
+    def header(self) -> str:
+        return (
+            f"A fresh prefill of {self.tokens} tokens: {self.fresh['stock']:.3f} s stock, {self.fresh['fused']:.3f} s "
+            f"fused. A Context's logits differ from stock's by at most {self.logit_difference:.2g}; their standard "
+            f"deviation is {self.logit_spread:.2g}."
+        )
+
+    def table(self, result: dict[str, Any]) -> str:
+        rows, stock, fused = result["erases"], self.fresh["stock"], self.fresh["fused"]
+        lines = [
+            f"The tail ends at token {result['tokens']}. {result['checkpoints']} checkpoints.",
+            "| turn | at token | tokens replayed | calls | erase (s) | x stock | x fused | sync back (s) |",
+            "|---|---|---|---|---|---|---|---|",
         ]
-    speedup = fresh / max(row["seconds"] for row in erases if row["place"] == "tail")
-    slowdown = max(row["seconds"] for row in erases) / fresh
-    return {
-        "tokens": len(ids),
-        "turns": len(starts),
-        "checkpoints": len(context.checkpoints),
-        "fresh_seconds": fresh,
-        "short_call_seconds": short_call,
-        "logit_difference": difference,
-        "erases": erases,
-        "targets": {
-            f"any turn in the last {tail} tokens, at least {TAIL_SPEEDUP}x a fresh prefill: {speedup:.1f}x": (
-                speedup >= TAIL_SPEEDUP
-            ),
-            f"no erase takes over {WORST_SLOWDOWN}x a fresh prefill: {slowdown:.2f}x": slowdown <= WORST_SLOWDOWN,
-            "sync brings back the bits of from_messages": all(row["same_bits"] for row in erases),
-        },
-    }
-
-
-def table(result: dict[str, Any]) -> str:
-    lines = [
-        f"{result['tokens']} tokens in {result['turns']} turns, {result['checkpoints']} checkpoints. Stock "
-        f"transformers: {result['fresh_seconds']:.3f} s in one call, {result['short_call_seconds']:.3f} s for 16 "
-        f"tokens. Logits differ from stock's by {result['logit_difference']:.2g}.",
-        "",
-        "| turn | at token | tokens replayed | calls | erase (s) | faster than a fresh prefill | sync back (s) |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    lines += [
-        f"| {row['place']} | {row['position']} | {row['tokens_replayed']} | {row['calls']} | {row['seconds']:.3f} "
-        f"| {result['fresh_seconds'] / row['seconds']:.2f}x | {row['sync_seconds']:.3f} |"
-        for row in result["erases"]
-    ]
-    targets = [f"{'met' if met else 'MISSED'}: {target}" for target, met in result["targets"].items()]
-    return "\n".join([*lines, "", *targets])
+        lines += [
+            f"| {row['place']} | {row['position']} | {row['tokens_replayed']} | {row['calls']} | {row['seconds']:.3f} "
+            f"| {stock / row['seconds']:.2f} | {fused / row['seconds']:.2f} | {row['sync_seconds']:.3f} |"
+            for row in rows
+        ]
+        targets = {"sync brings back the same logits, bit for bit": all(row["same_bits"] for row in rows)}
+        for name, fresh in self.fresh.items():
+            speedup = fresh / max(row["seconds"] for row in rows if row["place"] == "tail")
+            slowdown = max(row["seconds"] for row in rows) / fresh
+            quick = f"any turn in the last {self.tail} tokens, at least {TAIL_SPEEDUP}x {name}: {speedup:.1f}x"
+            targets[quick] = speedup >= TAIL_SPEEDUP
+            targets[f"no erase takes over {WORST_SLOWDOWN}x {name}: {slowdown:.2f}x"] = slowdown <= WORST_SLOWDOWN
+        return "\n".join([*lines, *(f"{'met' if met else 'MISSED'}: {target}" for target, met in targets.items())])
 
 
 def main() -> None:
+    began = time.perf_counter()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=[*BUNDLED, "27b"], default="reference")
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--interval", type=int, nargs="+", default=[1024])
-    parser.add_argument("--stock-kernels", action="store_true", help="as with fast_kernels=False")
+    parser.add_argument("--spacing", type=int, nargs="+", default=[], help="values of checkpoint_spacing to try too")
+    parser.add_argument("--seconds", type=float, default=90, help="try no further spacing that would end after this")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -152,12 +171,20 @@ def main() -> None:
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(locate(arguments.model))
         machine = f"CPU, {torch.get_num_threads()} threads"
-    print(f"{arguments.model}, {machine}, torch {torch.__version__}, transformers {transformers.__version__}")
-    for interval in arguments.interval:
-        print(f"\ncheckpoint_interval={interval}", flush=True)
-        options = {"checkpoint_interval": interval, "fast_kernels": False if arguments.stock_kernels else None}
-        result = measure(model, tokens=arguments.tokens, repeats=arguments.repeats, **options)
-        print(table(result), flush=True)
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{arguments.model}, {machine}, {versions}, {'with' if find_spec('fla') else 'no'} fla-core", flush=True)
+
+    benchmark = Benchmark(model, tokens=arguments.tokens, repeats=arguments.repeats)
+    print(benchmark.header(), flush=True)
+    seconds = 0.0
+    for spacing in (None, *arguments.spacing):
+        elapsed = time.perf_counter() - began
+        print(f"\ncheckpoint_spacing={spacing or 'default'}, {elapsed:.0f} s in", flush=True)
+        if spacing and elapsed + seconds > arguments.seconds:
+            print("Not tried: it would end after --seconds.")
+            continue
+        seconds, result = timed(partial(benchmark.measure, checkpoint_spacing=spacing))
+        print(benchmark.table(result), flush=True)
 
 
 if __name__ == "__main__":

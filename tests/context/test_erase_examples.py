@@ -50,17 +50,20 @@ def test_the_chat_shows_a_models_escapes_harmlessly(monkeypatch, capsys):
 
 
 def test_the_benchmark_erases_each_turn_of_the_tail_and_can_miss_its_targets():
-    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "erase.py"))
+    make = runpy.run_path(str(ROOT / "benchmarks" / "erase.py"))["Benchmark"]
     model = build("lfm2", vocabulary=len(bundled_tokenizer()))
-    sizes = {"tokens": 400, "tail": 100, "turn": 40, "repeats": 1}
-    result = benchmark["measure"](model, **sizes, checkpoint_interval=128, checkpoint_spacing=100)
+    benchmark = make(model, tokens=400, tail=100, turn=40, repeats=1)
+    result = benchmark.measure(checkpoint_interval=128, checkpoint_spacing=100)
     *tail, middle, start = result["erases"]
     assert len(tail) >= 2 and all(row["calls"] <= 2 and row["same_bits"] for row in tail)
-    assert start["position"] == 0 and start["tokens_replayed"] > middle["tokens_replayed"] > 0
-    assert 380 < result["tokens"] <= 400 and result["logit_difference"] < 1e-4
-    assert "MISSED: any turn in the last 100 tokens" in benchmark["table"](result)
+    assert start["position"] == 0 and 400 > start["tokens_replayed"] > middle["tokens_replayed"] > 0
+    assert result["tokens"] >= 400 and benchmark.logit_difference < 1e-4
+    for fresh, word in ((1e-9, "MISSED"), (1e9, "met")):
+        benchmark.fresh = {"stock": fresh, "fused": fresh}
+        assert f"{word}: any turn in the last 100" in benchmark.table(result)
+        assert f"{word}: no erase takes over" in benchmark.table(result)
     with pytest.raises(ValueError, match="at least 1024 tokens"):
-        benchmark["measure"](model, tokens=100)
+        make(model, tokens=100)
 
 
 def test_the_snippets_of_the_how_to_page_run():

@@ -38,8 +38,7 @@ class CallSizes:
             if not isinstance(value, int) or value < 1:
                 raise VestigeError(f"{name} must be a whole number, at least 1")
         if spacing is None:
-            # Short of the interval, so that most calls end where a turn does.
-            spacing = interval - interval // 8 if share else 1
+            spacing = max(1, interval // 2) if share else 1
         return CallSizes(interval, spacing)
 
     def calls(self, log: Log, position: int) -> Iterator[Call]:

@@ -27,6 +27,8 @@ class Turn:
     pending: bool = False
     is_fresh: bool = False
     """Whether it is a reply that still stands as it was generated, and has not been through the template."""
+    known: dict[str, list[int]] = field(default_factory=dict)
+    """The tokens that the template last gave it, by the digest of that text."""
 
 
 def tools_of(log: Sequence[Segment]) -> Tools:
@@ -64,7 +66,7 @@ class History:
 
     def message_of(self, own: Sequence[Segment]) -> Message:
         if own[0].source is not None:
-            return dict(from_source(own[0].source))
+            return dict(from_source(own[0].source)["message"])
         text = self.text_of(own)
         if own[0].role != "assistant":
             return {"role": own[0].role, "content": text}
@@ -78,12 +80,15 @@ class History:
             own = log[place]
             if not own[0].role:
                 continue
-            turn = Turn(self.message_of(own), key, private=own[0].private)
+            source = {"message": self.message_of(own)} if own[0].source is None else from_source(own[0].source)
+            known = {source["digest"]: ids_of(own)} if source.get("digest") else {}
+            turn = Turn(source["message"], key, private=own[0].private, known=known)
             if written := [segment for segment in own if segment.author == "model"]:
                 # One that is partly the caller's text cannot be generated again as a whole.
                 is_whole = len(written) == sum(segment.author != "template" for segment in own) == 1
                 sampling, reason = written[0].sampling if is_whole else None, written[-1].finish_reason
-                turn = Turn(turn.message, key, "model", turn.private, sampling, reason, is_fresh=own[0].source is None)
+                is_fresh = own[0].source is None
+                turn = replace(turn, author="model", sampling=sampling, finish_reason=reason, is_fresh=is_fresh)
             turns.append(turn)
         return turns
 
@@ -98,18 +103,21 @@ class History:
         composer = self._composer
         if composer.template.today.date() != (now := datetime.now()).date():
             composer.template.today = now  # Some templates print the date.
-        split = self._splitter.split([turn.message for turn in turns], tools, reply=reply)
+        messages = [turn.message for turn in turns]
+        known = {digest: ids for turn in turns for digest, ids in turn.known.items()}
+        split = self._splitter.split(messages, tools, known, reply=reply)
 
         source = as_source({"tools": tools, "rendered": True})
         segments = [Segment(as_tokens(composer.checked(split.opening)), None, "template", source=source)]
-        for index, (turn, ids) in enumerate(zip(turns, split.turns, strict=True)):
+        for index, (turn, ids, digest) in enumerate(zip(turns, split.turns, split.digests, strict=True)):
             role, tokens = turn.message["role"], as_tokens(() if turn.pending else composer.checked(ids))
             segment = Segment(tokens, turn.key, turn.author, (), turn.private, role, turn.sampling)
             if turn.pending:
-                start = self._splitter.split([one.message for one in turns[:index]], tools, reply=True).reply_start
+                start = self._splitter.split(messages[:index], tools, known, reply=True).reply_start
                 segments += composer.framed(replace(segment, pending=True), start)
             else:
-                segments.append(replace(segment, finish_reason=turn.finish_reason, source=as_source(turn.message)))
+                source = as_source({"message": turn.message, "digest": digest})
+                segments.append(replace(segment, finish_reason=turn.finish_reason, source=source))
         return segments, composer.checked(split.reply_start)
 
     def after_token_edit(self, old: Log, new: list[Segment]) -> list[Segment]:
@@ -139,7 +147,7 @@ class History:
             if not segment.key:
                 source = None if index else as_source({"tools": tools, "rendered": False})
             elif segment.key in mended:
-                source = as_source(mended[segment.key]) if mended[segment.key] else None
+                source = as_source({"message": mended[segment.key]}) if mended[segment.key] else None
             result.append(segment if source is segment.source else replace(segment, source=source))
         return result
 

@@ -99,12 +99,11 @@ class ErasedText:
             wanted |= {word for word in coded if _fragments(word) & self._fragments}
 
         hits: list[tuple[int, int, Kind]] = []
-        if not distinct.isdisjoint(self._whole):
-            for at, word in enumerate(words):
-                matching = (
-                    one for one in self._whole.get(word, ()) if words[at : at + 2] == list(one[:2]) or not one[1:]
-                )
-                hits += [(at, len(one), "text") for one in matching if tuple(words[at : at + len(one)]) == one]
+        spaced = f" {' '.join(words)} "
+        for whole in (one for word in distinct & self._whole.keys() for one in self._whole[word]):
+            if f" {' '.join(whole)} " in spaced:
+                starts = (at for at, word in enumerate(words) if word == whole[0])
+                hits += [(at, len(whole), "text") for at in starts if tuple(words[at : at + len(whole)]) == whole]
         if not self._phrases.isdisjoint(_phrases(words)):
             hits += [(at, PHRASE_WORDS, "phrase") for at, one in enumerate(_phrases(words)) if one in self._phrases]
         if wanted:

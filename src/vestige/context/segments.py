@@ -36,7 +36,7 @@ class Segment:
     """Still to be generated."""
     finish_reason: FinishReason | None = None
     source: NDArray[np.uint8] | None = None
-    """The message that the chat template made it from; for the opening, the tools. JSON that can be overwritten."""
+    """JSON that can be overwritten: the message that it was rendered from, or for the opening, the tools."""
 
     @property
     def arrays(self) -> list[NDArray[Any]]:

@@ -1,16 +1,17 @@
 """Renders a whole history with the chat template, and finds the token at which each message begins."""
 
+import hashlib
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from vestige.core.conversation import CONTENT, GENERATE, WHOLE, Conversation, Message
-from vestige.core.renderer import Renderer, Rendering
-from vestige.core.template import Template
+from vestige.core.renderer import Renderer
+from vestige.core.template import MarkedText, Template
 from vestige.errors import VestigeError
 
 _MARKUP = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
@@ -22,6 +23,8 @@ class SplitTokens(NamedTuple):
     turns: list[list[int]]
     """One for each message, with its framing."""
     reply_start: list[int]
+    digests: list[str | None]
+    """Of each turn's text, if its tokens do not depend on the text around it."""
 
 
 class _Marked(NamedTuple):
@@ -60,13 +63,20 @@ def _opener(template: Template) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(found))) or "(?!)")
 
 
+def _fences(tokenizer: Any) -> tuple[str, ...]:
+    """Tokens at which the tokenizer always splits its input, whatever stands before them."""
+    added = tokenizer.added_tokens_decoder.values()
+    return tuple(token.content for token in added if not (token.lstrip or token.normalized or token.single_word))
+
+
 class TurnSplitter:
     """One run of the template serves for all messages, so the time is linear in the history."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer, self._opener = renderer, _opener(renderer.template)
+        self._fences = _fences(renderer.tokenizer)
 
-    def _starts(self, rendering: Rendering, messages: list[_Marked]) -> list[int]:
+    def _starts(self, rendering: MarkedText, messages: list[_Marked]) -> list[int]:
         """The character at which each message begins, and then the generation prompt."""
         openers = [match.start() for match in self._opener.finditer(rendering.text)]
         found = defaultdict(list)
@@ -97,21 +107,53 @@ class TurnSplitter:
         starts.append(openers[-1] if openers and openers[-1] >= done else len(rendering.text))
         return starts
 
-    def _rendered(self, conversation: Conversation, *, reply: bool) -> tuple[Rendering, list[int]]:
+    def _rendered(self, conversation: Conversation, *, reply: bool) -> tuple[MarkedText, list[int]]:
         marked = list(map(_marked, conversation.messages))
         with suppress(VestigeError):
             with_marks = Conversation(tuple(one.message for one in marked), conversation.tools)
-            (rendering,) = self._renderer.render([with_marks], reply=reply)
+            rendering = self._renderer.text(with_marks, reply=reply)
             return rendering, self._starts(rendering, marked)
         # A mark changes what this template writes, so it is run on each prefix of the history instead.
-        (rendering,) = self._renderer.render([conversation], reply=reply)
+        rendering = self._renderer.text(conversation, reply=reply)
         extents = [self._renderer.template.extent(conversation, index, rendering.text) for index in range(len(marked))]
         return rendering, [*(one.start if one else 0 for one in extents), extents[-1].stop if extents[-1] else 0]
 
-    def split(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], *, reply: bool) -> SplitTokens:
-        """Joined, the tokens are those of `apply_chat_template`, with the generation prompt if `reply`."""
+    def _tokenize(
+        self, rendering: MarkedText, edges: list[int], known: Mapping[str, list[int]]
+    ) -> list[tuple[list[int], str | None]]:
+        """The tokens from each edge to the next, and that text's digest. Text between two fences is tokenised alone."""
+        text, marks = rendering.text, sorted(rendering.marks, key=lambda mark: mark.at)
+        places = [mark.at for mark in marks]
+        fenced = [at for at, edge in enumerate(edges) if edge in (0, len(text)) or text.startswith(self._fences, edge)]
+        parts: list[tuple[list[int], str | None]] = []
+        for first, last in pairwise(fenced):
+            start, stop = edges[first], edges[last]
+            inside = marks[bisect_right(places, start) : bisect_left(places, stop)]
+            piece = MarkedText(text[start:stop], [mark._replace(at=mark.at - start) for mark in inside])
+            digest = hashlib.sha256(f"{[mark.at for mark in piece.marks]}{piece.text}".encode()).hexdigest()
+            if last == first + 1:
+                parts.append((known[digest] if digest in known else self._renderer.tokenize([piece])[0][0], digest))
+                continue
+            ((ids, offsets),) = self._renderer.tokenize([piece])
+            ends = [start + end for _, end in offsets]
+            cuts = [0, *(bisect_right(ends, edge) for edge in edges[first + 1 : last]), len(ids)]
+            parts += [(ids[begin:end], None) for begin, end in pairwise(cuts)]
+        return parts
+
+    def split(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]],
+        known: Mapping[str, list[int]],
+        *,
+        reply: bool,
+    ) -> SplitTokens:
+        """Joined, the tokens are those of `apply_chat_template`, with the generation prompt if `reply`.
+
+        `known` has the tokens of earlier turns by their digests, which spares tokenising a long history again.
+        """
         if not messages:
-            return SplitTokens([], [], [])
+            return SplitTokens([], [], [], [])
         plain = [{key: value for key, value in one.items() if key not in (WHOLE, GENERATE)} for one in messages]
         try:
             rendering, starts = self._rendered(Conversation.of(plain, tools).without_marks(), reply=reply)
@@ -119,13 +161,11 @@ class TurnSplitter:
             if reply or any(message["role"] != "system" for message in messages):
                 raise
             # Some templates insist on a user turn, which a chat that has only just begun lacks.
-            opening, turns, _ = self.split([*messages, {"role": "user", "content": "?"}], tools, reply=False)
-            return SplitTokens(opening, turns[:-1], [])
+            longer = self.split([*messages, {"role": "user", "content": "?"}], tools, known, reply=False)
+            return SplitTokens(longer.opening, longer.turns[:-1], [], longer.digests[:-1])
 
         starts[-1] = starts[-1] if reply else len(rendering.text)
         # A message that the template leaves out (-1) is empty, and lies where the next one begins.
         starts = list(accumulate(reversed(starts), lambda later, own: later if own < 0 else min(own, later)))[::-1]
-        ends = [stop for _, stop in rendering.offsets]
-        edges = [0, *(bisect_right(ends, start) if start < len(rendering.text) else len(ends) for start in starts)]
-        opening, *turns, reply_start = (rendering.ids[start:stop] for start, stop in pairwise([*edges, len(ends)]))
-        return SplitTokens(opening, turns, reply_start)
+        (opening, _), *turns, (reply_start, _) = self._tokenize(rendering, [0, *starts, len(rendering.text)], known)
+        return SplitTokens(opening, [ids for ids, _ in turns], reply_start, [digest for _, digest in turns])

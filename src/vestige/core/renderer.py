@@ -31,7 +31,6 @@ class Rendering:
     regions: list[Region]
     question: int
     """Where the question begins; the end of the text if there is none."""
-    marks: Sequence[Mark] = ()
 
 
 def _paired(found: list[Mark], opens: str, closes: str, kind: Literal["span", "echo"]) -> list[Region]:
@@ -87,7 +86,7 @@ class Renderer:
         marked: Message = map_strings(message, lambda text: self._control_text.sub(mark, text))
         return marked
 
-    def _tokenize(self, texts: list[MarkedText]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+    def tokenize(self, texts: list[MarkedText]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         """Ids and offsets. A control token with a mark inside it is spelt out a character at a time."""
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         batch, results = self.tokenizer([one.text for one in texts], **options), []
@@ -117,18 +116,18 @@ class Renderer:
 
     def plain(self, text: str) -> list[int]:
         """A user's text."""
-        return self._tokenize([self._with_literals(MarkedText("", []), text)])[0][0]
+        return self.tokenize([self._with_literals(MarkedText("", []), text)])[0][0]
 
     def turn(self, role: str, content: str) -> list[int]:
         """One turn with its framing."""
         start, end = self.template.frame(role)
-        return self._tokenize([self._with_literals(MarkedText(start, []), content, end)])[0][0]
+        return self.tokenize([self._with_literals(MarkedText(start, []), content, end)])[0][0]
 
     def _is_bare(self, conversation: Conversation) -> bool:
         """A model with no template reads a single turn as plain text."""
         return not self.has_template and len(conversation.messages) == 1
 
-    def _text(self, conversation: Conversation, *, reply: bool) -> MarkedText:
+    def text(self, conversation: Conversation, *, reply: bool) -> MarkedText:
         conversation = replace(conversation, messages=tuple(map(self._literal, conversation.messages)))
         if not self._is_bare(conversation):
             return self.template.text(conversation, reply=reply)
@@ -162,10 +161,10 @@ class Renderer:
         self, conversations: Sequence[Conversation], *, reply: bool = True, answers: Sequence[str] | None = None
     ) -> list[Rendering]:
         """Each as `apply_chat_template` gives it; with `answers`, followed by the start of a reply."""
-        texts = [self._text(conversation, reply=reply) for conversation in conversations]
+        texts = [self.text(conversation, reply=reply) for conversation in conversations]
         led = [self._with_literals(text, answer) for text, answer in zip(texts, answers or (), strict=False)]
         renderings = []
-        tokenized = self._tokenize(led or texts)
+        tokenized = self.tokenize(led or texts)
         for conversation, marked, whole, (ids, offsets) in zip(
             conversations, texts, led or texts, tokenized, strict=True
         ):
@@ -176,7 +175,7 @@ class Renderer:
             question = next((mark.at for mark in marked.marks if mark.kind == marks.QUESTION), len(marked.text))
             start = self.start if self._is_bare(conversation) else []
             ids, offsets = start + ids, [(-1, 0)] * len(start) + offsets
-            renderings.append(Rendering(whole.text, ids, offsets, regions, question, marked.marks))
+            renderings.append(Rendering(whole.text, ids, offsets, regions, question))
         return renderings
 
     def prompt(self, text: str) -> Rendering:
