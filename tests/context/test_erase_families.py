@@ -134,3 +134,14 @@ def test_a_loaded_context_erases_as_the_saved_one_does(model):
     assert bits(loaded) == bits(context)
     assert loaded.erase(span).checkpoint == context.erase(span).checkpoint == len(PREFIX)
     assert bits(loaded) == bits(context)
+
+
+def test_the_fast_kernels_agree_with_stock_and_erase_as_exactly(model, monkeypatch):
+    """On a CPU, PyTorch runs the causal bias that stands for flash attention with a mask of its own."""
+    flash_calls = []
+    monkeypatch.setattr("vestige.backends.transformers.flash._has_kernel", lambda *_: not flash_calls.append(1))
+    context, (_, span, _) = context_of(model, PREFIX, SECRET, SUFFIX, fast_kernels=True)
+    context.erase(span)
+    assert_matches_stock(context, model, PREFIX + SUFFIX)
+    assert bits(context) == bits(context_of(model, PREFIX, SUFFIX, fast_kernels=True)[0])
+    assert flash_calls or model is not tiny("qwen3_5")

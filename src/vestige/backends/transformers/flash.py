@@ -48,7 +48,7 @@ def _attend(
 
 def flash_prefill(loaded: LoadedModel, tokens: int) -> AbstractContextManager[None]:
     """Around a forward call. It changes nothing for a model that does not use transformers' `sdpa` function."""
-    uses_sdpa = loaded.config._attn_implementation == "sdpa" and loaded.model._supports_attention_backend
+    uses_sdpa = loaded.config._attn_implementation == "sdpa" and loaded.model._can_set_attn_implementation()
     is_plain = uses_sdpa and not loaded.layout.indexers
     return loaded.attention(_IMPLEMENTATION) if is_plain and tokens > 1 else nullcontext()
 
