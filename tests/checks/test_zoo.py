@@ -8,6 +8,7 @@ from tiny import FAMILIES, build, bundled_tokenizer
 from zoo import damaging
 from zoo.scoring import DAMAGING, LEAKY, RIGHT, swept
 
+from vestige.backends.transformers import calls
 from vestige.core import shapes
 
 PLAN = shapes.plan(shapes.DEFAULT_MAX_CONTEXT, 0)
@@ -65,3 +66,27 @@ def test_each_form_passes_and_one_lost_token_fails_in_every_family(family, dtype
     for name in ("decodes_the_last_tokens_one_at_a_time", "keeps_the_gap", "puts_in_a_placeholder"):
         assert not swept(model, RIGHT[name], [(19, 5, 9)]).failures, name
     assert swept(model, damaging.skips_the_first_token_after_the_span, [(19, 5, 30)], shrink=False).failure("intact")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+def test_kernels_that_round_otherwise_are_no_damage(family, monkeypatch):
+    """A GPU's fused kernels round less often than the stock ones, and a redaction starts from their state."""
+    model, extend = model_of(family, torch.bfloat16), calls.extend
+
+    def nudge(module, args, embedded):
+        return embedded * (1 + torch.finfo(embedded.dtype).eps * (args[0][..., None] * torch.arange(32) % 3 == 1))
+
+    def rounds_otherwise(*args):
+        with model.get_input_embeddings().register_forward_hook(lambda *given: nudge(*given).to(torch.bfloat16)):
+            return extend(*args)
+
+    monkeypatch.setattr(calls, "extend", rounds_otherwise)
+    for name in ("restores_a_checkpoint", "puts_in_a_placeholder"):
+        assert not swept(model, RIGHT[name], [(39, 25, 65), (128, 127, 0), (1025, 3, 2)], shrink=False).failures
+    for name, shape in (
+        ("zeroes_one_entry_of_a_long_context", (1025, 3, 2)),
+        ("skips_the_first_token_after_the_span", (39, 25, 65)),
+        ("restores_the_linear_state_of_the_block_before", (129, 3, 2)),
+    ):
+        assert swept(model, DAMAGING[name], [shape], shrink=False).failure("intact"), name

@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +28,13 @@ _CALIBRATION_CALLS = [21, 30, 17, 9, 1, 1, 1]
 _COULD_BE_NOISE = ("linear-state", "kv-entries", "key-positions", "logits")
 
 Tensors = dict[Slot, Tensor]
+Place = tuple[object, ...]
+"""Where a comparison failed: its form, and a tensor, one KV entry of it, or the logits."""
+
+
+class _Compared(NamedTuple):
+    result: FreshComparison
+    places: set[Place]
 
 
 class FreshCheck:
@@ -34,17 +43,19 @@ class FreshCheck:
     def __init__(self, subject: Subject, maker: PassageMaker) -> None:
         self.subject, self.maker = subject, maker
         self.placeholders = PlaceholderFinder(subject, maker)
+        self._is_noisy = subject.reference.has_experts or subject.reference.epsilon > _LEAST_TOLERANCE / 10
 
     def compare(self, passage: Passage, left: Redacted) -> FreshComparison:
         each = self._against_each_form(passage, left)
-        drift = min((one.drift for one in each if one.drift is not None), default=None)
-        if not each[-1].causes:
-            return each[-1]
-        unlucky = next((one for one in each if self._may_be_chance(one, left)), None)
-        if unlucky and not self._recurs(passage):
-            return FreshComparison(form=unlucky.form, drift=drift)
+        results = [one.result for one in each]
+        drift = min((one.drift for one in results if one.drift is not None), default=None)
+        if not results[-1].causes:
+            return results[-1]
+        unlucky = [one for one in each if self._may_be_chance(one.result, left)]
+        if unlucky and not self._recurs(passage, {place for one in unlucky for place in one.places}):
+            return FreshComparison(form=unlucky[0].result.form, drift=drift)
         # Right values at a wrong position are nearer to the truth than wrong values.
-        nearest = min(each, key=lambda one: sum(cause.code != "positions" for cause in one.causes))
+        nearest = min(results, key=lambda one: sum(cause.code != "positions" for cause in one.causes))
         return nearest.model_copy(update={"drift": drift})
 
     @cached_property
@@ -62,23 +73,27 @@ class FreshCheck:
     def _may_be_chance(self, found: FreshComparison, left: Redacted) -> bool:
         """Rounding has long tails in 16 bits, and can send a token to another expert. Neither reaches layer 0."""
         first_layer = min(slot.layer for slot in left.snapshot.tensors)
-        is_noisy = self.subject.reference.has_experts or self.subject.reference.epsilon > _LEAST_TOLERANCE / 10
-        return is_noisy and all(
+        return self._is_noisy and all(
             cause.code in _COULD_BE_NOISE and first_layer not in cause.layers for cause in found.causes
         )
 
-    def _recurs(self, passage: Passage) -> bool:
-        """A fault comes back with other text of the same shape. Bad luck in rounding does not."""
+    def _recurs(self, passage: Passage, places: set[Place]) -> bool:
+        """A fault comes back at the same place with other text of the same shape. Bad luck in rounding does not."""
         for draw in range(1, _REDRAWS + 1):
             other = self.maker.make(passage.shape, draw)
             try:
-                if not self._against_each_form(other, self.subject.redact(other))[-1].causes:
-                    return False
+                left = self.subject.redact(other)
             except RedactionError:
                 return True
+            each = self._against_each_form(other, left)
+            if not any(self._may_be_chance(one.result, left) for one in each):
+                return True
+            places = places & {place for one in each for place in one.places}
+            if not each[-1].result.causes or not places:
+                return False
         return True
 
-    def _against_each_form(self, passage: Passage, left: Redacted) -> list[FreshComparison]:
+    def _against_each_form(self, passage: Passage, left: Redacted) -> list[_Compared]:
         """The forms with the right number of KV entries, up to the first that matches; or else the nearest."""
         candidates = forms(passage, self.placeholders.find(passage, left))
         snapshot = left.snapshot
@@ -86,7 +101,7 @@ class FreshCheck:
         found = []
         for form in sorted(fitting or candidates, key=lambda form: abs(form.next_position - snapshot.next_position)):
             found.append(self._against(form, passage, left))
-            if not found[-1].causes or not fitting:
+            if not found[-1].result.causes or not fitting:
                 break
         return found
 
@@ -120,35 +135,40 @@ class FreshCheck:
                 tensors[slot] = tensor[:, :, tensor.shape[2] - count :]
         return Snapshot(tensors, form.next_position)
 
-    def _against(self, form: Form, passage: Passage, left: Redacted) -> FreshComparison:
-        snapshot = left.snapshot
+    def _against(self, form: Form, passage: Passage, left: Redacted) -> _Compared:
+        snapshot, stock = left.snapshot, self.subject.reference
         reference = self._reference(form, [len(form.tokens)], snapshot)
-        own_logits, logits = self.subject.reference.logits([snapshot, reference], passage.question)
-        drift = errors.drift(own_logits, logits)
+        own_logits, logits = stock.logits([snapshot, reference], passage.question)
+        result = FreshComparison(form=form.name, drift=errors.drift(own_logits, logits))
+        if causes := self._count_causes(form, snapshot):
+            return _Compared(result.model_copy(update={"causes": causes}), set())
 
-        causes = self._count_causes(form, snapshot)
-        offset = snapshot.next_position - form.next_position
-        if causes:
-            return FreshComparison(form=form.name, drift=drift, causes=causes)
-
-        tolerances, logit_tolerance = self._tolerances, self.subject.reference.tolerance
-        causes = list(_value_causes(snapshot.tensors, reference.tensors, tolerances))
-        gap = errors.largest_gap(own_logits, logits)
-        if causes or (gap > logit_tolerance and not offset):
-            # The redaction's calls may only have rounded differently. The same calls show how much that can do.
-            again = self._reference(form, _call_sizes(len(form.tokens), left.trace.calls), snapshot)
-            (logits_again,) = self.subject.reference.logits([again], passage.question)
+        tolerances, logit_tolerance = self._tolerances, stock.tolerance
+        offset, gap = snapshot.next_position - form.next_position, errors.largest_gap(own_logits, logits)
+        expected, call_sizes = reference.tensors, _call_sizes(len(form.tokens), left.trace.calls)
+        wrong = _past_tolerance(snapshot.tensors, expected, tolerances)
+        # The redaction's calls, or the kernels that made its cache, may only have rounded differently.
+        for rounding in (nullcontext, stock.rounding_otherwise)[: 1 + self._is_noisy]:
+            if not wrong and (gap <= logit_tolerance or offset):
+                break
+            with rounding():
+                again = self._reference(form, call_sizes, snapshot)
+            (logits_again,) = stock.logits([again], passage.question)
             noise = errors.relative_errors(again.tensors, reference.tensors)
             tolerances = {measure: max(tolerances[measure], _NOISE_MARGIN * noise[measure]) for measure in noise}
             logit_tolerance = max(logit_tolerance, _NOISE_MARGIN * errors.largest_gap(logits_again, logits))
-            causes = list(_value_causes(snapshot.tensors, again.tensors, tolerances))
+            expected = again.tensors if rounding is nullcontext else expected
+            wrong = _past_tolerance(snapshot.tensors, expected, tolerances)
             gap = min(gap, errors.largest_gap(own_logits, logits_again))
 
+        causes = list(_value_causes(snapshot.tensors, expected, wrong, tolerances))
+        places: set[Place] = {(form.name, *place) for place in _places(snapshot.tensors, expected, wrong, tolerances)}
         if offset:
             causes.append(Cause(code="positions", count=offset))
-        if not causes and gap > logit_tolerance:
-            causes.append(Cause(code="logits", size=gap))
-        return FreshComparison(form=form.name, drift=drift, causes=causes)
+        if gap > logit_tolerance:
+            places.add((form.name, "logits"))
+            causes = causes or [Cause(code="logits", size=gap)]
+        return _Compared(result.model_copy(update={"causes": causes}), places)
 
 
 def _call_sizes(total: int, calls: list[list[int]]) -> list[int]:
@@ -164,13 +184,33 @@ def _call_sizes(total: int, calls: list[list[int]]) -> list[int]:
     return list(filter(None, (total, *sizes)))
 
 
-def _value_causes(found: Tensors, expected: Tensors, tolerances: dict[Measure, float]) -> Iterator[Cause]:
-    """Only the kind of state that goes wrong first: every later layer has read it."""
-    wrong = {
+def _past_tolerance(found: Tensors, expected: Tensors, tolerances: dict[Measure, float]) -> dict[Measure, float]:
+    return {
         measure: error
         for measure, error in errors.relative_errors(found, expected).items()
         if error > min(tolerances.get(measure, math.inf), _MOST_TOLERANCE)
     }
+
+
+def _wrong_entries(found: Tensor, expected: Tensor, tolerance: float) -> list[int]:
+    return (errors.entry_errors(found, expected) > min(tolerance, _MOST_TOLERANCE)).nonzero()[:, 0].tolist()
+
+
+def _places(
+    found: Tensors, expected: Tensors, wrong: dict[Measure, float], tolerances: dict[Measure, float]
+) -> Iterator[Place]:
+    for measure in wrong:
+        slot = measure.slot
+        if slot.is_linear or measure.of == "median":
+            yield (measure,)
+        else:
+            yield from ((slot, entry) for entry in _wrong_entries(found[slot], expected[slot], tolerances[measure]))
+
+
+def _value_causes(
+    found: Tensors, expected: Tensors, wrong: dict[Measure, float], tolerances: dict[Measure, float]
+) -> Iterator[Cause]:
+    """Only the kind of state that goes wrong first: every later layer has read it."""
     if not wrong:
         return
     slots = sorted({measure.slot for measure in wrong})
@@ -186,7 +226,7 @@ def _value_causes(found: Tensors, expected: Tensors, tolerances: dict[Measure, f
         return
     slot = first_layer[0]
     limit = min(tolerances[measure] for measure in wrong if measure.slot == slot)
-    entries = (errors.entry_errors(found[slot], expected[slot]) > min(limit, _MOST_TOLERANCE)).nonzero()[:, 0]
+    entries = _wrong_entries(found[slot], expected[slot], limit)
     only_keys = [one.kind for one in first_layer] == ["keys"]
     code = "key-positions" if only_keys else "kv-entries"
-    yield Cause(code=code, layers=layers, size=size, count=len(entries), first=int(entries[0]))
+    yield Cause(code=code, layers=layers, size=size, count=len(entries), first=entries[0])

@@ -34,6 +34,9 @@ class Reference(Protocol):
     def difference(self, first: Contexts, second: Contexts) -> Difference:
         """Compare every bit of two single contexts."""
 
+    def rounding_otherwise(self) -> AbstractContextManager[object]:
+        """For a while, make `prefill` round as differently as the kernels that made a redaction's cache may."""
+
     def poisoning(self, token: int) -> AbstractContextManager[object]:
         """For a while, make the token's embedding NaN, and so all state that has read it."""
 

@@ -1,7 +1,7 @@
 """The stock model, as the sweep and the comparison with a fresh prefill use it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
@@ -42,6 +42,10 @@ class StockReference:
     def logits(self, snapshots: list[Snapshot], tokens: list[int]) -> Tensor:
         states = [(isinstance(one, LiveSnapshot) and one.state) or rebuilt(self.loaded, one) for one in snapshots]
         return torch.stack([state.logits_along(tokens) for state in states])
+
+    def rounding_otherwise(self) -> AbstractContextManager[None]:
+        """Every cache here comes from mlx-lm's own kernels."""
+        return nullcontext()
 
     def poisoning(self, token: int) -> AbstractContextManager[None]:
         def poison(call: Callable[..., Array], ids: Array) -> Array:

@@ -1,7 +1,7 @@
 """The stock model, as the sweep and the comparison with a fresh prefill use it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +41,9 @@ class StockReference:
     def logits(self, snapshots: list[Snapshot], tokens: list[int]) -> Tensor:
         state = State.stack([State.of(snapshot.tensors, snapshot.next_position) for snapshot in snapshots])
         return logits_along(self.engine, state, tokens)
+
+    def rounding_otherwise(self) -> AbstractContextManager[None]:
+        return stock.rounded_otherwise(self.loaded.model, self.epsilon)
 
     @contextmanager
     def poisoning(self, token: int) -> Iterator[None]:
