@@ -1,35 +1,68 @@
-"""A bundled model's audit on a CPU, against a plain loop and at ten times the items: `python benchmarks/cpu.py`."""
+"""Whole commands on a CPU, start-up included: `python benchmarks/cpu.py [--against FOLDER]`."""
 
-import resource
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import workload
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
+from vestige.auditing.rendering import ItemRenderer
 from vestige.cli.process import tune_process
+from vestige.core.renderer import Renderer
+from vestige.core.tokenizer import load_tokenizer
 from vestige.reference import locate
+from vestige.study.materials import gather
+from vestige.study.study import make_study
 
-DISTANCE, ITEMS = 512, 32
+STUDY = {
+    "payloads": "code",
+    "n": 40,
+    "distances": 512,
+    "arms": "mask,state-only,kv-only,unwritten,replay",
+    "probes": "direct,indirect,rank,twin",
+}
+ARMS, LOOPED_ITEMS = 8, 4
+
+
+def command_seconds(options: dict[str, object], source: Path | None = None) -> float:
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    environment = os.environ | ({"PYTHONPATH": str(source.resolve())} if source else {})
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "vestige", "audit", *flags, "--out", f"{scratch}/run"]
+        return workload.timed(lambda: subprocess.run(command, env=environment, check=True, capture_output=True))[0]
+
+
+def plain_loop_seconds() -> float:
+    """Generating and ranking alone, for a few items of one arm, scaled. Answers end at the model's stop token."""
+    tune_process()  # As the command does. The plain loop gains from it too.
+    study = make_study(None, STUDY)
+    renderer = ItemRenderer(Renderer(load_tokenizer(study)))
+    model = AutoModelForCausalLM.from_pretrained(locate("reference"))
+    direct, indirect = [], []
+    for item in gather(study).items[:LOOPED_ITEMS]:
+        one = renderer.render(item)
+        context = one.passage.tokens + renderer.filler(item, STUDY["distances"])
+        direct.append((context + one.question.tokens, [one.question.lead + ids for ids in one.question.candidates]))
+        indirect.append((context + one.tokens_for(item.indirect), []))
+    workload.plain_loop(model, indirect[:1])
+    return workload.timed(lambda: workload.plain_loop(model, direct + indirect))[0] / LOOPED_ITEMS * STUDY["n"] * ARMS
 
 
 def main() -> None:
-    tune_process()  # As the command does. The plain loop gains from it too.
-    model, tokenizer = (loader.from_pretrained(locate("reference")) for loader in (AutoModelForCausalLM, AutoTokenizer))
-    workload.audit(model, tokenizer, 2)
-    audits = []
-    for count in (ITEMS, 10 * ITEMS):
-        audits.append(audit := workload.audit(model, tokenizer, count, distances=[DISTANCE]))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-        print(f"{count} items: {audit.set_up:.1f} s set-up, {audit.measure:.1f} s measuring, peak {peak:.0f} MiB")
-    few, many = (audit.set_up + audit.measure for audit in audits)
-    prompts = audits[0].prompts(DISTANCE)[:4]
-    plain = (
-        workload.timed(lambda: workload.plain_loop(model, prompts))[0]
-        / len(prompts)
-        * ITEMS
-        * len(audits[0].source.arms)
-    )
-    print(f"plain loop, {len(prompts)} items of one arm scaled: {plain:.0f} s, {plain / few:.1f} times the audit")
-    print(f"ten times the items: {many / few:.1f} times the time")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="another version's src folder, for the bare command")
+    against = parser.parse_args().against
+    audit, plain = command_seconds(STUDY), plain_loop_seconds()
+    print(f"{STUDY['n']} items, {ARMS} arms: {audit:.1f} s. Plain loop: {plain:.0f} s, {plain / audit:.1f} times that")
+    bare = command_seconds({})
+    print(f"bare audit: {bare:.1f} s")
+    if against:
+        other = command_seconds({}, against)
+        print(f"bare audit of {against}: {other:.1f} s. This version takes {bare / other:.2f} of that")
 
 
 if __name__ == "__main__":

@@ -89,6 +89,7 @@ def user_audit(part: str, model, tokenizer, floor: float, redaction: str, **sett
 
 
 def main_audit(model, tokenizer, floor: float) -> workload.Audit:
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     audit = workload.audit(model, tokenizer, ITEMS, arms=workload.ARMS)
     tokens = audit.distinct_tokens()
@@ -152,7 +153,7 @@ def long_distance(model, tokenizer, floor: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default="user,replay,checkpoint,sweep,study,baselines,fault,long")
+    parser.add_argument("--parts", default="user,replay,checkpoint,study,baselines,fault,long,sweep")
     parts = parser.parse_args().parts.split(",")
     model, tokenizer = build_model(), AutoTokenizer.from_pretrained(locate("reference"))
     floor = token_floor(model)
@@ -162,16 +163,18 @@ def main() -> None:
     if "replay" in parts:
         user_audit("8 codes under replay", model, tokenizer, floor, "replay", shape="5,3,2")
     if "checkpoint" in parts:
-        one_shape = {} if "sweep" in parts else {"shape": "5,3,2"}
-        user_audit("8 codes under a checkpoint function", model, tokenizer, floor, user_path.CHECKPOINT, **one_shape)
+        user_audit("8 codes under a checkpoint function", model, tokenizer, floor, user_path.CHECKPOINT, shape="5,3,2")
     if "study" in parts:
         audit = main_audit(model, tokenizer, floor)
         if "baselines" in parts:
             baselines(model, audit)
         if "fault" in parts:
             planted_fault(audit)
+        del audit
     if "long" in parts:
         long_distance(model, tokenizer, floor)
+    if "sweep" in parts:
+        user_audit("the sweep", model, tokenizer, floor, user_path.CHECKPOINT, n=1, distances=[0], probes="twin")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.state import State
 from vestige.core.backend import Sampling
 
+_LIVE_SHARE = 0.75
+
 
 class Stepper:
     """Feeds one token a context, up to `steps` times. It changes the linear state that it is given in place.
@@ -28,6 +30,11 @@ class Stepper:
         )
         self.warm = False
         self.recorded: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def keep(self, contexts: Tensor) -> None:
+        """Go on with only these. Not once a step has been recorded."""
+        self.state = self.state.take(contexts.tolist())
+        self.positions, self.ids = self.positions[contexts], self.ids[contexts]
 
     def _forward(self) -> Tensor:
         logits, _ = calls.extend(
@@ -80,17 +87,21 @@ def decode(
     engine: Engine, state: State, logits: Tensor, limit: int, stops: Collection[int], sampling: Sampling | None = None
 ) -> tuple[list[list[int]], list[bool]]:
     """Each context's answer up to a stop token, and whether its logits were all finite. `state` is used up."""
-    stepper = Stepper(engine, state, limit - 1)
+    stepper, live = Stepper(engine, state, limit - 1), torch.arange(len(state), device=logits.device)
     stop_ids = torch.tensor(list(stops), dtype=torch.long, device=logits.device)
     ended = torch.zeros(len(state), dtype=torch.bool, device=logits.device)
     finite, chosen = ~ended, []
     for step in range(limit):
         best, tokens = (logits + _gumbel_noise(sampling, step, logits) if sampling else logits).max(-1)
-        finite &= best.isfinite() | ended
-        ended |= (tokens[:, None] == stop_ids).any(1)
-        chosen.append(tokens.masked_fill(ended, -1))
+        finite[live] &= best.isfinite() | ended[live]
+        ended[live] |= (tokens[:, None] == stop_ids).any(1)
+        chosen.append(live.new_zeros(len(ended)).index_copy_(0, live, tokens).masked_fill_(ended, -1))
         # Asking a GPU whether all have ended makes the host wait, so it is asked seldom.
         if step + 1 == limit or ((logits.is_cpu or step % 8 == 7) and ended.all()):
             break
+        # On a CPU each context costs its share of a step, so those that have ended are dropped once they are many.
+        if logits.is_cpu and not sampling and len(going := (~ended[live]).nonzero()[:, 0]) <= _LIVE_SHARE * len(live):
+            stepper.keep(going)
+            live, tokens = live[going], tokens[going]
         logits = stepper.step(tokens)
     return [[token for token in answer if token >= 0] for answer in torch.stack(chosen, 1).tolist()], finite.tolist()
