@@ -3,11 +3,12 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check
 OLDEST = .tools/transformers-5.17
+PACKAGES = .tools/packages
 TRITON = .tools/triton
 
 PYTEST = .venv/bin/pytest -q -n 2 --dist worksteal
 
-.PHONY: audit test test-slow test-engines lint wheel-check
+.PHONY: audit test test-slow test-engines model-types lint wheel-check
 
 audit: .venv/product
 	.venv/bin/vestige audit $(ARGS)
@@ -23,8 +24,13 @@ test-slow: .venv/development $(OLDEST) $(TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) tests/fused
 
 # Real servers, Ray, and a model from the hub.
-test-engines: .venv/development
-	$(PYTEST) -m engines tests
+test-engines: .venv/development $(PACKAGES)
+	$(PYTEST) -m engines tests --ignore tests/engine/test_packages.py
+	PYTHONPATH=$(PACKAGES) $(PYTEST) tests/engine/test_packages.py
+
+# A tiny checkpoint of every causal model type. It rewrites the tables in docs/models.md.
+model-types: .venv/development
+	.venv/bin/python benchmarks/models.py $(ARGS)
 
 lint: .venv/development
 	.venv/bin/ruff check .
@@ -51,3 +57,7 @@ $(OLDEST): | .venv/product
 
 $(TRITON): | .venv/product
 	$(PIP) --no-deps --target $@ triton==3.6.0
+
+# Quantisers, adapters and kvpress. They lie apart, because transformers imports those that it finds.
+$(PACKAGES): | .venv/product
+	$(PIP) --no-deps --target $@ bitsandbytes einops hqq kvpress peft termcolor torchao

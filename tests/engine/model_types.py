@@ -33,7 +33,7 @@ def checkpoint_of(model_type, folder):
     # Gates and biases often start at 0, which would hide that they are ignored.
     for name, weight in model.named_parameters():
         if weight.ndim < 2 and "A_log" not in name:
-            weight.data += 0.1 * torch.randn_like(weight)
+            weight.data += 0.1 * torch.randn_like(weight) * weight.where(weight != 0, 1)
     return saved(model, folder)
 
 

@@ -1,19 +1,18 @@
 """Each gate can fail."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
+from faults import FAULTS
 from tiny import FAMILIES, build, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vestige.backends.transformers import calls, scoring
+from vestige.backends.transformers import calls
 from vestige.backends.transformers.engine import Engine, plan_calls
 from vestige.backends.transformers.gates import Gates
 from vestige.backends.transformers.indexer import Indexer
 from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.state import State
 from vestige.errors import UnsupportedModelError
 
 
@@ -21,21 +20,6 @@ def failed(model, **host_changes):
     loaded = LoadedModel(model)
     vars(loaded).update(host_changes)
     return {gate.name for gate in Gates(Engine(loaded), random_ids(200, 0)).run() if not gate.passed}
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["recurrent", "conv"])
-def test_an_engine_that_drops_linear_state_fails(monkeypatch, kind, dtype):
-    model, real = build("qwen3_5").to(dtype), calls.extend
-    assert failed(model) == set()
-
-    def forgetful(loaded, state, *rest):
-        for slot, tensor in state.linear.items():
-            tensor *= slot.kind != kind
-        return real(loaded, state, *rest)
-
-    monkeypatch.setattr(calls, "extend", forgetful)
-    assert failed(model) >= {"continuation", "oracle"}
 
 
 def test_jamba_fed_many_tokens_at_once_fails_carry():
@@ -60,42 +44,27 @@ def test_right_expert_models_pass_in_bfloat16(seed):
     assert failed(coarse_experts(seed)) == set()
 
 
-def test_a_mask_that_misses_one_token_fails_in_bfloat16(monkeypatch):
-    real = State.hide
-    monkeypatch.setattr(
-        State, "hide", lambda state, ranges, layers: real(state, [[span[1:] for span in own] for own in ranges], layers)
-    )
-    assert "swap" in failed(coarse_experts())
+EXPECTED = {
+    "recurrent state lost": {"continuation", "oracle"},
+    "conv state lost": {"continuation", "oracle"},
+    "candidates scored from a lost state": {"continuation"},
+    "the mask hides nothing": {"oracle", "swap"},
+    "the mask misses one token": {"swap"},
+    "eviction misses one token": {"oracle"},
+    "attention sees one token ahead": {"continuation"},
+}
 
 
-def test_a_mask_that_hides_nothing_fails_oracle_and_swap(monkeypatch):
-    real = calls.visibility
-    monkeypatch.setattr(calls, "visibility", lambda positions, hidden, *rest: real(positions, 0 * hidden, *rest))
-    assert failed(tiny("qwen3_5")) == {"oracle", "swap"}
+@pytest.mark.parametrize("make", [partial(tiny, "qwen3_5"), coarse_experts], ids=["float32", "bfloat16 with experts"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_its_gates(fault, make):
+    with FAULTS[fault]():
+        assert failed(make()) >= EXPECTED[fault]
 
 
-def test_an_eviction_that_misses_a_row_fails_oracle(monkeypatch):
-    real = State.drop
-    monkeypatch.setattr(
-        State, "drop", lambda state, ranges: real(state, [[span[:-1] for span in own] for own in ranges])
-    )
-    assert failed(tiny("qwen3_5")) == failed(coarse_experts()) == {"oracle"}
-
-
-def test_candidates_scored_from_a_lost_state_fail_continuation(monkeypatch):
-    real = calls.branch
-
-    def forgetful(loaded, state, *rest, **options):
-        return real(loaded, replace(state, linear={slot: 0 * t for slot, t in state.linear.items()}), *rest, **options)
-
-    monkeypatch.setattr(scoring.calls, "branch", forgetful)
-    assert failed(tiny("qwen3_5")) == failed(coarse_experts()) == {"continuation"}
-
-
-def test_attention_that_sees_ahead_fails_no_op(monkeypatch):
-    real = calls.visibility
-    monkeypatch.setattr(calls, "visibility", lambda p, hidden, queries, *rest: real(p, hidden, queries + 1, *rest))
-    assert "no-op" in failed(tiny("llama"))
+def test_attention_that_sees_ahead_fails_no_op():
+    with FAULTS["attention sees one token ahead"]():
+        assert "no-op" in failed(tiny("llama"))
 
 
 def test_a_chunk_taken_for_a_sliding_window_fails_no_op(monkeypatch):

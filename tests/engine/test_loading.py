@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -181,6 +182,28 @@ def test_a_cpu_takes_float32_if_it_fits_and_a_model_that_cannot_fit_is_refused_u
     (Path(folder) / "model.safetensors").unlink()
     with pytest.raises(VestigeError, match="needs at least .* --dtype bfloat16, --device-map auto"):
         load(folder, device="cpu", dtype="float32")
+
+
+def test_a_gpu_is_taken_and_gets_the_weights_directly_in_their_own_dtype(monkeypatch):
+    folder, real, asked = checkpoint(dtype=torch.bfloat16), loading.from_pretrained, {}
+
+    def on_the_cpu_instead(loader, name, settings, **options):
+        asked.update(options)
+        return real(loader, name, settings, **{key: one for key, one in options.items() if key != "device_map"})
+
+    study = loading.Checkpoint(make_study(None, {"model": folder}))
+    monkeypatch.setattr(loading, "from_pretrained", on_the_cpu_instead)
+    monkeypatch.setattr(loading, "room_for_weights", lambda device: 2**40)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(loading, "_usable", torch.device)
+    assert study.load().dtype == torch.bfloat16
+    assert asked["device_map"] == {"": torch.device("cuda")}
+
+
+@pytest.mark.skipif(bool(find_spec("bitsandbytes")), reason="needs a machine without bitsandbytes")
+def test_a_checkpoint_whose_quantiser_is_not_installed_says_what_to_install():
+    with pytest.raises(VestigeError, match=r"^[^\n]*pip install[^\n]*bitsandbytes[^\n]*$"):
+        load(checkpoint(quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True}))
 
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs a machine without that device")

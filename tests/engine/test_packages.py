@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from contract import engine_for, failed_gates
+from faults import FAULTS
 from safetensors.torch import load_file, save_file
 from tiny import build, bundled_tokenizer, saved, started_from
 
@@ -20,9 +22,9 @@ QUICK = {"payloads": "label", "n": 2, "distances": 0, "probes": "twin", "max_con
 IDS = torch.tensor([[5, 6, 7, 8]])
 
 
-def quantised(config, dtype):
+def quantised(config, dtype, name="carrier"):
     load = transformers.AutoModelForCausalLM.from_pretrained
-    return load(locate("carrier"), quantization_config=config, dtype=dtype, device_map="cpu")
+    return load(locate(name), quantization_config=config, dtype=dtype, device_map="cpu")
 
 
 def assert_tells_replay_from_evict(**options):
@@ -35,6 +37,16 @@ def test_bitsandbytes(bits, dtype):
     pytest.importorskip("bitsandbytes")
     model = quantised(transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}), dtype)
     assert_tells_replay_from_evict(model=saved(model, "model"))
+
+
+def test_in_8_bits_the_gates_pass_until_a_fault_is_planted():
+    pytest.importorskip("bitsandbytes")
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    engine = engine_for(quantised(config, torch.bfloat16, saved(build("qwen3_5_moe"), "model")))
+    assert failed_gates(engine) == []
+    for name in ("recurrent state lost", "the mask misses one token", "eviction misses one token"):
+        with FAULTS[name]():
+            assert failed_gates(engine), name
 
 
 def test_torchao():

@@ -44,7 +44,7 @@ class Inverter:
         states = states - self.mean
 
         # Distances are whitened by how the state varies over random guesses. Plain ones stall in local minima.
-        power, vectors = torch.linalg.eigh((states @ states.T).double().cpu())
+        power, vectors = torch.linalg.eigh((states @ states.T).cpu().double())
         self.is_blind = not power[-1] > 0
         scaled = vectors / (power + _RIDGE * power.mean() + 1e-30)
         self.whitening = states.T @ scaled[:, 1:].to(states)

@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
-import mlx_lm
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from torch import Tensor
 
@@ -88,7 +88,7 @@ class MlxBackend(Backend):
             fingerprint=digest([loaded.fingerprint(), config, tokenizer.get_vocab(), tokenizer.chat_template]),
             dtype=dtype_name(loaded.dtype),
             kernels={"device": device.type.name},
-            versions={"mlx-lm": mlx_lm.__version__, "mlx": mx.__version__},
+            versions={"mlx-lm": version("mlx-lm"), "mlx": version("mlx")},
             attention_layers=layout.attention_layers,
             linear_layers=layout.linear_layers,
             gates=results,

@@ -28,9 +28,9 @@ def decode(
         chosen = (
             mx.random.categorical(logits.astype(mx.float32) / temperature, key=key) if temperature else logits.argmax()
         )
-        if chosen.item() in stops:
+        if (token := int(chosen)) in stops:
             break
-        answer.append(chosen.item())
+        answer.append(token)
         if len(answer) < limit:
             logits = state.loaded.feed(answer[-1:], cache, state.next_position + step if state.is_pinned else None)[-1]
     return answer, True
@@ -39,7 +39,7 @@ def decode(
 def _log_probability(logits: Array, tokens: Tokens) -> float:
     logits = logits.astype(mx.float32)
     chosen = mx.take_along_axis(logits, mx.array(list(tokens))[:, None], axis=1)[:, 0]
-    return float((chosen - mx.logsumexp(logits, axis=1)).sum().item())
+    return float((chosen - mx.logsumexp(logits, axis=1)).sum())
 
 
 def score(state: State, candidates: Sequence[Tokens]) -> list[float]:

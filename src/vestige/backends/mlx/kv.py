@@ -58,7 +58,10 @@ def entries(layer: KvLayer) -> tuple[Array, Array] | None:
         return None
     keys, values = _taken((layer.keys, layer.values), indices)
     if isinstance(layer, QuantizedKVCache):
-        keys, values = (mx.dequantize(*one, group_size=layer.group_size, bits=layer.bits) for one in (keys, values))
+        keys, values = (
+            mx.dequantize(packed, scales, biases, layer.group_size, layer.bits)
+            for packed, scales, biases in (keys, values)
+        )
     return keys, values
 
 

@@ -16,6 +16,7 @@ from vestige.backends.mlx.state import State
 from vestige.checks.storage import reachable
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
+from vestige.core.request import token_list
 from vestige.core.state import Trace
 from vestige.errors import RedactionError, VestigeError
 
@@ -25,7 +26,7 @@ def _observed(loaded: LoadedModel, calls: list[list[int]], leftovers: Leftovers)
     """Note the token ids that reach the embedding, and the buffers that each call of the model writes."""
 
     def embed(call: Callable[..., Array], ids: Array) -> Array:
-        calls.append(mx.atleast_2d(ids)[0].flatten().tolist())
+        calls.append(token_list(mx.atleast_2d(ids)[0].flatten()))
         return call(ids)
 
     def forward(call: Callable[..., Array], *args: Any, **kwargs: Any) -> Array:

@@ -40,32 +40,26 @@ class Checkpoint:
         """Some multimodal checkpoints, such as Ministral 3, have no class for text alone. Emu3's finds no weights."""
         if getattr(self.config, "is_encoder_decoder", False):
             raise UnsupportedModelError(f"{self.name!r} is an encoder-decoder model, and vestige audits decoders")
-        loaders = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
-        for loader in loaders[self.config.model_type == "emu3" :]:
+        for_text = [] if self.config.model_type == "emu3" else [transformers.AutoModelForCausalLM]
+        for loader in (*for_text, transformers.AutoModelForImageTextToText):
             if type(self.config) in loader._model_mapping or loader.__name__ in getattr(self.config, "auto_map", ()):
                 return loader
         raise UnsupportedModelError(f"{self.name!r} is a {self.config.model_type} model, which generates no text")
 
     def _device(self) -> torch.device:
         name = self.settings.device
-        try:
-            device = torch.device(name if name != AUTO else "cuda" if torch.cuda.is_available() else "cpu")
-            torch.zeros(1, device=device).cpu()
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise VestigeError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
-        return device
+        return _usable(name if name != AUTO else "cuda" if torch.cuda.is_available() else "cpu")
 
     def _dtype(self, device: torch.device, count: int) -> torch.dtype:
         """The checkpoint's own. But on a CPU float32 if it fits: that is faster there, and the gates are tighter."""
-        dtype: torch.dtype
         if self.settings.dtype != AUTO:
-            dtype = getattr(torch, self.settings.dtype)
+            dtype: torch.dtype = getattr(torch, self.settings.dtype)
             return dtype
         if device.type == "cpu" and not self.quantisation and 4 * count < room_for_weights(device) // 2:
             return torch.float32
         stored = (getattr(one, "dtype", None) for one in (self.config, self.config.get_text_config()))
-        dtype = next((one for one in stored if one in _DTYPES), torch.bfloat16 if self.quantisation else torch.float32)
-        return dtype
+        usable = (dtype for one in stored for dtype in _DTYPES if one == dtype)
+        return next(usable, torch.bfloat16 if self.quantisation else torch.float32)
 
     def _require_room(self, device: torch.device, dtype: torch.dtype, count: int) -> None:
         # Quantised weights are counted at their smallest, so that no model which fits is refused.
@@ -102,6 +96,14 @@ class Checkpoint:
                 report = model.load_adapter(settings.model, adapter_kwargs=pinned, use_safetensors=True)
             weights.require_all_used(settings.model, vars(report), model.config)
         return model
+
+
+def _usable(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise VestigeError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+    return torch.device(name)
 
 
 def _commit(name: str, file: str, revision: str | None) -> str | None:

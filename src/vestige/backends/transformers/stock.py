@@ -82,7 +82,8 @@ def rounded_otherwise(model: Any, epsilon: float) -> Iterator[None]:
 @torch.no_grad()
 def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden_from: int | None = None) -> Tensor:
     """Logits at every token. Tokens from `hidden_from` (or the end of `hidden`) on may not attend to `hidden`."""
-    if hidden is not None and "indexed_attention" in (getattr(model.config.get_text_config(), "layer_types", 0) or ()):
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if hidden is not None and "indexed_attention" in kinds:
         with _hiding_after_the_indexer(model, _blocked(len(ids), hidden, hidden_from or hidden.stop)):
             return full_forward(model, ids)
     tokens, given = torch.tensor([ids], device=device_of(model)), {}

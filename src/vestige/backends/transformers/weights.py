@@ -23,8 +23,8 @@ _USE_ANOTHER = "Audit the unquantised checkpoint, or serve this one and use --se
 
 def quantisation_of(name: str, config: Any) -> str | None:
     """The method. One that transformers does not know is refused: it would load the weights without their scales."""
-    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", 0)
-    if not found:
+    stated_by = (getattr(one, "quantization_config", None) for one in (config, config.get_text_config()))
+    if not (found := next(filter(None, stated_by), None)):
         return None
     stated = found if isinstance(found, dict) else found.to_dict()
     method = stated.get("quant_method") or ("bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & stated.keys() else "")

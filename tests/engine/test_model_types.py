@@ -1,0 +1,52 @@
+"""The stored outcomes of `make model-types` are whole, are those in the docs, and still hold for a sample."""
+
+from pathlib import Path
+
+import pytest
+import transformers
+from model_table import PASSED, Record, with_tables
+from model_types import CAUSAL_TYPES, outcome_of
+
+RECORD = Record.read()
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+same_version = pytest.mark.skipif(
+    transformers.__version__ != RECORD.transformers, reason="the outcomes are those of another transformers"
+)
+
+
+def test_the_docs_show_the_stored_outcomes():
+    page = PAGE.read_text(encoding="utf-8")
+    assert page == with_tables(page, RECORD)
+    assert all(f"`{name}`" in page for name in RECORD.outcomes)
+
+
+@same_version
+def test_every_type_has_an_outcome():
+    assert sorted(RECORD.outcomes) == CAUSAL_TYPES
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("minimax", "cache"),
+        ("xlstm", "cache"),
+        ("bart", "encoder-decoder"),
+        ("bloom", "position_ids"),
+        ("roberta", "positions from 0"),
+    ],
+)
+def test_a_refusal_names_its_cause(model_type, cause, tmp_path):
+    outcome = outcome_of(model_type, tmp_path)
+    assert not outcome.startswith(PASSED) and cause in outcome
+
+
+# One for each way of attending that the families in `families.json` leave out.
+SAMPLE = ("gemma3n_text", "gpt_oss", "inkling_text", "opt", "qwen4_exp_text")
+
+
+@pytest.mark.slow
+@same_version
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_type_that_passed_still_does(model_type, tmp_path):
+    assert outcome_of(model_type, tmp_path) == RECORD.outcomes[model_type]
+    assert RECORD.outcomes[model_type].startswith(PASSED)
