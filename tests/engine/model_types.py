@@ -54,7 +54,7 @@ def outcome_of(model_type, folder):
     try:
         backend, setup = started_from(path)
     except VestigeError as error:
-        return REFUSED + re.sub(r"^[A-Z]\w*[A-Z]\w* ", "it ", str(error).replace(repr(path), "it"))
+        return REFUSED + re.sub(r"^\w+[A-Z]\w* ", "it ", str(error).replace(repr(path), "it")).split(". ")[0]
     if failed := [gate.name for gate in setup.gates if not gate.passed]:
         return f"{REFUSED}self-checks fail: {', '.join(failed)}"
 

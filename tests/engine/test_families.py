@@ -129,6 +129,10 @@ def test_masking_some_layers_equals_a_stock_mask_in_those_layers(family):
     assert (expected - stock.full_forward(model, ids)[-1]).abs().max() > 0.01
 
 
+def test_keys_are_moved_rightly_where_those_of_one_position_do_not_span_a_head():
+    assert "evict-shift" not in check_arms(engine_for(build("llama", head_dim=48, num_hidden_layers=1)))
+
+
 def test_doses_are_evenly_spaced_and_nested():
     layout = LoadedModel(build("llama", num_hidden_layers=8)).layout
     arms = [arm for share in (25, 50, 75) for arm in resolve(f"mask:{share}%", layout).values()]

@@ -97,6 +97,10 @@ def _bias_by_position(bias: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
     return bias.gather(3, columns.clamp(0, width - 1)[:, None].expand(-1, bias.shape[1], -1, -1))
 
 
+def _eager(module: Any) -> Any:
+    return sys.modules[type(module).__module__].eager_attention_forward
+
+
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0, **options: Any
 ) -> tuple[Tensor, None]:
@@ -104,6 +108,9 @@ def _attend(
     pending, current.pending = current.pending, None
     if attention_mask is not None and not current.indexed:
         raise UnsupportedModelError("its attention builds a mask of its own, which vestige does not follow")
+    if pending is None and key not in current.earlier and getattr(module, "is_causal", True) is False:
+        # Not over tokens: Inkling 2 attends to the outputs of earlier layers. The gates check that it is so.
+        return _eager(module)(module, query, key, value, None, dropout=dropout, **options)[0], None
     if pending is None:
         if key not in current.earlier:
             raise UnsupportedModelError("a layer attends to KV entries that did not come straight from the cache")
@@ -118,7 +125,7 @@ def _attend(
     if options.get("position_bias") is not None and pending.positions is not None:
         options["position_bias"] = _bias_by_position(options["position_bias"], current.queries, pending.positions)
         current.keys_untouched = False
-    needs_eager = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
+    needs_eager = any(options.get(name) is not None for name in ("softcap", "s_aux", "sinks", "position_bias"))
     is_plain = key is pending.keys and value is current.values and value.shape[3] == size and not needs_eager
     current.head_shapes.add((heads, key.shape[1], size) if is_plain and not current.indexed else None)
     if pending.shared is not None:
@@ -129,8 +136,7 @@ def _attend(
     if current.indexed and attention_mask is not None:
         mask = mask + current.indexed.picks_by_column(attention_mask)
     if needs_eager or mask.shape[1] > 1:
-        eager = sys.modules[type(module).__module__].eager_attention_forward
-        output = eager(module, query, key, value, mask, dropout=dropout, **options)[0]
+        output = _eager(module)(module, query, key, value, mask, dropout=dropout, **options)[0]
     else:
         # Heads that share keys become extra queries, so keys are not repeated.
         group = heads // key.shape[1]

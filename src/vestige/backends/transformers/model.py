@@ -88,7 +88,8 @@ class LoadedModel:
             self.config, "indexer_budget", getattr(self.config, "index_topk", sys.maxsize)
         )
         """Up to this many tokens, sparse attention picks them all."""
-        self.bias_extent: int = getattr(self.config, "rel_extent", 0)
+        extent = getattr(self.config, "rel_extent", 0)
+        self.bias_extent: int = extent and max(extent, getattr(self.config, "sliding_window", None) or 0)
         """Up to this distance, attention adds a bias that depends on the distance."""
         self._keyword = cache_keyword(model)
         self._parameters = arguments_of(model)

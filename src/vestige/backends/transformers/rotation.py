@@ -12,12 +12,14 @@ from vestige.core.arm import UnfitArmError
 from vestige.core.state import Slot
 
 _WORST_FIT = 0.05
+_START_POSITIONS = 32
 
 
 class Rotations:
     """A lone token attends only to itself, so its entries at two positions differ by the rotation alone.
 
-    That rotation is fitted by least squares, on enough tokens to span a head.
+    That rotation is fitted by least squares, on enough tokens to span a head. They start at different positions,
+    because the keys at one position may leave directions out.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -27,12 +29,13 @@ class Rotations:
         heads = [tensor.shape for slot, tensor in loaded.layout.blank().items() if not slot.is_linear]
         count = min(loaded.vocabulary, max(4 * size // number + 1 for _, number, _, size in heads))
         self.ids = torch.linspace(0, loaded.vocabulary - 1, count, device=loaded.device).long()[:, None]
-        self.at_zero = self._entries_at(0)
+        self.at_start = self._entries_moved_by(0)
         self.known: dict[int, dict[Slot, Tensor]] = {}
 
-    def _entries_at(self, position: int) -> dict[Slot, Tensor]:
+    def _entries_moved_by(self, distance: int) -> dict[Slot, Tensor]:
         cache = new_cache(self.loaded.model)
-        self.loaded.call(self.ids, torch.full_like(self.ids, position), cache)
+        starts = torch.arange(len(self.ids), device=self.ids.device)[:, None] % _START_POSITIONS
+        self.loaded.call(self.ids, starts + distance, cache)
         return {
             slot: tensor.flatten(0, 2).cpu().double()
             for slot, tensor in tensors_of(cache).items()
@@ -43,8 +46,8 @@ class Rotations:
         """A matrix for each tensor that depends on position."""
         if distance not in self.known:
             self.known[distance] = {}
-            for slot, moved in self._entries_at(distance).items():
-                wanted = self.at_zero[slot]
+            for slot, moved in self._entries_moved_by(distance).items():
+                wanted = self.at_start[slot]
                 if (moved - wanted).norm() > 10 * torch.finfo(self.loaded.dtype).eps * wanted.norm():
                     # The nearest orthogonal matrix, which rounding errors cannot stretch.
                     left, _, right = torch.linalg.svd(moved.T @ wanted)
