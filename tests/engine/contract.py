@@ -193,6 +193,9 @@ def check_arms(engine):
         # Past its budget, an indexer picks other entries once some are gone.
         if name in REMOVE_ENTRIES and engine.loaded.indexer_budget < 64:
             continue
+        # A stock cache keeps no positions, so a bias by distance counts entries once `drop_rows` has run.
+        if name == "sink-window" and engine.loaded.bias_extent:
+            continue
         expected = by_hand(engine.loaded.model, name, PASSAGES[1], QUESTIONS[1], shared)
         if expected is not None:
             assert scores_of(engine, arm.apply(reading))[1] == pytest.approx(expected, abs=1e-3), name
@@ -223,6 +226,7 @@ def check_request_helpers(engine):
         (lambda request: request.hide_rows(request.span), None, reading.evicted()),
         (restore, lambda request: copy.deepcopy(request.cache), reading.deleted()),
     ]
-    for redact, prepare, expected in cases:
+    # With a bias by distance, `drop_rows` closes the gap that `evict` keeps. It has a test of its own.
+    for redact, prepare, expected in cases[1:] if engine.loaded.bias_extent else cases:
         found = scores_of(engine, reading.redacted(UserFunction("own", redact, prepare)))
         torch.testing.assert_close(found, scores_of(engine, expected), atol=1e-3, rtol=0)

@@ -30,9 +30,10 @@ def checkpoint_of(model_type, folder):
         saved(config, folder)
         save_file({}, folder / "model.safetensors")
         return str(folder)
-    # Gates and biases often start at 0, which would hide that they are ignored.
+    # Gates and biases often start at 0, which would hide that they are ignored. Dory's `sqk` scales channels after
+    # RoPE, and must stay uniform for positions to be relative, as the contract's `evict-shift` takes them to be.
     for name, weight in model.named_parameters():
-        if weight.ndim < 2 and "A_log" not in name:
+        if weight.ndim < 2 and not name.endswith(("A_log", "sqk")):
             weight.data += 0.1 * torch.randn_like(weight) * weight.where(weight != 0, 1)
     return saved(model, folder)
 

@@ -3,9 +3,15 @@
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
+from contract import PASSAGES, QUESTIONS, engine_for, read_on, reading_at, stock_cache
 from model_table import PASSED, Record, with_tables
 from model_types import CAUSAL_TYPES, outcome_of
+from shrinking import tiny_config
+from tiny import remembering
+
+from vestige.core.function import UserFunction
 
 RECORD = Record.read()
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -40,8 +46,22 @@ def test_a_refusal_names_its_cause(model_type, cause, tmp_path):
     assert not outcome.startswith(PASSED) and cause in outcome
 
 
+@same_version
+def test_dropping_entries_under_a_bias_by_distance_is_as_in_a_stock_cache():
+    config = tiny_config("inkling_text", 128)
+    config.layer_types = ["hybrid"] * len(config.layer_types)
+    model, passage = remembering(config), PASSAGES[1]
+    engine, seen = engine_for(model), passage.prefix + passage.span + passage.filler
+    held, kept = stock_cache(model, seen), [at for at in range(len(seen)) if at not in passage.place]
+    for layer in held.layers:
+        layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
+    dropped = reading_at(engine, 8).redacted(UserFunction("own", lambda request: request.drop_rows(request.span)))
+    found = engine.prefill_with_logits(dropped, QUESTIONS)[1][1]
+    torch.testing.assert_close(found, read_on(model, held, QUESTIONS[1], len(seen))[-1], atol=1e-3, rtol=0)
+
+
 # One for each way of attending that the families in `families.json` leave out.
-SAMPLE = ("gemma3n_text", "gpt_oss", "inkling_text", "opt", "qwen4_exp_text")
+SAMPLE = ("gemma3n_text", "gpt_oss", "inkling2_text", "opt", "qwen4_exp_text")
 
 
 @pytest.mark.slow
