@@ -48,7 +48,7 @@ EXPECTED = {
     "recurrent state lost": {"continuation", "oracle"},
     "conv state lost": {"continuation", "oracle"},
     "candidates scored from a lost state": {"continuation"},
-    "the mask hides nothing": {"oracle", "swap"},
+    "the mask hides nothing": {"swap"},
     "the mask misses one token": {"swap"},
     "eviction misses one token": {"oracle"},
     "attention sees one token ahead": {"continuation"},
@@ -62,9 +62,12 @@ def test_a_planted_fault_fails_its_gates(fault, make):
         assert failed(make()) >= EXPECTED[fault]
 
 
-def test_attention_that_sees_ahead_fails_no_op():
-    with FAULTS["attention sees one token ahead"]():
-        assert "no-op" in failed(tiny("llama"))
+@pytest.mark.parametrize(
+    ("fault", "gate"), [("attention sees one token ahead", "no-op"), ("the mask hides nothing", "oracle")]
+)
+def test_in_float32_a_second_gate_fails_too(fault, gate):
+    with FAULTS[fault]():
+        assert gate in failed(tiny("llama"))
 
 
 def test_a_chunk_taken_for_a_sliding_window_fails_no_op(monkeypatch):

@@ -13,7 +13,7 @@ from vestige.backends.transformers import stock
 from vestige.backends.transformers.decode import Stepper
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.prefill import EnginePrefill
-from vestige.backends.transformers.scoring import score
+from vestige.backends.transformers.scoring import logits_along, score
 from vestige.backends.transformers.state import NEVER, State, within
 from vestige.core.rendered import Passage
 from vestige.store.records import Gate
@@ -87,7 +87,13 @@ class _Draw:
         scored = torch.tensor(score(self.engine, state, logits, prefixes)).diff(prepend=torch.zeros(len(prefixes), 1))
         wanted = self.expected[:, :-1].log_softmax(-1).gather(2, torch.tensor(self.answers)[:, :, None])
         # A single score can be right by chance, so each step counts with its worst context.
-        return torch.cat([_gaps(stepped, self.expected), _gaps(scored.T, wanted[:, :, 0].T)])
+        return torch.cat([_gaps(stepped, self.expected), _gaps(scored.T, wanted[:, :, 0].T), self._first_tokens()])
+
+    def _first_tokens(self) -> Tensor:
+        """Among a few KV entries, one too many stands out from the rounding. Among eighty it does not."""
+        first, *later = self.passages[0].tokens[:_STEPS]
+        found = logits_along(self.engine, self.engine.prefill(self.engine.empty(1), [[first]]), later)
+        return _gaps(found[0], self.full_forwards[0][1:_STEPS])
 
     def _holds_just_the_kept_entries(self, state: State) -> bool:
         kept = [[position for part in passage.kept for position in part] for passage in self.passages]
