@@ -111,7 +111,10 @@ def main_audit(model, tokenizer, floor: float) -> workload.Audit:
 
 def baselines(model, audit: workload.Audit) -> None:
     prompts, arms, whole = audit.prompts(), len(audit.source.arms), audit.set_up + audit.measure
-    stock = min(timed(lambda: workload.batched_stock(model, prompts))[0] for _ in range(2)) * arms
+    # Stock transformers holds two copies of each item's cache, and an 80 GB card has room for half of the items.
+    together = ITEMS if torch.cuda.mem_get_info()[0] > 50 * 2**30 else ITEMS // 2
+    stock = min(timed(lambda: workload.batched_stock(model, prompts[:together]))[0] for _ in range(2))
+    stock *= arms * ITEMS / together
     plain = min(timed(lambda at=at: workload.plain_loop(model, [prompts[at]]))[0] for at in range(2)) * ITEMS * arms
     for name, seconds in (
         ("batched stock, one arm scaled", stock),

@@ -120,6 +120,8 @@ def _judge(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Man
         return "erased", Reason(code="identical")
     if rejecting := [name for name, test in tests.items() if test.rejects]:
         return "leak", Reason(code="rejects", names=rejecting)
+    if cell.probes and not any(PROBES[name].changes_verdict for name in cell.probes):
+        return "inconclusive", Reason(code="not-ranked")
     if not any(result.valid for name, result in cell.probes.items() if PROBES[name].changes_verdict):
         return "invalid", Reason(code="no-skill")
     if reason := _why_not_bounded(cell):

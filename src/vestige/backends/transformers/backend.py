@@ -186,7 +186,8 @@ class TransformersBackend(Backend):
         return Pace(seconds(1, 1), seconds(contexts, tokens) / (contexts * tokens), self.sizes.items)
 
     def plan_batches(self, work: Workload) -> None:
-        self.sizes, self._arms = choose_sizes(self.loaded, work, self.settings.batch_size), work.arms
+        self.sizes = choose_sizes(self.loaded, work, self.settings.batch_size, self.engine.call_tokens)
+        self._arms = work.arms
 
     @property
     def most_contexts(self) -> int:

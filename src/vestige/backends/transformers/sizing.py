@@ -50,7 +50,7 @@ class Sizes:
         return Sizes(max(1, self.items // 2), contexts, 0, min(self.led, contexts))
 
 
-def choose_sizes(loaded: LoadedModel, work: Workload, batch_size: int | None) -> Sizes:
+def choose_sizes(loaded: LoadedModel, work: Workload, batch_size: int | None, call_tokens: int) -> Sizes:
     """An estimate. If it is too high, running out of memory halves it."""
     linear, kv = loaded.layout.linear_bytes, loaded.layout.token_bytes * work.longest
     # Each call moves a fork's KV entries to wider storage.
@@ -60,8 +60,9 @@ def choose_sizes(loaded: LoadedModel, work: Workload, batch_size: int | None) ->
         items = batch_size or max(1, min(_CPU_ITEMS, room // (held + 2 * work.forked_contexts * forked)))
         return Sizes(items, max(items, _CPU_CONTEXTS), min(_CPU_CONTEXTS, room // 2 // forked))
 
-    # The rest is for a call's activations and logits.
-    room = int(0.85 * free_bytes(loaded.device))
+    # Candidates are scored from the logits of every token in a call. The rest is for activations and fragments.
+    free = free_bytes(loaded.device)
+    room = int(0.85 * free) - min(call_tokens * loaded.vocabulary * loaded.dtype.itemsize, free // 4)
     led = max(1, int(_LED_SHARE * room) // forked)
     room -= led * forked
     fit = max(1, min(_GPU_ITEMS, room // (held + work.forked_contexts * forked)))
