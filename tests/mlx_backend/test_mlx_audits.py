@@ -13,6 +13,7 @@ from mlx_tiny import COMMON, FAMILIES, build
 from tiny import bundled_tokenizer
 
 from vestige import audit
+from vestige.auditing import run
 from vestige.backends.mlx.export import export
 
 EXAMPLE = ROOT / "examples" / "mlx_trim.py"
@@ -85,6 +86,21 @@ def test_what_mlx_lm_loaded_can_be_audited_with_every_probe_of_answers():
 def test_an_exported_model_loads_in_mlx_lm():
     model, _ = mlx_lm.load(str(export("carrier", Path("carrier"))))
     assert [layer.is_linear for layer in model.layers] == [True, False] * 4
+
+
+def test_a_checkpoint_with_a_weight_that_would_go_unused_is_refused():
+    path = f"{saved('llama')}/model.safetensors"
+    weights = mx.load(path) | {"model.layers.0.mlp.up_proj.weight_scale": mx.ones(1)}
+    mx.eval(weights)
+    mx.save_safetensors(path, weights)
+    ran = vestige("check", "--backend", "mlx", "--model", "./model")
+    assert ran.status == 2 and "weight_scale" in ran.err
+
+
+def test_a_long_run_is_announced(monkeypatch, capsys):
+    monkeypatch.setattr(run, "_LONG_RUN_SECONDS", 1e-9)
+    audit(model=saved("llama"), backend="mlx", payloads="label", n=1, distances=0, probes="rank")
+    assert "Roughly" in capsys.readouterr().err
 
 
 def test_the_cache_options_need_the_backend():

@@ -1,6 +1,7 @@
 """The backend for an mlx-lm model. A batch of contexts is a list of `State`."""
 
 import random
+import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -17,7 +18,7 @@ from vestige.backends.mlx.model import LoadedModel, require_model
 from vestige.backends.mlx.prefill import MlxPrefill
 from vestige.backends.mlx.reference import StockReference
 from vestige.backends.mlx.state import LiveSnapshot, State, difference
-from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens
+from vestige.core.backend import Backend, Need, Pace, Prefill, Reply, Sampling, Tokens
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.state import Redacted, Slot
@@ -26,6 +27,8 @@ from vestige.files import digest
 from vestige.payloads.filler import sentences
 from vestige.store.records import Setup
 from vestige.store.settings import Settings
+
+_TIMED_TOKENS = 64
 
 
 class MlxBackend(Backend):
@@ -140,3 +143,11 @@ class MlxBackend(Backend):
 
     def reference(self) -> StockReference:
         return StockReference(self.loaded, self.tolerance)
+
+    def pace(self) -> Pace:
+        def seconds(tokens: int) -> float:
+            began = time.perf_counter()
+            State.empty(self.loaded).after([3] * tokens)
+            return time.perf_counter() - began
+
+        return Pace(seconds(1), seconds(_TIMED_TOKENS) / _TIMED_TOKENS, 1)
