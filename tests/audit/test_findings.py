@@ -44,6 +44,11 @@ def test_an_erased_state_is_read_no_better_than_chance():
     assert hits(result, "visible", "match") == 3 and hits(result, "replay", "match") <= 1
 
 
+def test_state_probes_alone_decide_readable_and_leave_the_verdict_open():
+    summary = audit(probes="match", n=8).summary
+    assert (summary.findings.readable, summary.verdict) == ("yes", "inconclusive")
+
+
 def test_sampling_repeats_and_a_secret_that_was_never_there_is_not_drawn():
     settings = {"name": "carrier", "probes": "sample", "tries": 3, "temperature": 2.0, "n": 4}
     first, second = audit(**settings), audit(**settings, batch_size=1)

@@ -277,7 +277,11 @@ class Pipeline:
 
     def seconds_for(self, count: int) -> float | None:
         pace = self.backend.pace()
-        return seconds_for(self.settings, list(self.items.values()), count, pace) if pace else None
+        if pace is None:
+            return None
+        # Arms that only edit the shared prefill nearly always leave residue, and then twins stop at the first item.
+        has_twins = self.arms[self.audited].has_own_state
+        return seconds_for(self.settings, list(self.items.values()), count, pace, has_twins=has_twins)
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         if not self.checks:

@@ -37,14 +37,15 @@ class Plan(BaseModel):
     tokens: int
 
 
-def tokens_of(study: Settings, rendered: RenderedItem) -> int:
+def tokens_of(study: Settings, rendered: RenderedItem, *, has_twins: bool = True) -> int:
     """For one item, counting each name in `arms` as one arm."""
     arms, probes = {*CONTROLS, study.redaction, *study.arms}, named_probes(study)
     passage, distances = rendered.passage, study.all_distances
     before, tail = passage.spans[0].start, passage.shape[-1] + max(distances)
     spans = passage.spans[-1].stop - before
 
-    variants = 1 + (len(TWINS) if TWIN in probes else any(probe.reads_twins for probe in probes))
+    reads_twin = any(probe.reads_twins for probe in probes if probe is not TWIN)
+    variants = 1 + (len(TWINS) if has_twins and TWIN in probes else reads_twin)
     tail_reads = 1 + sum(arm.startswith("mask") or arm == "unwritten" for arm in arms)
     replayed = (
         sum(len(passage.tokens) + passage.shape[-1] + 2 * distance for distance in distances) if "replay" in arms else 0
@@ -54,9 +55,9 @@ def tokens_of(study: Settings, rendered: RenderedItem) -> int:
     return prefilled + len(arms) * len(distances) * probed
 
 
-def seconds_for(study: Settings, sample: list[RenderedItem], count: int, pace: Pace) -> float:
+def seconds_for(study: Settings, sample: list[RenderedItem], count: int, pace: Pace, *, has_twins: bool) -> float:
     """A rough time for `count` items like those in `sample`: their tokens, and a call for each decoded token."""
-    tokens = count * sum(tokens_of(study, rendered) for rendered in sample) / len(sample)
+    tokens = count * sum(tokens_of(study, rendered, has_twins=has_twins) for rendered in sample) / len(sample)
     answers = sum(isinstance(probe, AnswerProbe) for probe in named_probes(study))
     calls = math.ceil(count / pace.batch) * len(study.all_distances) * (1 + answers) * study.max_new_tokens
     return tokens * pace.token_seconds + calls * pace.call_seconds

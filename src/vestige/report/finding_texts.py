@@ -141,7 +141,8 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.gone == "yes":
         return "Nothing in the cache depends on the secret."
     texts = []
-    for name, probe in PROBES.items():
+    # What was recovered comes first, so that "yes" is not followed by a probe that failed.
+    for name, probe in sorted(PROBES.items(), key=lambda pair: not total(summary, summary.redaction, pair[0])[0]):
         hits, tries = total(summary, summary.redaction, name)
         if not tries or probe.finding != "readable" or probe.comes_with:
             continue
