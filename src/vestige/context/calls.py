@@ -24,6 +24,11 @@ def _can_join(log: Log, index: int) -> bool:
     return bool(is_chat) and not any(one.stepped or one.pending for one in log[max(0, index - 1) : index + 2])
 
 
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise VestigeError(f"{name} must be a whole number, at least 1")
+
+
 @dataclass(frozen=True)
 class CallSizes:
     interval: int
@@ -34,11 +39,10 @@ class CallSizes:
     @staticmethod
     def of(interval: int, spacing: int | None, *, share: bool) -> "CallSizes":
         """On a GPU a short call takes about as long as a full one, so by default turns `share` calls there."""
-        for name, value in (("checkpoint_interval", interval), ("checkpoint_spacing", spacing or 1)):
-            if not isinstance(value, int) or value < 1:
-                raise VestigeError(f"{name} must be a whole number, at least 1")
+        _require_count("checkpoint_interval", interval)
         if spacing is None:
             spacing = max(1, interval // 2) if share else 1
+        _require_count("checkpoint_spacing", spacing)
         return CallSizes(interval, spacing)
 
     def calls(self, log: Log, position: int) -> Iterator[Call]:

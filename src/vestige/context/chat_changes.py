@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from uuid import UUID
 
@@ -19,10 +20,6 @@ from vestige.errors import VestigeError
 
 def _values(message: Message) -> list[str]:
     return [one.text for one in texts_of(message) if not one.is_name]
-
-
-def _empty(role: str) -> Message:
-    return {"role": role, "content": ""}
 
 
 def _lost(old: Turn, new: Message) -> list[str]:
@@ -49,10 +46,8 @@ class ChatEditor:
     def sync(self, log: Log, messages: list[Message], tools: Tools) -> Change:
         old = self._history.turns(log)
         pairs = pair(old, messages)
-        turns, lost = (
-            [],
-            {key: [self._history.text_of(log[at])] for key, at in log.places.items() if not log[at][0].role},
-        )
+        turns: list[Turn] = []
+        lost = {key: [self._history.text_of(log[at])] for key, at in log.places.items() if not log[at][0].role}
         lost |= {old[index].key: _values(old[index].message) for index in set(range(len(old))) - set(pairs.values())}
         for index, message in enumerate(messages):
             turn = old[pairs[index]] if index in pairs else Turn(message)
@@ -84,17 +79,27 @@ class ChatEditor:
                 touched.append(turn.key)
                 # The model could write the same text again, unless what it was drawn from has gone too.
                 if replies == "regenerate" and has_read_it and turn.sampling:
-                    turn = replace(turn, message=_empty("assistant"), pending=True)
+                    turn = replace(turn, message={"role": "assistant", "content": ""}, pending=True)
                 else:
                     turn = replace(turn, sampling=None if is_edited else turn.sampling) if replies == "keep" else None
             turns.append(turn)
             has_read_it |= is_edited
+        return self._closed_up(old, turns, tools), touched
+
+    def _closed_up(self, old: list[Turn], turns: list[Turn | None], tools: Tools) -> list[Segment]:
+        """Some templates insist that roles alternate, or on a user turn. A blank turn then fills each gap."""
+
+        def filled(content: str) -> list[Turn]:
+            pairs = zip(old, turns, strict=True)
+            return [turn or Turn({"role": before.message["role"], "content": content}) for before, turn in pairs]
+
+        for attempt in ([turn for turn in turns if turn], filled("")):
+            with suppress(VestigeError):
+                return self._history.render(attempt, tools)
         try:
-            return self._history.render([turn for turn in turns if turn], tools), touched
-        except VestigeError:
-            # Some templates insist that roles alternate, or that there is a user turn.
-            filled = [turn or Turn(_empty(before.message["role"])) for before, turn in zip(old, turns, strict=True)]
-            return self._history.render(filled, tools), touched
+            return self._history.render(filled("..."), tools)  # A few refuse an empty turn too.
+        except VestigeError as error:
+            raise VestigeError(f"nothing was erased: {error}. Give `sync` a history that it accepts") from error
 
     def erase(self, log: Log, keys: Sequence[UUID], replies: Replies) -> Change:
         old, gone = self._history.turns(log), dict.fromkeys(keys)

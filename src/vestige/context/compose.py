@@ -80,21 +80,27 @@ class Composer:
             opening = self.encode(self.opening(role) if role else self.renderer.start)
         return Segment(as_tokens(ids), key, "caller", tuple(opening), private, role)
 
-    def stop_tokens(self, closing: Sequence[int] = ()) -> tuple[int, ...]:
+    def stop_tokens(self, *closings: Sequence[int]) -> tuple[int, ...]:
         """A model's configuration does not always list the token that ends a turn."""
-        ending = [token for token in closing if token in self.renderer.controls][:1]
-        return tuple(sorted({*self._loaded.stop_tokens(self._tokenizer), *ending}))
+        stops = self._loaded.stop_tokens(self._tokenizer)
+        for closing in closings:
+            stops.update([token for token in closing if token in self.renderer.controls][:1])
+        return tuple(sorted(stops))
 
     def reply_start(self) -> list[int]:
         return self.encode(self.renderer.control_text(self.template.frames.reply_start))
 
     @cached_property
+    def last_reply_end(self) -> list[int]:
+        """Some templates close the last turn of a history in another way than the turns before it."""
+        return self.encode(self.renderer.control_text(self.template.around("user", "assistant")[2]))
+
+    @cached_property
     def reply_end(self) -> list[int]:
         try:
-            text = self.template.frame("assistant")[1]
+            return self.encode(self.renderer.control_text(self.template.frame("assistant")[1]))
         except VestigeError:
-            text = self.template.around("user", "assistant")[2]
-        return self.encode(self.renderer.control_text(text))
+            return self.last_reply_end
 
     def framed(self, reply: Segment, start: list[int]) -> list[Segment]:
         """A reply between the generation prompt `start` and the end of its turn."""

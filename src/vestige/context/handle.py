@@ -45,9 +45,10 @@ class Handle:
     @property
     def text(self) -> str:
         """Its text now. For a generated reply, without the turn's framing."""
-        own = self._segments
+        own, history = self._segments, self._context._history
         if any(segment.author == "model" for segment in own):
-            return self._context._history.text_of(own)
+            content = None if own[0].source is None else history.message_of(own).get("content")
+            return content if isinstance(content, str) else history.text_of(own)
         return self._context._composer.decode(ids_of(segment for segment in own if segment.author != "template"))
 
     @property

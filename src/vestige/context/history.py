@@ -66,12 +66,30 @@ class History:
 
     def message_of(self, own: Sequence[Segment]) -> Message:
         if own[0].source is not None:
-            return dict(from_source(own[0].source)["message"])
+            source = from_source(own[0].source)
+            message: Message = source["message"]
+            if source.get("continued"):
+                message["content"] += self._composer.decode(ids_of(one for one in own[1:] if one.author != "template"))
+            return message
         text = self.text_of(own)
         if own[0].role != "assistant":
             return {"role": own[0].role, "content": text}
         prompt = self._composer.decode(ids_of(own[:1])) if own[0].author == "template" else ""
         return reply_message("<think>" * prompt.rstrip().endswith("<think>") + text)
+
+    def continued(self, turn: Segment, length: int) -> Segment:
+        """The first `length` tokens of an assistant's turn, whose content is to go on in the segments after it."""
+        head = replace(turn, tokens=turn.tokens[:length].copy(), source=None)
+        source = {} if turn.source is None else from_source(turn.source)
+        # Without a digest its tokens were edited, and only they tell what it holds.
+        if "digest" not in source:
+            return head
+        content = source["message"].get("content") or ""
+        content = content if isinstance(content, str) else "\n".join(block["text"] for block in content)
+        if not self._composer.decode(ids_of([head])).endswith(content):
+            content = content.rstrip()  # The template has trimmed it.
+        message = source["message"] | {"content": content}
+        return replace(head, source=as_source({"message": message, "continued": True}))
 
     def turns(self, log: Log) -> list[Turn]:
         """Text that is no chat turn is left out."""
@@ -80,9 +98,9 @@ class History:
             own = log[place]
             if not own[0].role:
                 continue
-            source = {"message": self.message_of(own)} if own[0].source is None else from_source(own[0].source)
+            source = {} if own[0].source is None else from_source(own[0].source)
             known = {source["digest"]: ids_of(own)} if source.get("digest") else {}
-            turn = Turn(source["message"], key, private=own[0].private, known=known)
+            turn = Turn(source["message"] if known else self.message_of(own), key, private=own[0].private, known=known)
             if written := [segment for segment in own if segment.author == "model"]:
                 # One that is partly the caller's text cannot be generated again as a whole.
                 is_whole = len(written) == sum(segment.author != "template" for segment in own) == 1
@@ -124,12 +142,19 @@ class History:
         """`new`, with stored messages and tools that hold nothing which was cut from their tokens."""
         if all(segment.source is None for segment in old):
             return new
-        edited, tools, mended = Log(new), tools_of(old), {}
+        edited, tools = Log(new), tools_of(old)
+        mended: dict[UUID, Message | None] = {}
         if ids_of(one for one in old if not one.key) != ids_of(one for one in new if not one.key):
             tools = []
         for key, place in old.places.items():
             before, after = old[place], edited[edited.places.get(key, slice(0))]
-            if before[0].source is None or ids_of(before) == ids_of(after):
+            if before[0].source is None:
+                continue
+            if from_source(before[0].source).get("continued"):
+                if not after or after[0].source is not before[0].source or ids_of(after[:1]) != ids_of(before[:1]):
+                    mended[key] = None
+                continue
+            if ids_of(before) == ids_of(after):
                 continue
             message, texts = self.message_of(before), [self._composer.decode(ids_of(one)) for one in (before, after)]
             mended[key] = _with_edit(message, *texts)

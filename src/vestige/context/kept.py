@@ -10,7 +10,7 @@ from vestige.context.compose import Composer
 from vestige.context.handle import Handle, Leftover
 from vestige.context.history import History, follows_template, tools_of
 from vestige.context.leftovers import ErasedText
-from vestige.context.messages import texts_of
+from vestige.context.messages import call_ids, texts_of
 from vestige.context.occurrences import Source, stretches
 from vestige.context.segments import Log, as_tokens, ids_of
 
@@ -35,7 +35,8 @@ def _kept_texts(log: Log, composer: Composer, history: History) -> Iterator[tupl
     for key, place in log.places.items():
         own, role = log[place], log[place.start].role
         if role:
-            for one in texts_of(history.message_of(own)):
+            message = history.message_of(own)
+            for one in (*texts_of(message), *call_ids(message)):
                 yield _Place(key, count, one.field), Source(one.text, role)
         # After an edit of its tokens, a stored message no longer vouches for all that its turn holds.
         if not role or (own[0].source is not None and not is_rendered):

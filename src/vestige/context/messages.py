@@ -91,7 +91,9 @@ def _visit(value: Any, change: Callable[[str, bool], str], *, is_data: bool = Fa
             new = _visit(old, change, is_data=True)
             visited[key] = one if new == old else as_json(new) if isinstance(one, str) else new
         else:
-            visited[key] = one if key in _STRUCTURE else _visit(one, change, is_name=key == "name")
+            # A tool's parameter may be called `id` or `type` too.
+            is_structure = key in _STRUCTURE and not isinstance(one, dict)
+            visited[key] = one if is_structure else _visit(one, change, is_name=key == "name")
     return visited
 
 
@@ -117,6 +119,12 @@ def texts_of(message: Message) -> list[Text]:
 
     map_texts(message, note)
     return found
+
+
+def call_ids(message: Message) -> list[Text]:
+    """Edits leave them alone, since they tie a result to its call. Some templates do show them to the model."""
+    found = [(call.get("id"), "tool_calls") for call in message.get("tool_calls") or ()]
+    return [Text(str(one), field) for one, field in (*found, (message.get("tool_call_id"), "tool_call_id")) if one]
 
 
 def with_texts(message: Message, texts: Sequence[str]) -> Message:

@@ -52,7 +52,9 @@ _FRACTIONS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty"
 
 def _sampling(settings: Mapping[str, Any], earlier: Sampling | None) -> Sampling:
     """A reply that goes on from `earlier` keeps its seed, unless it is given one."""
-    given = {name: [value] if name == "stop" and isinstance(value, str) else value for name, value in settings.items()}
+    given = dict(settings)
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
     for name, value in given.items():
         if name not in _RULES:
             raise VestigeError(unknown("sampling setting", name, _RULES))
@@ -87,7 +89,8 @@ class ReplyOpener:
 
         is_turn = bool(last.role) or follows_template(log)
         sampling = _sampling(settings, unfinished.sampling if unfinished and continue_reply else None)
-        sampling = replace(sampling, stops=composer.stop_tokens(composer.reply_end if is_turn else ()))
+        ends = (composer.reply_end, composer.last_reply_end) if is_turn else ()
+        sampling = replace(sampling, stops=composer.stop_tokens(*ends))
         if sampling.stop_strings:
             composer.decode([])  # Refuses if there is no tokenizer.
         new = Segment(as_tokens(), uuid4(), "model", last.opening, private, None, sampling, stepped=True)
@@ -107,17 +110,18 @@ class ReplyOpener:
         return Opened(Log(segments), len(segments) - 2)
 
     def _reopened(self, log: Log, unfinished: Segment | None, new: Segment, sampling: Sampling) -> list[Segment]:
-        last, end = log[-1], self._composer.reply_end
+        last, composer = log[-1], self._composer
         if unfinished and unfinished.sampling and unfinished.stepped:
             longer = replace(sampling, max_new_tokens=len(unfinished.tokens) + sampling.max_new_tokens)
             return [*log[:-2], replace(unfinished, sampling=longer), last]
 
-        cut = len(last.tokens) - len(end)
-        if last.role != "assistant" or cut < 0 or last.tokens[cut:].tolist() != end:
+        ids, ends = last.tokens.tolist(), (composer.last_reply_end, composer.reply_end)
+        cut = next((len(ids) - len(end) for end in ends if ids[len(ids) - len(end) :] == end), None)
+        if last.role != "assistant" or cut is None:
             raise VestigeError("there is no reply to continue: the context does not end with an assistant's turn")
         # What stands there is no longer all that one call of `generate` wrote, so it cannot be generated again.
         own = [*log[log.places[last.key].start : -1]] if last.key else []
-        own += [replace(last, tokens=last.tokens[:cut].copy(), source=None)] if cut else []
+        own += [self._history.continued(last, cut)] if cut else []
         own = [replace(segment, sampling=None) for segment in own]
         new = replace(new, key=last.key, opening=last.opening)
-        return [*(segment for segment in log if segment.key != last.key), *own, *self._composer.framed(new, [])[1:]]
+        return [*(segment for segment in log if segment.key != last.key), *own, *composer.framed(new, [])[1:]]

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from vestige.core.conversation import CONTENT, GENERATE, WHOLE, Conversation, Message
@@ -166,6 +166,8 @@ class TurnSplitter:
 
         starts[-1] = starts[-1] if reply else len(rendering.text)
         # A message that the template leaves out (-1) is empty, and lies where the next one begins.
-        starts = list(accumulate(reversed(starts), lambda later, own: later if own < 0 else min(own, later)))[::-1]
+        for index in reversed(range(len(messages))):
+            if not 0 <= starts[index] <= starts[index + 1]:
+                starts[index] = starts[index + 1]
         (opening, _), *turns, (reply_start, _) = self._tokenize(rendering, [0, *starts, len(rendering.text)], known)
         return SplitTokens(opening, [ids for ids, _ in turns], reply_start, [digest for _, digest in turns])
