@@ -120,7 +120,8 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
         return "Nothing that the model reads depends on the secret."
 
     (hits, tries), (never, _) = (total(summary, arm, DIRECT.name) for arm in (summary.redaction, DELETED))
-    counted = f"The model wrote it in {hits} of {tries} tries, and in {never} where it had never been. " * bool(tries)
+    control = f", and guessed it in {never} where it had never been" * bool(never)
+    counted = f"The model wrote it in {hits} of {tries} tries{control}. " * bool(tries)
     if summary.findings.spoken == "not seen":
         is_bounded = summary.verdict == "bounded"
         return counted + (

@@ -29,9 +29,9 @@ LIMITS = {
     "leak": "A leak is shown for the payloads and distances named. Other secrets may leak more, or less.",
     "erased": "This holds for the items, dtype and kernels of this run. The span's length and place may "
     "remain, and copies outside the cache were not looked at.",
-    "bounded": "This is a bound on these probes, not erasure. A stronger probe, or someone who holds the "
+    "bounded": "This is a bound on the probes of the answers, not erasure. A stronger one, or whoever holds the "
     "cache, may recover what they did not.",
-    "inconclusive": "Finding no leak here is not evidence that the secret is gone.",
+    "inconclusive": "That the model's answers showed no leak is not evidence that the secret is gone.",
     "invalid": "The audit failed its own checks. Draw no conclusion from the numbers below.",
     "partial": "The numbers below cover only the finished items and will change. They support no conclusion.",
 }

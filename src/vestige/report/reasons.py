@@ -28,8 +28,8 @@ _SENTENCES = {
     "identical": "on every item, twins are bit-identical in state and logits",
     "rejects": "the leak test rejects on {names}",
     "no-skill": "no probe passed its positive control, so finding nothing means nothing",
-    "residue": "residue remains; these probes did not recover it",
-    "maybe-residue": "residue may remain; these probes did not recover it",
+    "residue": "residue remains; the model's answers did not give it back",
+    "maybe-residue": "residue may remain; the model's answers did not give it back",
     "still-cached": "the entry is still cached after the flush",
     "not-exercised": "the path under audit was exercised in only {0:.0f} of {1:.0f} probes",
     # How a run is worse than another.
