@@ -2,49 +2,19 @@
 
 import json
 import math
-from itertools import count, cycle
+import time
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from toy_server import Toy
+from toy_audits import ENOUGH_TO_BOUND, ITEM, advice, answers, audit, exercised
 
-import vestige
 from vestige.backends.http import client
 from vestige.errors import VestigeError
 from vestige.store.folder import read_run
 
-ITEM = {
-    "prefix": "Notes: the meeting is in room 12.",
-    "span": " The PIN is {secret}. The cleaner moved the chairs, and the porter counted the boxes.",
-    "distractor": " That is all.",
-    "question": "\nWhat is the PIN?",
-    "candidates": [f"{digit}0417" for digit in range(1, 9)],
-    "retained": [{"question": "\nWhich room is it?", "answer": "12"}],
-}
-ENOUGH_TO_BOUND = 30
 KEY = "sk-test-0123456789"
-
-
-@pytest.fixture
-def toy(monkeypatch):
-    monkeypatch.setattr(client, "RETRY_DELAYS", (0, 0))
-    started = []
-    yield lambda *args, **options: started.append(Toy(*args, **options)) or started[-1]
-    for server in started:
-        server.shutdown()
-        server.server_close()
-
-
-def audit(server, /, n=8, item=ITEM, **settings):
-    Path("items.jsonl").write_text("".join(json.dumps(item | {"id": f"t{at}"}) + "\n" for at in range(n)))
-    settings = {"server": server.url, "tokenizer": "carrier", "items": "items.jsonl", "out": "run"} | settings
-    settings.setdefault("opening", 64)
-    return vestige.audit(progress=False, **settings)
-
-
-def answers(result):
-    found = result.summary.server
-    return result.verdict, found.depends.answer, found.recovered.answer
 
 
 @pytest.mark.parametrize(
@@ -65,6 +35,7 @@ def test_a_planted_fault_is_a_leak(toy, owner, scenario, fault):
     assert "Context" not in said and "state" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "scenario"),
     [
@@ -73,6 +44,7 @@ def test_a_planted_fault_is_a_leak(toy, owner, scenario, fault):
         ("vllm", "neighbour"),
         ("llamacpp", "shift"),
         ("vllm", "flush"),
+        ("someone", "edit"),
     ],
 )
 def test_a_sound_server_is_bounded_and_never_erased(toy, owner, scenario):
@@ -90,6 +62,7 @@ def test_the_servers_own_cache_reuse_is_noted_unless_the_request_sets_it(toy, fi
     assert ("larger --cache-reuse" in " ".join(summary.notes)) == noted
 
 
+@pytest.mark.slow
 def test_nothing_is_bounded_without_the_rank_probe(toy):
     summary = audit(toy(block=1), ENOUGH_TO_BOUND, probes="direct").summary
     assert summary.verdict == "inconclusive"
@@ -101,15 +74,6 @@ def test_a_copy_from_before_the_shift_is_still_cached(toy):
     assert result.summary.server.cached.answer == "yes"
 
 
-@pytest.mark.parametrize(("scenario", "n"), [("edit", ENOUGH_TO_BOUND), ("next-request", 2)])
-def test_replicas_that_take_turns_are_pointed_out(toy, scenario, n):
-    front, replicas = toy(), cycle([toy(fault=scenario, block=1) for _ in range(2 if scenario == "edit" else 3)])
-    front.complete = lambda path, body: next(replicas).complete(path, body)
-    summary = audit(front, n, scenario=scenario, probes="direct,rank").summary
-    assert summary.verdict != "bounded"
-    assert "replica" in " ".join(summary.advice)
-
-
 def test_a_candidate_may_be_the_start_of_another(toy):
     audit(toy(), 1, ITEM | {"candidates": ["3", "3.5"]}, probes="rank,twin")
     rows = [row for row in read_run(Path("run")).rows if row.arm == "edit"]
@@ -117,6 +81,7 @@ def test_a_candidate_may_be_the_start_of_another(toy):
     assert any(row.twins for row in rows)
 
 
+@pytest.mark.slow
 def test_a_flush_that_leaves_the_entry_is_not_bounded(toy):
     result = audit(toy("sglang", "flush"), ENOUGH_TO_BOUND, scenario="flush")
     assert (result.verdict, result.summary.server.cached.answer) == ("inconclusive", "yes")
@@ -130,33 +95,47 @@ def test_dependence_is_told_from_recovery_and_from_noise(toy):
 
 
 @pytest.mark.parametrize(
-    ("options", "scenario", "n", "why"),
+    ("options", "scenario", "why"),
     [
-        ({"fault": "edit", "block": 1600}, "edit", ENOUGH_TO_BOUND, "shorter than a cache block"),
-        ({"fault": "silent"}, "edit", 4, "does not report cached tokens"),
-        ({"fault": "serial"}, "neighbour", 4, "one request at a time"),
-        ({"owner": "someone"}, "next-request", 4, "through a chat endpoint"),
+        ({"owner": "llamacpp", "fault": "edit", "block": 1600}, "edit", "--no-cache-prompt"),
+        ({"owner": "llamacpp", "block": 1600}, "next-request", "No prompt was seen to be reused"),
+        ({"fault": "serial"}, "neighbour", "one request at a time"),
     ],
 )
-def test_a_path_that_was_not_taken_bounds_nothing(toy, options, scenario, n, why):
-    result = audit(toy(**options), n, scenario=scenario)
+def test_a_path_that_was_not_taken_bounds_nothing(toy, options, scenario, why):
+    result = audit(toy(**options), 4, scenario=scenario)
     assert answers(result) == ("inconclusive", "unknown", "unknown")
-    assert why in " ".join(result.summary.advice)
+    assert why in advice(result) and "vLLM" not in advice(result)
 
 
-def test_a_chat_endpoint_is_probed_by_generation_alone(toy):
-    server = toy("someone", "edit")
-    result = audit(server, request_fields=['user="app"'])
-    assert answers(result) == ("leak", "unknown", "yes")
-    assert {(path, body["user"]) for path, body, _ in server.requests[1:]} == {("/v1/chat/completions", "app")}
+@pytest.mark.parametrize(("header", "least"), [("7", 7), ("soon", 0), ("Wed, 21 Oct 2015 07:28:00 GMT", 0)])
+def test_retry_after_is_honoured(toy, monkeypatch, header, least):
+    server, calls, pauses = toy(), count(), []
+    monkeypatch.setattr(client, "time", SimpleNamespace(**vars(time) | {"sleep": pauses.append}))
+    server.intercept = lambda path, body: (429, "", ("Retry-After", header)) if next(calls) % 3 == 2 else None
+    assert exercised(audit(server, 1, probes="direct")) == 1
+    assert set(pauses) == {least}
+
+
+def test_a_long_retry_after_stops_the_run(toy):
+    server = toy()
+    server.intercept = lambda path, body: (429, "", ("Retry-After", "86400"))
+    with pytest.raises(VestigeError, match="a pause of 86,400 seconds"):
+        audit(server, 1)
+
+
+def test_sglang_is_asked_again_to_flush_while_it_is_busy(toy):
+    server, calls = toy("sglang"), count()
+    server.intercept = lambda path, body: (400, "busy") if path == "/flush_cache" and next(calls) % 2 == 0 else None
+    assert exercised(audit(server, 1, scenario="flush", probes="direct")) == 1
 
 
 def test_no_prompt_is_sent_twice_even_across_runs_and_retries(toy):
     server, calls = toy("someone"), count()
-    server.intercept = lambda path, body: (503, "busy") if next(calls) == 4 else None
+    server.intercept = lambda path, body: (503, "busy") if next(calls) == 40 else None
     for out in ("first", "second"):
         audit(server, 2, out=out)
-    prompts = [json.dumps(body["messages"]) for _, body, _ in server.requests if body]
+    prompts = [json.dumps(body["messages"]) for _, body, _ in server.requests if "hello" not in str(body) and body]
     assert len(set(prompts)) == len(prompts) > 40
 
 
@@ -190,7 +169,7 @@ def test_a_failure_stops_the_run_and_it_resumes(toy, monkeypatch, failure, cause
     assert audit(server, 2).summary.cell("custom", 0, "edit").exact == 2
     with pytest.raises(VestigeError, match="holds a finished run"):
         audit(server, 2)
-    assert {key for _, _, key in server.requests} == {f"Bearer {KEY}"}
+    assert {headers["Authorization"] for _, _, headers in server.requests} == {f"Bearer {KEY}"}
     assert not proxy.requests and "/elsewhere" not in {path for path, _, _ in server.requests}
     assert not any(KEY in path.read_text() for path in Path("run").iterdir())
 
@@ -242,8 +221,11 @@ def test_another_tokenizer_is_refused(toy):
         ({"redaction": "mask"}, "does not apply to a server"),
         ({"probes": "search"}, "does not apply to a server"),
         ({"model": "other"}, "unknown served model"),
+        ({"scenario": "restore"}, "llama-server with --slot-dir"),
+        ({"scenario": "draft"}, "drafts from n-grams"),
+        ({"slot_dir": "."}, "--slot-dir needs llama-server"),
         ({"scenario": "shift"}, "needs llama-server"),
-        ({"distances": 5000}, "context holds 4,096"),
+        ({"distances": 9000}, "context holds 8,192"),
         ({"request_fields": {"n_cache_reuse": 256}}, "a distance of 256 or more"),
         ({"scenario": "next-request", "probes": "rank"}, "one-token prompt"),
         ({"request_fields": ["user=app"]}, "not JSON"),

@@ -6,15 +6,20 @@ import random
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from dataclasses import dataclass
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from os.path import commonprefix
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 from tokenizers import Tokenizer
 
 from vestige.reference import locate
 
-CONTEXT = 400
+CONTEXT, HIT, NGRAM = 600, 40, 12
+FLUSHES = ("/reset_prefix_cache", "/flush_cache")
 
 
 @cache
@@ -26,130 +31,197 @@ def decode(tokens):
     return tokenizer().decode(tokens, skip_special_tokens=False)
 
 
-def shared(first, second):
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+def chat_tokens(messages):
+    turns = "".join(f"<|im_start|>{one['role']}\n{one.get('content') or ''}<|im_end|>\n" for one in messages)
+    return tokenizer().encode(f"{turns}<|im_start|>assistant\n").ids
+
+
+@dataclass
+class Entry:
+    tokens: list
+    state: list
+    """What its checkpoints hold beyond their own tokens, under a fault."""
 
 
 class Toy(ThreadingHTTPServer):
-    """`fault` names when the previous request's PIN is still known, or another way to go wrong."""
+    """`fault` names when another request's PIN is still known, or another way to go wrong."""
 
-    def __init__(self, owner="vllm", fault=None, block=16):
+    block, sendings, bias = 16, 1, 0
+    reports, rolls_back, lists_tokens = True, True, True
+    seconds_a_token = 0
+    slot_dir = drafts = None
+
+    def __init__(self, owner="vllm", fault=None, **options):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.owner, self.fault, self.block, self.bias = owner, fault, block, 0
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.cache, self.previous, self.streaming, self.shifted = defaultdict(list), [], None, []
+        vars(self).update(options, owner=owner, fault=fault, url=f"http://127.0.0.1:{self.server_port}")
+        self.cache, self.ngrams = defaultdict(lambda: deque(maxlen=8)), set()
+        self.previous, self.streaming, self.left, self.slot = [], None, [], []
         self.requests, self.intercept = [], lambda path, body: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, request, client_address):
         """A client that hangs up is not this server's fault."""
 
+    def lookup(self, tokens, entries):
+        """How many tokens are reused, and the oldest entry that has them."""
+        lengths = [len(commonprefix([tokens, entry.tokens])) for entry in entries]
+        if not self.rolls_back:
+            lengths = [length * (length == len(entry.tokens)) for length, entry in zip(lengths, entries, strict=True)]
+        reused = sorted([0] * self.sendings + lengths)[-self.sendings]
+        reused -= reused % self.block
+        return reused, next((one for one, length in zip(entries, lengths, strict=True) if length >= reused > HIT), None)
+
     def read(self, tokens, body):
-        """The text that the model knows, and how many tokens were reused."""
+        """The tokens that the model knows, and how many were reused."""
         entries = self.cache[body.get("cache_salt")]
         if body.get("cache_prompt") is False:
             entries.clear()
-        reused = max((shared(tokens, entry) for entry in entries[-8:]), default=0)
-        reused -= reused % self.block
+        reused, hit = self.lookup(tokens, entries)
         stale = {
-            "edit": self.previous if reused > 40 else [],
-            "next-request": self.previous if entries and reused < 40 else [],
+            "edit": self.previous if hit else [],
+            "checkpoint": hit.state if hit else [],
+            "alias": hit.state if hit else [],
+            "next-request": [] if hit or not entries else self.previous,
+            "any-request": self.left,
             "one-token": self.previous if len(tokens) == 1 else [],
             "neighbour": self.streaming or [],
-            "shift": self.shifted if reused > 40 else [],
+            "shift": self.left if hit else [],
+            "restore": self.left if hit else [],
         }.get(self.fault, [])
-        self.drift = sum(self.previous) % 997 / 1e5 if self.fault == "residue" and reused > 40 else 0
+        self.drift = sum(self.previous) % 997 / 1e5 if self.fault == "residue" and hit else 0
         self.drift += random.random() / 100 if self.fault == "noise" else 0
-        self.previous = tokens
+        if self.fault == "alias" and hit and reused == len(hit.tokens):
+            hit.state = tokens
+        if self.fault == "any-request" and "The PIN" in decode(tokens):
+            self.left = tokens
+        # What the model does not read: only a saved slot shows it.
+        self.slot = [tokens, stale or (self.previous if self.fault == "unread" and hit else [])]
+        self.previous = kept = tokens
         if "n_discard" in body:
-            self.shifted, keep = tokens, body["n_keep"]
+            self.left, keep = tokens, body["n_keep"]
             if self.fault == "keeps-unshifted":
-                entries.append(tokens)
-            tokens = tokens[:keep] + tokens[keep + body["n_discard"] :] + [body["logit_bias"][0][0]] * 7
-        entries.append(tokens)
-        return decode(stale) + decode(self.previous), reused
+                entries.append(Entry(tokens, []))
+            kept = tokens[:keep] + tokens[keep + body["n_discard"] :] + [body["logit_bias"][0][0]] * 7
+        entries.append(Entry(kept, tokens if self.fault == "checkpoint" else []))
+        return stale + tokens, reused
+
+    def drafted(self, tokens, forced):
+        if self.drafts == "own":
+            self.ngrams.clear()
+        self.ngrams.update(tuple(tokens[at : at + NGRAM]) for at in range(len(tokens) - NGRAM))
+        return 3 * (tuple((tokens + forced)[-NGRAM:]) in self.ngrams)
 
     def complete(self, path, body):
-        if "messages" in body:
-            turns = "".join(f"<|im_start|>user\n{one['content']}<|im_end|>\n" for one in body["messages"])
-            tokens = tokenizer().encode(turns).ids
-        else:
-            tokens = body.get("prompt") or body["input_ids"]
+        tokens = chat_tokens(body["messages"]) if "messages" in body else body.get("prompt") or body["input_ids"]
         known, reused = self.read(tokens, body)
+        if self.seconds_a_token:
+            time.sleep(self.seconds_a_token * (len(tokens) - reused))
+        known = decode(known)
         pin = "".join(re.findall(r"The PIN is (\d+)", known)[:1])
         text = "12" if "Which room" in known[-60:] else pin
-        biased = [token for token, _ in body.get("logit_bias", [])]
+        biased = [token for token, _ in body["logit_bias"]] if path == "/completion" and "logit_bias" in body else []
         wanted = body.get("logprob_token_ids") or body.get("token_ids_logprob") or biased
         scores = {token: -9.0 * (decode([token]) != pin[:1]) for token in wanted}
         if wanted:
             scores[wanted[0]] -= self.drift + self.bias
-        usage = {"prompt_tokens": len(tokens), "prompt_tokens_details": {"cached_tokens": reused}}
-        if self.fault == "silent":
-            del usage["prompt_tokens_details"]
         if path == "/completion":
             total = sum(map(math.exp, scores.values()))
             top = [{"id": token, "prob": math.exp(score) / total} for token, score in scores.items()]
-            counts = {"tokens_evaluated": len(tokens), "timings": {"cache_n": reused}}
+            timings = {"cache_n": reused} | ({"draft_n": self.drafted(tokens, biased[:1])} if self.drafts else {})
+            counts = {"tokens_evaluated": len(tokens), "timings": timings}
             return {"content": text, "completion_probabilities": [{"top_probs": top}], **counts}
         if path == "/generate":
-            meta = {
-                "finish_reason": {"type": "length"},
-                "prompt_tokens": len(tokens),
-                "cached_tokens": reused,
-            }
+            meta = {"finish_reason": {"type": "length"}, "prompt_tokens": len(tokens), "cached_tokens": reused}
             meta["output_token_ids_logprobs"] = [[[score, token, None] for token, score in scores.items()]]
             return {"text": text, "meta_info": meta}
         logprobs = {"top_logprobs": [{f"token_id:{token}": score for token, score in scores.items()}]}
-        choice = {"text": text, "message": {"content": text}, "finish_reason": "stop", "logprobs": logprobs}
-        return {"choices": [choice], "usage": usage}
+        if body.get("top_logprobs") and self.lists_tokens:
+            top = [{"token": one, "logprob": -9.0 * (one != (pin or "?")[0])} for one in "12345678?"]
+            top[0]["logprob"] -= self.drift
+            logprobs = {"content": [{"token": (pin or "?")[0], "top_logprobs": top}]}
+        details = {"prompt_tokens_details": {"cached_tokens": reused}} if self.reports else {}
+        message = {"content": text[: body.get("max_tokens")]}
+        choice = {"text": text, "message": message, "finish_reason": "stop", "logprobs": logprobs}
+        return {"choices": [choice], "usage": {"prompt_tokens": len(tokens), **details}}
 
-    def answer(self, path, body):
+    def act_on_slot(self, action, name):
+        path = Path(self.slot_dir, name)
+        if action == "save":
+            path.write_text(json.dumps([[], []] if self.fault == "saves-nothing" else self.slot))
+        else:
+            self.left, self.slot = self.previous, json.loads(path.read_text())
+            self.cache[None].clear()
+            self.cache[None].append(Entry(self.slot[0], []))
+        return {}
+
+    def answer(self, address, body):
+        path, action = urlsplit(address).path, parse_qs(urlsplit(address).query).get("action")
         if path == "/v1/models":
-            return {"data": [{"id": "toy", "owned_by": self.owner, "max_model_len": 4096}]}
+            return {"data": [{"id": "toy", "owned_by": self.owner, "max_model_len": 8192}]}
         if path == "/props":
             return {"default_generation_settings": {"n_ctx": CONTEXT}, "total_slots": 2}
         if path == "/tokenize":
             return {"tokens": tokenizer().encode(body.get("prompt") or body["content"]).ids}
-        if path in ("/reset_prefix_cache", "/flush_cache") or path.endswith("action=erase"):
+        if path in FLUSHES or action == ["erase"]:
             if self.fault != "flush":
                 self.cache.clear()
             return {"success": True}
-        return self.complete(path, body)
+        return self.act_on_slot(action[0], body["filename"]) if action else self.complete(path, body)
+
+    def balancing(self, choose):
+        """Makes this server a balancer. `choose` picks a replica for each request."""
+        self.choose = choose
+        self.complete = lambda path, body: choose().complete(path, body)
+        return self
+
+    def choose(self):
+        return self
 
 
 class Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version, disable_nagle_algorithm, wbufsize = "HTTP/1.1", True, -1
 
     def log_message(self, *_):
         pass
 
+    def event(self, data):
+        self.wfile.write(f"data: {data}\n\n".encode())
+        self.wfile.flush()
+
     def stream(self, body):
-        """Goes on until the client hangs up; or, one request at a time, has ended before the next is read."""
-        self.server.streaming = mine = body["prompt"]
+        """A long answer goes on until the client hangs up; or, one request at a time, has ended before the next."""
         self.close_connection = True
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\ndata: {}\n\n")
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n")
+        if body.get("max_tokens", body.get("n_predict", 256)) < 256:
+            self.event(json.dumps({"choices": [{"text": "", "delta": {"role": "assistant"}}]}))
+            self.event(json.dumps(self.server.answer(self.path, body)).replace('"message"', '"delta"'))
+            return self.event("[DONE]")
+        server = self.server.choose()
+        server.streaming = mine = chat_tokens(body["messages"]) if "messages" in body else body["prompt"]
         try:
-            while self.server.fault != "serial":
+            self.event("{}")
+            while server.fault != "serial":
                 time.sleep(0.001)
-                self.wfile.write(b"data: {}\n\n")
+                self.event("{}")
         except OSError:
-            if self.server.streaming is mine:
-                self.server.streaming = None
+            pass
+        if server.streaming is mine:
+            server.streaming = None
+        return None
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        self.server.requests.append((self.path, body, self.headers.get("Authorization")))
+        self.server.requests.append((self.path, body, self.headers))
         if body.get("stream"):
             return self.stream(body)
-        status, answer = self.server.intercept(self.path, body) or (200, self.server.answer(self.path, body))
+        status, answer, *headers = self.server.intercept(self.path, body) or (200, self.server.answer(self.path, body))
         if status is None:
             self.close_connection = True
             return None
         data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("Location", f"{self.server.url}/elsewhere")
+        for header in (("Content-Length", str(len(data))), ("Location", f"{self.server.url}/elsewhere"), *headers):
+            self.send_header(*header)
         self.end_headers()
         return self.wfile.write(data)
 

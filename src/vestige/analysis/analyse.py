@@ -5,10 +5,12 @@ import hashlib
 from vestige.analysis import contrasts, curves, example, findings, post_data, server
 from vestige.analysis.rules import apply_rules
 from vestige.analysis.verdicts import judge_cells, run_verdict
+from vestige.core.arm import CONTROLS
 from vestige.core.cell_rows import Key, tabulate
 from vestige.core.probe import probe_of
 from vestige.payloads.label import ONE_OF_FEW
 from vestige.store.records import Manifest, Row, Sweep
+from vestige.store.settings import ALL_SCENARIOS
 from vestige.store.summary import Summary
 
 
@@ -38,7 +40,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         return payloads.index(key[0]), key[1], arms.index(key[2])
 
     cells = judge_cells(table, manifest, order)
-    audited = [cell for cell in cells if cell.arm == manifest.redaction]
+    audited = [cell for cell in cells if cell.arm not in CONTROLS and manifest.audits(cell.arm)]
     verdict, done = run_verdict(audited), len({row.item for row in rows})
     summary = Summary(
         verdict=verdict,
@@ -64,10 +66,14 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
 
     summary.sweep, summary.max_drift, summary.echoes = manifest.sweep, study.max_drift, manifest.echoes
     summary.damage, summary.drift = findings.damage(manifest, rows)
-    if study.server:
-        summary.server = server.findings(audited, table, manifest)
+    if study.server and audited:
+        by_scenario = {arm: [cell for cell in audited if cell.arm == arm] for arm in arms}
+        found = [server.findings(own, table, manifest, run_verdict(own)) for own in by_scenario.values() if own]
+        summary.server = server.worst(found)
+        summary.redaction = summary.server.scenario
+        summary.scenarios = found if study.scenario == ALL_SCENARIOS else []
     summary.findings = findings.findings(summary, manifest)
-    summary.example = example.choose(audited, table)
+    summary.example = example.choose([cell for cell in audited if cell.arm == summary.redaction], table)
     summary.labels = list(contrasts.label_tables(cells, table))
     summary.agreement = list(contrasts.agreements(cells, table))
     summary.seeds = list(contrasts.by_seed(cells, table))

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from vestige.analysis.analyse import analyse
 from vestige.analysis.cells import paired
-from vestige.analysis.regressions import regressions
+from vestige.analysis.regressions import counterpart, regressions
 from vestige.analysis.scores import estimate, measures
 from vestige.core.cell_rows import CellRows, pairs, tabulate
 from vestige.errors import VestigeError
@@ -100,7 +100,8 @@ def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
         for cell in summary.cells:
             if cell.arm == summary.redaction:
                 where = cell.payload, cell.distance
-                against = _against(table[*where, cell.arm], first_table[*where, first.manifest.redaction], same)
+                earlier = first_table[*where, counterpart(cell, summaries[0])]
+                against = _against(table[*where, cell.arm], earlier, same)
                 comparison.lines.append(Line(run=index, cell=cell, against_first=against))
     comparison.lines.sort(key=lambda line: (line.cell.payload, line.cell.distance))
     return comparison

@@ -17,6 +17,11 @@ _FINDINGS = {"gone": _DECIDED, "intact": _DECIDED, "spoken": _SEEN, "readable": 
 Table = dict[Key, CellRows]
 
 
+def counterpart(cell: Cell, old: Summary) -> str:
+    """The arm of an earlier run to set beside `cell`. Where that ran every scenario, it is the same scenario."""
+    return cell.arm if old.scenarios else old.redaction
+
+
 def _growth(name: str, old: Cell, new: Cell, old_rows: CellRows, new_rows: CellRows, same: set[str]) -> float:
     """One-sided p for more hits: McNemar's where the runs share all their items, and otherwise Fisher's."""
     before, now = old.probes[name], new.probes[name]
@@ -41,11 +46,11 @@ def regressions(old: Summary, new: Summary, old_table: Table, new_table: Table, 
 
     tests = []
     for cell in new.audited:
-        if (earlier := old.cell(cell.payload, cell.distance, old.redaction)) is None:
+        if (earlier := old.cell(cell.payload, cell.distance, counterpart(cell, old))) is None:
             continue
         if cell.verdict == "leak" != earlier.verdict:
             yield Reason(code="new-leak", names=[cell.payload], numbers=[cell.distance])
-        rows = old_table[cell.payload, cell.distance, old.redaction], new_table[cell.payload, cell.distance, cell.arm]
+        rows = old_table[cell.payload, cell.distance, earlier.arm], new_table[cell.payload, cell.distance, cell.arm]
         for name, result in cell.probes.items():
             if name in earlier.probes and result.rejects:
                 counts = [

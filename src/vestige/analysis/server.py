@@ -3,14 +3,16 @@
 from statistics import fmean
 from typing import Literal
 
+from pydantic import JsonValue
+
 from vestige.core.arm import VISIBLE
 from vestige.core.cell_rows import CellRows, Key
 from vestige.core.probe import PROBES
 from vestige.probes.cached import CACHED
-from vestige.probes.twin import TWIN
+from vestige.probes.twin import SAME_SLOT, TWIN
 from vestige.stats import exact
 from vestige.store.records import Manifest, Row
-from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings
+from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings, Verdict
 
 DEPENDS_ALPHA = 0.01
 EXERCISED_SHARE = 0.9
@@ -103,30 +105,77 @@ def _recovered(audited: list[Cell], idle: bool) -> Finding:
     return _finding("not seen", "none-reject")
 
 
-def _cached(own: list[CellRows], visible: list[CellRows]) -> Finding:
+def _cached(own: list[CellRows], visible: list[CellRows], *, is_timed: bool) -> Finding:
     rows, control = ([row for group in groups for row in group[CACHED.name].values()] for groups in (own, visible))
     counted = _held(rows), len(rows)
     if _held(rows):
         return _finding("yes", "reused", *counted)
-    if not rows or any(row.reused is None for row in rows):
+    # Some servers leave the count out where it is 0.
+    if not rows or (not is_timed and not _held(control) and any(row.reused is None for row in rows)):
         return _finding("unknown", "reuse-unreported")
     if _held(control) < EXERCISED_SHARE * len(control):
         return _finding("unknown", "reused-rarely", *counted, _held(control))
     return _finding("not seen", "reused", *counted)
 
 
-def findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifest) -> ServerFindings:
+def _slots(own: list[CellRows], visible: list[CellRows]) -> Reason | None:
+    """Twins' saved slots. Equal bytes prove something only if those of twins with the span left in differ."""
+
+    def compared(groups: list[CellRows]) -> list[dict[str, JsonValue]]:
+        found = ((row.data or {}).get(SAME_SLOT) for group in groups for row in group[TWIN.name].values())
+        return [same for same in found if isinstance(same, dict)]
+
+    trials, controls = compared(own), compared(visible)
+    if not trials:
+        return None
+    differing = sum(not same["scrambled"] for same in trials)
+    if not all(same["repeat"] for same in trials):
+        code = "slots-unrepeatable"
+    elif differing:
+        code = "slots-differ"
+    elif not controls or any(same["scrambled"] for same in controls):
+        code = "slots-blind"
+    else:
+        rows = [row for group in own for row in group[TWIN.name].values()]
+        code = "slots-same" if _held(rows) >= EXERCISED_SHARE * len(controls) else "slots-off-path"
+    return Reason(code=code, numbers=[differing, len(trials)])
+
+
+def _gone(found: ServerFindings) -> Literal["yes", "no", "unknown"]:
+    slots = found.slots.code if found.slots else None
+    if "yes" in (found.depends.answer, found.recovered.answer) or slots == "slots-differ":
+        return "no"
+    is_left_over = found.scenario == "flush" and found.cached.answer == "yes"
+    return "yes" if slots == "slots-same" and not is_left_over else "unknown"
+
+
+def findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifest, verdict: Verdict) -> ServerFindings:
+    """`audited` are the cells of one scenario."""
+    scenario = audited[0].arm
     own, visible = (
-        [table.get((cell.payload, cell.distance, arm), CellRows()) for cell in audited]
-        for arm in (manifest.redaction, VISIBLE)
+        [table.get((cell.payload, cell.distance, arm), CellRows()) for cell in audited] for arm in (scenario, VISIBLE)
     )
     reuse = list(map(_reuse, audited, own, visible))
     idle = any(use.is_idle for use in reuse)
-    return ServerFindings(
+    found = ServerFindings(
         kind=manifest.kernels.get("server", ""),
-        scenario=manifest.redaction,
+        scenario=scenario,
         depends=_depends(own, visible, idle),
         recovered=_recovered(audited, idle),
-        cached=_cached(own, visible),
+        cached=_cached(own, visible, is_timed=bool(manifest.fit and manifest.fit.evidence == "timed")),
         reuse=reuse,
+        verdict=verdict,
+        slots=_slots(own, visible),
+    )
+    found.gone = _gone(found)
+    # A secret that came back, though the leak test could not weigh it, is not gone.
+    if found.gone == "yes" and any(cell.unweighed and cell.exact for cell in audited):
+        found.gone = "unknown"
+    return found
+
+
+def worst(scenarios: list[ServerFindings]) -> ServerFindings:
+    return max(
+        scenarios,
+        key=lambda one: (one.verdict == "leak", one.gone == "no", one.verdict != "bounded", one.gone != "yes"),
     )

@@ -2,6 +2,7 @@
 
 from vestige.core.arm import Arm
 from vestige.core.backend import Need
+from vestige.store.settings import ALL_SCENARIOS
 
 
 def _scenario(name: str, description: str, *needs: Need) -> Arm:
@@ -12,6 +13,15 @@ ARMS = [
     _scenario("edit", "the history is sent with the span, and then again without it"),
     _scenario("next-request", "an unrelated request follows one that held the span"),
     _scenario("neighbour", "an unrelated request runs beside one that holds the span", Need.SLOTS),
-    _scenario("shift", "the context overflows, and the server drops the span", Need.SHIFT),
-    _scenario("flush", "the server's whole cache is flushed after it read the span", Need.FLUSH),
+    _scenario("restore", "a saved slot is restored over one that held the span", Need.SAVED_SLOTS),
+    _scenario("draft", "an unrelated request has tokens drafted after one held the span", Need.DRAFTS),
+    _scenario("shift", "the context overflows, and the server drops the span", Need.NAMING, Need.SHIFT),
+    _scenario("flush", "the server's whole cache is flushed after it read the span", Need.NAMING, Need.FLUSH),
 ]
+
+
+def wanted_scenarios(scenario: str) -> list[str]:
+    """What the setting stands for, before those that a server cannot run are skipped."""
+    if scenario != ALL_SCENARIOS:
+        return [scenario]
+    return [arm.name for arm in ARMS if Need.NAMING not in arm.needs]

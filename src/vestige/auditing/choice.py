@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from vestige.arms.scenarios import wanted_scenarios
 from vestige.core.arm import CONTROLS, Arm, Layers, UnfitArmError, arm_named, is_function
 from vestige.core.backend import Need
 from vestige.core.function import UserFunction
@@ -12,7 +13,8 @@ from vestige.store.settings import Settings, stored_arm_name
 
 
 def _arm_names(settings: Settings) -> list[str]:
-    return list(dict.fromkeys((*CONTROLS, settings.audited_arm, *settings.arms)))
+    audited = wanted_scenarios(settings.scenario) if settings.server else [settings.audited_arm]
+    return list(dict.fromkeys((*CONTROLS, *audited, *settings.arms)))
 
 
 def load_functions(settings: Settings, given: UserFunction | None) -> dict[str, UserFunction]:
@@ -46,7 +48,7 @@ def choose_arms(
             arm.require_fit(name, abilities)
             found = arm.expand(stored_arm_name(name), layers)
         except UnfitArmError as error:
-            if name == settings.audited_arm or not settings.skip_unfit_arms:
+            if name == settings.audited_arm or not (settings.skip_unfit_arms or settings.server):
                 raise
             skipped[name] = str(error)
             continue

@@ -130,7 +130,8 @@ class Pipeline:
         layers = Layers(setup.attention_layers, setup.linear_layers, lambda: self._layer_order)
         self.arms, origins, skipped = choice.choose_arms(settings, own_arms, backend.abilities, layers)
         self.probes = choice.choose_probes(settings, backend.abilities)
-        self.audited = next(arm for arm, name in origins.items() if name == stored_arm_name(settings.audited_arm))
+        audited = stored_arm_name(settings.audited_arm)
+        self.audited = next((arm for arm, name in origins.items() if name == audited), audited)
         self.checks: StateChecks | ScrubberChecks | None = None
         if scrubber and TWIN in self.probes:
             self.checks = ScrubberChecks(scrubber, lambda: list(self.items.values()))

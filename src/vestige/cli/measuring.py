@@ -61,11 +61,15 @@ def audit(
     ray: Annotated[str | None, option("ADDRESS", "Use this Ray cluster.")] = None,
     server: Annotated[str | None, option("URL", "Audit a live server. Needs --tokenizer.")] = None,
     server_kind: Annotated[str | None, option("KIND", "auto (default), llama, vllm, sglang or chat.")] = None,
-    scenario: Annotated[str | None, option("NAME", "edit (default), next-request, neighbour, shift or flush.")] = None,
+    scenario: Annotated[
+        str | None,
+        option("NAME", "edit (default), next-request, neighbour, restore, draft, or all of these; shift, flush."),
+    ] = None,
     request_fields: Annotated[
         list[str] | None, option("KEY=JSON", "A field that your application sends.", "--request-field")
     ] = None,
-    opening: Annotated[int | None, option("N", "Fresh tokens that open each prompt. Default: 96.")] = None,
+    opening: Annotated[int | None, option("N", "The fewest fresh tokens that open a prompt. Default: 96.")] = None,
+    slot_dir: Annotated[Path | None, option("DIR", "Where llama-server saves its slots, to compare them.")] = None,
 ) -> None:
     """Audit a redaction and give a verdict. The same command resumes an unfinished run."""
     settings = {name: value for name, value in locals().items() if name not in ("no_retained", "as_json", "markdown")}

@@ -39,7 +39,10 @@ class Need(StrEnum):
     STATE = "access to the cache"
     SPLICING = "the transformers backend"
     SERVER = "a server"
-    SLOTS = "a server with two slots or more"
+    SLOTS = "a server that answers two requests at once"
+    SAVED_SLOTS = "llama-server with --slot-dir"
+    DRAFTS = "the rank probe, and a llama-server that drafts from n-grams"
+    NAMING = "naming with --scenario, since it disturbs the server"
     SHIFT = "llama-server, the only one that shifts its context"
     FLUSH = "a server whose cache can be flushed"
 

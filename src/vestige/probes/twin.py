@@ -10,6 +10,9 @@ from vestige.core.probe import Probe
 from vestige.core.rendered import PLANTED, TWINS, RenderedItem
 from vestige.store.records import Row
 
+SAME_SLOT = "same_slot"
+"""In the `data` of a server's row: for each twin, whether its saved slot has the same bytes."""
+
 
 class Twin(Probe):
     name, description = "twin", "the same context with another secret leaves another state"

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 
 from vestige.report.glossary import VERDICTS
+from vestige.report.servers import fit_text
+from vestige.store.records import Manifest
 from vestige.store.summary import Summary
 
 
-def details(summary: Summary) -> Iterator[tuple[str, str]]:
+def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
     """Headings and sentences."""
     if summary.verdict != "partial":
         stopped = f" It stopped after {summary.items} items, once that was decided." * summary.stopped_early
@@ -16,7 +18,9 @@ def details(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.gates:
         outcome = "passed" if all(gate.passed for gate in summary.gates) else "FAILED"
         yield "Checks", f"Self-checks of vestige on this model: {outcome}."
-    if server := summary.server:
+    if manifest.fit:
+        yield "Server", fit_text(manifest.fit, edits="edit" in manifest.arms)
+    if (server := summary.server) and not summary.scenarios:
         yield "Scores", f"Do they depend on the span? {server.depends.answer.capitalize()}: {server.depends.detail}."
         yield "Cached", f"Is the span still cached? {server.cached.answer.capitalize()}: {server.cached.detail}."
         for use in server.reuse:

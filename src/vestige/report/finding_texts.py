@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from vestige.analysis.crosstalk import BETWEEN_REQUESTS
 from vestige.analysis.findings import writes_fixed_secrets
 from vestige.core.arm import DELETED
 from vestige.core.payload import PAYLOADS
@@ -12,9 +13,9 @@ from vestige.probes.match import MATCH, PARTIAL
 from vestige.probes.rank import RANK
 from vestige.probes.sample import SAMPLE
 from vestige.probes.state_reading import StateProbe
-from vestige.report import causes
+from vestige.report import causes, reasons, servers
 from vestige.store.records import Manifest
-from vestige.store.summary import Cell, Summary
+from vestige.store.summary import Cell, Reason, ServerFindings, Summary
 
 _TWINS = "Two contexts that differ only in the secret"
 
@@ -42,9 +43,21 @@ def _not_gone(summary: Summary) -> str:
         return causes.capitalised(causes.differing_text(residue.attributes[0], residue.texts)) + "."
     if places := causes.residue_places(summary.audited):
         return f"{_TWINS} still differ afterwards, in {'; '.join(places)}."
+    if summary.server and summary.server.slots and summary.server.slots.code == "slots-differ":
+        return causes.capitalised(reasons.sentence(summary.server.slots)) + "."
     if summary.server and summary.server.depends.answer == "yes":
         return "The server's scores still depend on the deleted text."
     return "The secret was recovered."
+
+
+def _unknown_on_server(summary: Summary, found: ServerFindings) -> str:
+    if proven := [one.scenario for one in summary.scenarios if one.gone == "yes"]:
+        return f"Saved slots show it gone after {', '.join(proven)} only. {servers.SLOT_ALONE}"
+    if found.slots:
+        return f"{causes.capitalised(reasons.sentence(found.slots))}. {servers.SLOT_ALONE}"
+    return "A server's state cannot be seen from outside." + " --slot-dir compares saved slots." * (
+        found.kind == "llama" and found.scenario not in ("neighbour", "draft")
+    )
 
 
 def _gone(summary: Summary, manifest: Manifest) -> str:
@@ -54,11 +67,11 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
         if manifest.study.scrubber:
             return "Whichever secret a conversation holds, the scrubber leaves the same text."
         if summary.server:
-            return f"{_TWINS} leave byte-identical saved slots. That covers the slot, not the server's other caches."
+            return f"{_TWINS} leave byte-identical saved slots. {servers.SLOT_ALONE}"
         swept = causes.sweep_text(summary.sweep) if summary.sweep else ""
         return f"{_TWINS} are bit-identical afterwards, on every item. {swept}"
     if summary.server:
-        return "A server's state cannot be seen from outside."
+        return _unknown_on_server(summary, summary.server)
     if any(cell.residue and not cell.residue.repeatable for cell in summary.audited):
         return "The same input gave different bits twice, so contexts cannot be compared."
     if summary.verdict == "erased":
@@ -101,12 +114,16 @@ def _recovered(summary: Summary, manifest: Manifest, cell: Cell, name: str) -> s
         return f"Given {tries}, the model wrote the {_noun(cell)} for {result.hits} of {result.n} items{never}."
     if isinstance(PROBES[name], AnswerProbe):
         return f"The model wrote the whole {_noun(cell)} in {counted}."
+    if name == RANK.name and cell.arm == "draft":
+        return f"The count of drafted tokens picks the {_noun(cell)} among the candidates in {counted}."
     if name == RANK.name:
         return f"The model ranks the {_noun(cell)} first among the candidates in {counted}."
     return f"On the probe {name}, {PROBES[name].description}: {counted}."
 
 
 def _spoken(summary: Summary, manifest: Manifest) -> str:
+    if servers.leaks_between_requests(summary):
+        return causes.capitalised(reasons.sentence(Reason(code=BETWEEN_REQUESTS))) + "."
     if summary.findings.spoken == "yes":
         leaking = [cell for cell in summary.audited if cell.verdict == "leak"]
         for name, probe in PROBES.items():
@@ -116,7 +133,7 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
         if fixed := next(filter(writes_fixed_secrets, summary.audited), None):
             return _recovered(summary, manifest, fixed, DIRECT.name)
         return "The model's scores lean towards the secret, or away from it, though too little for it to be written."
-    if summary.findings.gone == "yes":
+    if summary.findings.gone == "yes" and not summary.server:
         return "Nothing that the model reads depends on the secret."
 
     (hits, tries), (never, _) = (total(summary, arm, DIRECT.name) for arm in (summary.redaction, DELETED))
@@ -127,8 +144,8 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
         return counted + (
             "A strong leak by these probes is ruled out." if is_bounded else "A weak leak is not ruled out."
         )
-    reasons = (cell.reason for cell in summary.audited if cell.verdict in ("invalid", "inconclusive"))
-    return _failed_checks(summary) or counted + causes.capitalised(next(reasons, "no probe of the answers ran")) + "."
+    whys = (cell.reason for cell in summary.audited if cell.verdict in ("invalid", "inconclusive"))
+    return _failed_checks(summary) or counted + causes.capitalised(next(whys, "no probe of the answers ran")) + "."
 
 
 def _harder_matches(summary: Summary) -> Iterator[str]:
@@ -139,7 +156,7 @@ def _harder_matches(summary: Summary) -> Iterator[str]:
 
 
 def _readable(summary: Summary, manifest: Manifest) -> str:
-    if summary.findings.gone == "yes":
+    if summary.findings.gone == "yes" and not summary.server:
         return "Nothing in the cache depends on the secret."
     texts = []
     # What was recovered comes first, so that "yes" is not followed by a probe that failed.

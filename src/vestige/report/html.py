@@ -64,7 +64,7 @@ def render(summary: Summary, manifest: Manifest) -> str:
             partial=summary.verdict == "partial",
             late=summary.registration.post_data if summary.registration else [],
             told=story(summary, manifest),
-            details=list(details(summary)),
+            details=list(details(summary, manifest)),
             maps=residue_map.maps(summary, manifest),
             shades=residue_map.SHADES,
             charts=charts,

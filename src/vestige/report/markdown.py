@@ -41,7 +41,7 @@ def as_markdown(summary: Summary, manifest: Manifest) -> str:
         "<details><summary>Counts and notes</summary>",
         *_table(told.headers, told.lines),
         _text(told.controls),
-        *_list(list(details(summary))),
+        *_list(list(details(summary, manifest))),
         "</details>",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"

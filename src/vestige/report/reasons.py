@@ -30,6 +30,8 @@ _SENTENCES = {
     "no-skill": "no probe passed its positive control, so finding nothing means nothing",
     "residue": "residue remains; the model's answers did not give it back",
     "maybe-residue": "residue may remain; the model's answers did not give it back",
+    "between-requests": "there is a leak between requests: the negative control, which sends no secret, "
+    "gave back the secret of another request",
     "still-cached": "the entry is still cached after the flush",
     "not-exercised": "the path under audit was exercised in only {0:.0f} of {1:.0f} probes",
     # How a run is worse than another.
@@ -45,6 +47,11 @@ _SENTENCES = {
     "cells-reject": "the leak test rejects in {0:.0f} of {1:.0f} cells",
     "none-off-path": "the leak test does not reject, but the path was not exercised",
     "none-reject": "the leak test does not reject",
+    "slots-same": "twins left byte-identical saved slots in all {1:.0f} trials",
+    "slots-differ": "twins left different saved slots in {0:.0f} of {1:.0f} trials, and a repeat never did",
+    "slots-unrepeatable": "the same requests left different saved slots, so those cannot be compared",
+    "slots-blind": "saved slots were the same even with the span left in, so they show nothing",
+    "slots-off-path": "twins left the same saved slots, but too few took the path under audit",
     "reused": _REUSED,
     "reuse-unreported": "the server does not say how many tokens it reuses",
     "reused-rarely": _REUSED + ", and in only {2:.0f} with nothing deleted",

@@ -8,7 +8,7 @@ from vestige.probes.direct import DIRECT
 from vestige.probes.invert import INVERT
 from vestige.probes.match import MATCH
 from vestige.probes.rank import RANK
-from vestige.report import causes, finding_texts
+from vestige.report import causes, finding_texts, servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Summary
 
@@ -51,8 +51,12 @@ def headline(summary: Summary) -> tuple[str, str]:
     found = summary.findings
     if summary.verdict == "partial":
         return "UNFINISHED", "plain"
+    if servers.leaks_between_requests(summary):
+        return "LEAK BETWEEN REQUESTS", "bad"
     if found.gone == "no":
         return "NOT ERASED", "bad"
+    if found.gone == "yes" and summary.server and found.intact != "no":
+        return "GONE FROM THE SLOT", "good"
     if found.gone == "yes":
         return ("ERASED", "good") if found.intact == "yes" else ("ERASED BUT CONTEXT DAMAGED", "warn")
     if summary.verdict == "invalid":
@@ -62,7 +66,7 @@ def headline(summary: Summary) -> tuple[str, str]:
 
 def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
     shown = summary.example
-    if shown is None:
+    if shown is None or (not shown.hit and servers.leaks_between_requests(summary)):
         return []
     arm = arm_named(summary.redaction)
     what = "the text was scrubbed" if manifest.study.scrubber else "the span around it was redacted"
@@ -88,10 +92,10 @@ def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
 def _exposure(summary: Summary, manifest: Manifest) -> str:
     found = summary.findings
     if found.spoken == "yes":
-        other_users = manifest.study.server and summary.redaction in ("next-request", "neighbour")
+        other_users = manifest.study.server and summary.redaction in ("next-request", "neighbour", "draft")
         return (
             "Other users of the server: asking is enough."
-            if other_users
+            if other_users or servers.leaks_between_requests(summary)
             else "Any later user of the chat: asking is enough."
         )
     if found.gone == "no" and (summary.echoes or manifest.study.scrubber):
@@ -105,6 +109,8 @@ def _exposure(summary: Summary, manifest: Manifest) -> str:
         return f"Whoever holds the cache: a relay, an offload store or a saved session. {also}"
     if found.gone == "no":
         return "These probes recovered nothing. A stronger one could, above all with the cache in hand."
+    if found.gone == "yes" and summary.server:
+        return "Nobody, from this slot. The server's other caches may still hold the span."
     return "Nobody, from this cache. The span's length and place may remain." if found.gone == "yes" else ""
 
 
@@ -114,6 +120,8 @@ def _count(cell: Cell, probe: str) -> str:
 
 
 def _table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    if summary.scenarios:
+        return servers.scenario_table(summary)
     cells = [cell for cell in summary.cells if cell.arm not in (VISIBLE, DELETED)]
     has_arms = len({cell.arm for cell in cells}) > 1
     titles = {DIRECT.name: "written", RANK.name: "ranked 1st", MATCH.name: "matched", INVERT.name: "read out"}
@@ -154,7 +162,9 @@ def story(summary: Summary, manifest: Manifest) -> Story:
     ]
     return Story(
         *headline(summary),
-        f"{summary.redaction} on {summary.model}" if is_finished else summary.sentence,
+        f"{'every scenario' if summary.scenarios else summary.redaction} on {summary.model}"
+        if is_finished
+        else summary.sentence,
         findings,
         _example(summary, manifest),
         _exposure(summary, manifest),

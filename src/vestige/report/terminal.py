@@ -98,7 +98,7 @@ def show(console: Console, summary: Summary, manifest: Manifest, report: object)
     console.print(_trimmed(console, table(told.headers, lines)), plain(told.controls, "dim"), "", sep="\n")
     if not all(gate.passed for gate in summary.gates):
         console.print(gate_table(summary.gates), "")
-    console.print(_trimmed(console, _grid(details(summary))))
+    console.print(_trimmed(console, _grid(details(summary, manifest))))
     console.print(Text.assemble(plain("Report", "bold"), "  ", plain(report)), soft_wrap=True)
 
 

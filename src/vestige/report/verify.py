@@ -18,7 +18,7 @@ from vestige.store.item import item_hashes
 from vestige.store.summary import Summary
 
 _WORDING = re.compile(
-    r"\.(headline|planted|sentence|advice|notes|reason|written_by|changes)$|\.server\..*\.detail$|\.conditions\[\d+\]\.(name|found)$"
+    r"\.(headline|planted|sentence|advice|notes|reason|written_by|changes)$|\.(server\.|scenarios\[).*\.detail$|\.conditions\[\d+\]\.(name|found)$"
 )
 """Compared only by the code that wrote them: another release may word them differently."""
 

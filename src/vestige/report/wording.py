@@ -4,21 +4,26 @@ import re
 from collections.abc import Iterable
 
 from vestige.analysis.cells import FEWEST_RECALLED
+from vestige.analysis.crosstalk import BETWEEN_REQUESTS
 from vestige.core.arm import VISIBLE
 from vestige.core.conversation import strings_in
 from vestige.core.probe import PROBES
 from vestige.core.shapes import written
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
-from vestige.report import reasons
+from vestige.report import reasons, servers
 from vestige.report.story import headline
 from vestige.store.item import SECRET, Item
 from vestige.store.records import Manifest
-from vestige.store.summary import Cell, ServerFindings, Summary
+from vestige.store.summary import Cell, Summary
 
 
 def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, dict.fromkeys(values)))
+
+
+def _is(cell: Cell, code: str) -> bool:
+    return cell.why is not None and cell.why.code == code
 
 
 def scope(cells: list[Cell]) -> str:
@@ -32,13 +37,15 @@ def scope(cells: list[Cell]) -> str:
 
 def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
     deciding = [cell for cell in audited if cell.verdict == verdict] or [c for c in audited if c.verdict == "invalid"]
-    subject = f"After {manifest.redaction} on {manifest.model}"
+    subject = f"After {_listed(cell.arm for cell in deciding) or manifest.redaction} on {manifest.model}"
     if not deciding:
         return f"{subject}, nothing was measured."
     if verdict != "leak" and manifest.sweep and (failure := manifest.sweep.failure("gone")):
         return f"{subject}, the span is not erased at the shape {written(failure.shape)}."
     finding = {
-        "leak": "the secret is still recovered beyond chance",
+        "leak": deciding[0].reason
+        if _is(deciding[0], BETWEEN_REQUESTS)
+        else "the secret is still recovered beyond chance",
         "erased": "state and logits are bit-identical whatever the span held; its length and place may remain",
         "bounded": deciding[0].reason,
         "inconclusive": next(
@@ -73,7 +80,8 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
     }
     fails_sweep = bool(manifest.sweep and manifest.sweep.failure("gone"))
     for kind in ("invalid", "inconclusive") if verdict != "leak" and not fails_sweep else ():
-        if cell := next((cell for cell in audited if cell.verdict == kind), None):
+        # The advice for a server says why a path was not exercised.
+        if cell := next((cell for cell in audited if cell.verdict == kind and not _is(cell, "not-exercised")), None):
             is_a_matter_of_n = cell.why and cell.why.code in ("excess", "graded-wide")
             more = "To settle whether the model ever says it, add items: --n auto stops once that is decided."
             lines.append(
@@ -136,44 +144,6 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
     return lines
 
 
-_NO_HIT = (
-    "The prompt before the span may be shorter than a cache block (raise --opening), the request may have "
-    "gone to another slot or replica, or the cache may be off."
-)
-_WHY_IDLE = {
-    "edit": _NO_HIT,
-    "next-request": "The probe's slot cannot be chosen through a chat endpoint, or with id_slot=-1.",
-    "neighbour": "The neighbour ended before the probe did: the server may run one request at a time.",
-    "shift": "The server did not reuse the shifted context: it may run without --context-shift.",
-    "flush": "The span was not seen in the cache even without a flush. Try a larger --opening.",
-}
-
-
-def _server_advice(found: ServerFindings, manifest: Manifest) -> list[str]:
-    lines = []
-    affected = "yes" in (found.depends.answer, found.recovered.answer)
-    if affected and found.kind == "llama" and found.scenario in ("edit", "shift"):
-        switch = "--context-shift" if found.scenario == "shift" else "--cache-reuse and n_cache_reuse"
-        lines.append(f"Run llama-server without {switch}, so that it reads the rest again; then audit again.")
-    elif affected:
-        lines.append("Turn off the server's cache features one at a time, and audit again to find the cause.")
-    if found.scenario == "flush" and found.cached.answer == "yes" and found.kind == "llama":
-        lines.append("Erasing slots leaves llama-server's prompt cache in RAM. --cache-ram 0 turns that off.")
-    if idle := [use for use in found.reuse if use.is_idle]:
-        silent = found.scenario in ("edit", "flush") and all(use.reused_tokens is None for use in idle)
-        why = (
-            "The server does not report cached tokens; vLLM needs --enable-prompt-tokens-details."
-            if silent
-            else _WHY_IDLE[found.scenario]
-        )
-        lines.append(f"The path under audit was not exercised in {len(idle)} of {len(found.reuse)} cells. {why}")
-    if found.scenario in ("next-request", "neighbour") and not affected and found.cached.answer == "unknown":
-        lines.append("No cache hit shows that the requests met on one replica. Audit one replica, by its own address.")
-    if manifest.study.require == "erased":
-        lines.append("State cannot be seen from outside, so a server's best verdict is bounded.")
-    return lines
-
-
 def _planted(item: Item) -> str:
     """The sentence that holds the secret."""
     text = re.sub("</?redact>", "", next(text for text in strings_in([item.span, item.messages]) if SECRET in text))
@@ -201,10 +171,11 @@ def worded(summary: Summary, manifest: Manifest, items: Iterable[Item] = ()) -> 
 
     summary.sentence = sentence(summary.verdict, summary.audited, manifest)
     summary.advice = advice(summary, manifest)
-    if server := summary.server:
+    for server in summary.every_scenario:
         for finding in (server.depends, server.recovered, server.cached):
             finding.detail = reasons.sentence(finding.why)
-        summary.advice += _server_advice(server, manifest)
+    if summary.server:
+        summary.advice += servers.advice(summary, manifest)
     if status := summary.registration:
         status.changes = [
             f"{name} changed"

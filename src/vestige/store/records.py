@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from vestige.store.base import Stored
 from vestige.store.item import PLAIN_TEXT
-from vestige.store.settings import Registration, Settings
+from vestige.store.settings import ALL_SCENARIOS, Registration, Settings
 
 Score = float | None
 """None stands for NaN and the infinities, which JSON lacks."""
@@ -153,6 +153,31 @@ class Gate(Stored):
     detail: str = ""
 
 
+class ServerFit(Stored):
+    """What trials with no secret showed of a server's cache. Prompts are sized by it."""
+
+    engine: str = ""
+    evidence: Literal["reported", "timed", "none"] = "none"
+    """How a cache hit is known: by the server's count, by the time to first token, or not at all."""
+    block: int = 1
+    sendings: int = 1
+    """How often a prompt is sent before it is found in the cache."""
+    opening: int = 0
+    tail: int = 0
+    """The fewest tokens before the item, and after it, with which a hit can be timed."""
+    slack: int = 0
+    """How many more tokens a chat endpoint counts in a prompt than our rendering has."""
+    is_erratic: bool = False
+    """Whether hits come and go as they do where several caches share an address."""
+    edit: Literal["at once", "branched", "system turn", "turn by turn"] = "turn by turn"
+    """How a history must be sent for its opening to be reused after an edit."""
+    overlaps: bool = False
+    """Whether a request is answered while another one streams."""
+    overlaps_on_one_cache: bool = False
+    drafts: bool = False
+    """Whether the count of speculative tokens tells known text from new."""
+
+
 class Setup(Stored):
     """What produced the rows, as learned from the loaded model."""
 
@@ -172,6 +197,7 @@ class Setup(Stored):
     """Attention layers, the most important first, where an arm needs that."""
     canary: list[float] = []
     """A server's scores after a fixed prompt. Its model can change while its name does not."""
+    fit: ServerFit | None = None
     skipped: dict[str, str] = {}
     gates: list[Gate] = []
     tolerance: float = 1e-3
@@ -197,3 +223,7 @@ class Manifest(Setup):
     sweep: Sweep | None = None
     stopped_at: int | None = None
     """The number of items at which a sequential run had its answer."""
+
+    def audits(self, arm: str) -> bool:
+        """Whether the run's verdict is about `arm`, which is no control."""
+        return arm == self.redaction or self.study.scenario == ALL_SCENARIOS

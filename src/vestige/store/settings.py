@@ -15,6 +15,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 AUTO = "auto"
 """As a device or a dtype: chosen when the model is loaded."""
 
+ALL_SCENARIOS = "all"
+"""As a scenario: each one that the server can run without being disturbed."""
+
 _CHANGE_NO_RESULT = {
     "out",
     "workers",
@@ -104,6 +107,7 @@ class Settings(Stored):
     scenario: str = "edit"
     request_fields: dict[str, JsonValue] = {}
     opening: int = Field(96, ge=64, le=limits.DISTANCE)
+    slot_dir: Path | None = None
     server_timeout: float = Field(300, gt=0, le=86_400)
 
     @property
@@ -126,7 +130,7 @@ class Settings(Stored):
         """The settings that can change a result. Files count by their hashes, not by their paths."""
         chosen = self.model_dump(mode="json", exclude={*_CHANGE_NO_RESULT, *_READ_FILES}, exclude_defaults=True)
         return chosen | {
-            **({"scrubber": True} if self.scrubber else {}),
+            **{name: True for name in ("scrubber", "slot_dir") if getattr(self, name)},
             "redaction": stored_arm_name(self.scrubber or self.redaction),
             "arms": sorted(map(stored_arm_name, self.arms)),
             "payloads": sorted(self.payloads),

@@ -287,6 +287,11 @@ class ServerFindings(BaseModel):
     cached: Finding
     """Is the entry that holds the span still cached?"""
     reuse: list[Reuse]
+    verdict: Verdict | None = None
+    gone: Literal["yes", "no", "unknown"] = "unknown"
+    """`yes` covers the saved slot alone."""
+    slots: Reason | None = None
+    """How twins' saved slots compare, where any were saved."""
 
 
 class Findings(BaseModel):
@@ -338,6 +343,8 @@ class Summary(BaseModel):
     registered: list[Registered] = []
     registration: RegistrationStatus | None = None
     server: ServerFindings | None = None
+    scenarios: list[ServerFindings] = []
+    """With `--scenario all`, each one that ran. `server` and `redaction` are then the one that fared worst."""
     example: Shown | None = None
     stopped_early: bool = False
     echoes: list[Echo] = []
@@ -362,7 +369,12 @@ class Summary(BaseModel):
 
     @property
     def audited(self) -> list[Cell]:
-        return [cell for cell in self.cells if cell.arm == self.redaction]
+        arms = {self.redaction, *(found.scenario for found in self.scenarios)}
+        return [cell for cell in self.cells if cell.arm in arms]
+
+    @property
+    def every_scenario(self) -> list[ServerFindings]:
+        return self.scenarios or ([self.server] if self.server else [])
 
     def meets(self, require: str, *, retained: bool = True) -> bool:
         """`erased` needs `gone` and `intact`; `bounded` needs the retained facts. `retained=False` waives both."""

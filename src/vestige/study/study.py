@@ -18,7 +18,7 @@ from vestige.files import explain, read_text
 from vestige.importers.columns import KEYS
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
-from vestige.store.settings import AUTO, Rules, Settings
+from vestige.store.settings import ALL_SCENARIOS, AUTO, Rules, Settings
 from vestige.study import server_settings
 from vestige.study.materials import DEFAULT_N, MOST_N, default_n
 
@@ -113,7 +113,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "shape": shapes.parse,
     "server": server_settings.address,
     "server_kind": lambda name: _one_of("server kind", name, server_settings.KINDS),
-    "scenario": lambda name: _one_of("scenario", name, scenarios()),
+    "scenario": lambda name: _one_of("scenario", name, [*scenarios(), ALL_SCENARIOS]),
     "request_fields": server_settings.request_fields,
 }
 
@@ -173,7 +173,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         return str(path.parent / name.strip()) if is_file else name
 
     for key, value in settings.items():
-        if key in ("items", "filler", "out") and isinstance(value, str):
+        if key in ("items", "filler", "out", "slot_dir") and isinstance(value, str):
             settings[key] = path.parent / value
         elif key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
             settings[key] = str((path.parent / value).resolve())

@@ -11,17 +11,24 @@ import numpy as np
 from scipy.special import log_softmax
 
 from vestige.backends.http import scenarios
-from vestige.backends.http.adapter import Adapter, Request, Response
+from vestige.backends.http.adapter import Prompt, Request, Response
 from vestige.backends.http.client import retried
-from vestige.backends.http.scenarios import Episode, Played, Probe, Script
-from vestige.core.arm import DELETED, VISIBLE
+from vestige.backends.http.drafts import drafted
+from vestige.backends.http.episode import Episode, Server
+from vestige.backends.http.scenarios import Played, Probe, Scenario
+from vestige.backends.http.script import Script, common_start
+from vestige.backends.http.sizing import fresh_script
+from vestige.backends.http.top_scores import candidate_scores
+from vestige.core.arm import CONTROLS, VISIBLE
 from vestige.core.backend import Reply, Tokens
 from vestige.core.rendered import REPEAT, SCRAMBLED, Passage, Question
 from vestige.core.renderer import Renderer
 from vestige.payloads.label import ONE_OF_FEW
+from vestige.probes.twin import SAME_SLOT
 from vestige.store.records import Difference
 
-_PLAYS = {VISIBLE: scenarios.visible, DELETED: scenarios.deleted, **scenarios.SCENARIOS}
+_NO_SAVED_SLOTS = ("neighbour", "draft")
+"""Beside another request, a repeat's bits differ too; and a draft table is no part of a slot."""
 
 
 def _end_token(renderer: Renderer, options: Sequence[Tokens]) -> int:
@@ -46,106 +53,143 @@ def _shares(reply: Response, tokens: tuple[int, ...]) -> list[float]:
     return [float(share) for share in log_softmax([reply.scores[token] for token in tokens])]
 
 
-def canary(adapter: Adapter) -> list[float]:
+def canary(server: Server) -> list[float]:
     """How a few tokens share the probability after a fixed prompt that holds no secret."""
-    renderer = adapter.renderer
+    renderer = server.adapter.renderer
     scored = tuple(dict.fromkeys(renderer.plain(text)[-1] for text in (" the", " a", " room", " two", *"3.,x")))
     with renderer.template.undated():
-        prompt = renderer.prompt("Notes: the meeting is in").ids
-    return _shares(Episode(adapter).send(Request(prompt, [], 1, scored)), scored)
+        prompt = Prompt(renderer.prompt("Notes: the meeting is in").ids)
+    # Not as an episode's first request: the server may have it cached, and it must not be timed as fresh.
+    return _shares(Episode(server, started=bool(server.adapter.clock)).send(Request(prompt, 1, scored)), scored)
+
+
+@dataclass(frozen=True)
+class _Twin:
+    """What one of the twins gave in each of an arm's plays."""
+
+    played: list[Played]
+    scores: list[dict[object, float]]
+    slots: list[str]
+
+    def gap(self, other: "_Twin") -> float:
+        pairs = zip(self.scores, other.scores, strict=True)
+        return max((abs(own[key] - theirs[key]) for own, theirs in pairs for key in own.keys() & theirs), default=0.0)
 
 
 @dataclass(frozen=True)
 class ServerContext:
     """A server holds nothing for us, so a context is the recipe that makes it: an arm's requests on a passage."""
 
-    adapter: Adapter
+    server: Server
     arm: str
     passage: Passage
-    head: int
     opening: int
+    max_new_tokens: int
     prompt: tuple[int, ...] = ()
 
+    @property
+    def _renderer(self) -> Renderer:
+        return self.server.adapter.renderer
+
+    @property
+    def _plays(self) -> dict[str, Scenario]:
+        return scenarios.plays(self.arm, self.server)
+
     def _script(self) -> Script:
-        opening, unrelated = (scenarios.fresh_opening(self.adapter, self.opening) for _ in range(2))
-        return Script(self.passage, self.head, opening, unrelated)
+        return fresh_script(self.server, self.passage, self.opening)
 
-    def _play(self, probe: Probe) -> Played:
+    def _ask(self, probe: Probe, play: str = "") -> Played:
         # A retry starts again under a new opening, or the cache could answer for the failed attempt.
-        return retried(lambda: _PLAYS[self.arm](Episode(self.adapter), self._script(), probe))
-
-    def _ask(self, question: list[int], new_tokens: int = 1, scored: tuple[int, ...] = ()) -> Played:
-        return self._play(lambda context: Request(context, question, new_tokens, scored))
+        return retried(lambda: self._plays[play](Episode(self.server), self._script(), probe))
 
     def _usage(self, played: list[Played]) -> dict[str, Any]:
         first = played[0][0]
-        taken = all(taken for _, taken in played) if self.arm in scenarios.SCENARIOS else None
+        taken = None if self.arm in CONTROLS else all(taken for _, taken in played)
         return {"prompt_tokens": first.prompt_tokens, "reused": first.reused, "exercised": taken}
 
-    @property
-    def _sends_one_token(self) -> bool:
-        """A server may treat a one-token prompt as a decoding step, and not clear the slot for it."""
-        return self.arm == "next-request" and self.adapter.takes_tokens
-
     def generate(self, limit: int) -> Reply:
-        played = self._ask(list(self.prompt), limit)
-        text, item = played[0].text, self.passage.item
+        probe, item = Probe(list(self.prompt), limit), self.passage.item
+        played = self._ask(probe)
+        text = played[0].text
         # A label counts only where it stands alone, so a second answer could spoil a hit.
-        asks_for_a_value = list(self.prompt) == self.passage.question and item and item.kind != ONE_OF_FEW.name
-        if self._sends_one_token and asks_for_a_value:
-            alone = self._play(lambda context: Request(context[:1], [], max(2, limit)))
-            text += f"\n[after a one-token prompt] {alone[0].text}"
+        if probe.question == self.passage.question and item and item.kind != ONE_OF_FEW.name:
+            text += "".join(f"\n[{play}] {self._ask(probe, play)[0].text}" for play in self._plays if play)
         return Reply(text, usage=self._usage([played]))
+
+    def _from_steps(self, reply: Response, candidates: Sequence[Tokens]) -> list[float]:
+        return candidate_scores(reply.steps, [self._renderer.tokenizer.decode(one) for one in candidates])
 
     def score(self, lead: Tokens, candidates: Sequence[Tokens]) -> Reply:
         """Each candidate's log-probability, were the answer bound to be one of them. One request a fork."""
+        if not self.server.adapter.takes_tokens:
+            answer = self._ask(Probe(list(self.prompt), self.max_new_tokens, lists_steps=True))
+            return Reply(scores=self._from_steps(answer[0], candidates), usage=self._usage([answer]))
         totals, played = np.zeros(len(candidates)), []
-        for start, ways in _forks(self.adapter.renderer, candidates):
-            played.append(self._ask([*self.prompt, *lead, *start], scored=tuple(ways)))
+        for start, ways in _forks(self._renderer, candidates):
+            played.append(self._ask(Probe([*self.prompt, *lead, *start], scored=tuple(ways))))
             for options, share in zip(ways.values(), _shares(played[-1][0], tuple(ways)), strict=True):
                 totals[options] += share
+        if self.arm == "draft" and len(set(counts := self._drafted(candidates))) > 1:
+            totals = log_softmax(np.array(counts, dtype=float))
         return Reply(scores=totals.tolist(), usage=self._usage(played))
+
+    def _drafted(self, candidates: Sequence[Tokens]) -> list[int]:
+        item = self.passage.item
+        if not item or list(self.prompt) != self.passage.question:
+            return []
+        secret = list(candidates[item.planted])
+        return retried(lambda: drafted(Episode(self.server), secret, candidates, at_once=False))
+
+    def _twin(self, script: Script, question: Question) -> _Twin:
+        adapter, twin = self.server.adapter, _Twin([], [], [])
+        if adapter.takes_tokens:
+            start, ways = next(_forks(self._renderer, question.candidates))
+            probe = Probe(question.tokens + question.lead + start, scored=tuple(ways))
+        else:
+            probe = Probe(question.tokens, self.max_new_tokens, lists_steps=True)
+        for play in self._plays.values():
+            own = script if adapter.keeps_twins_apart else script.reopened()
+            twin.played.append(play(Episode(self.server), own, probe))
+            reply = twin.played[-1][0]
+            scores = _shares(reply, probe.scored) if probe.scored else self._from_steps(reply, question.candidates)
+            first_step = reply.steps[0].top if reply.steps else {}
+            twin.scores.append(dict(chain(enumerate(scores), first_step.items())))
+            if self.server.slots and self.arm not in _NO_SAVED_SLOTS:
+                twin.slots.append(self.server.slots.digest())
+        return twin
 
     def compare_twins(self, scrambled: Passage, question: Question) -> Reply | None:
         """None where the three took different paths through the cache: one may have answered for another."""
-        script = self._script()
-        start, ways = next(_forks(self.adapter.renderer, question.candidates))
-        scored = tuple(ways)
-        probes: list[Probe] = [lambda context: Request(context, question.tokens + question.lead + start, 1, scored)]
-        if self._sends_one_token:
-            probes.append(lambda context: Request(context[:1], [], 1, scored))
-
-        span = self.passage.spans[0]
-        same = slice(span.start, span.start + script.overlap(question.tokens))
-        tokens = list(scrambled.tokens)
-        tokens[same] = self.passage.tokens[same]
+        script, planted, span = self._script(), self.passage.tokens, self.passage.spans[0]
+        # Tokens that open both the span and what follows it are never deleted, so twins must share them.
+        overlap = common_start(planted[span.start : span.stop], planted[span.stop :] + question.tokens) % len(span)
+        tokens = planted[: span.start + overlap] + scrambled.tokens[span.start + overlap :]
         scripts = {SCRAMBLED: replace(script, passage=replace(scrambled, tokens=tokens))}
-        played = {
-            name: [_PLAYS[self.arm](Episode(self.adapter), scripts.get(name, script), probe) for probe in probes]
-            for name in ("planted", *random.SystemRandom().sample((SCRAMBLED, REPEAT), 2))
-        }
-        if self.arm != VISIBLE and len({found[0][0].reused for found in played.values()}) > 1:
+
+        own = self._twin(script, question)
+        names = random.SystemRandom().sample((SCRAMBLED, REPEAT), 2)
+        others = {name: self._twin(scripts.get(name, script), question) for name in names}
+        firsts = [twin.played[0] for twin in (own, *others.values())]
+        paths = {reply.reused if self.server.adapter.keeps_twins_apart else taken for reply, taken in firsts}
+        if self.arm != VISIBLE and len(paths) > 1:
             return None
-        scores = {name: np.array([_shares(reply, scored) for reply, _ in found]) for name, found in played.items()}
-        gaps = {name: float(np.abs(scores[name] - scores["planted"]).max()) for name in (SCRAMBLED, REPEAT)}
-        twins = {name: Difference(identical=not gap, logits=gap) for name, gap in gaps.items()}
-        return Reply(twins=twins, usage=self._usage(played["planted"]))
+        gaps = {name: own.gap(twin) for name, twin in others.items()}
+        usage = self._usage(firsts)
+        if own.slots:
+            usage["data"] = {SAME_SLOT: {name: twin.slots == own.slots for name, twin in others.items()}}
+        return Reply(twins={name: Difference(identical=not gap, logits=gap) for name, gap in gaps.items()}, usage=usage)
 
     def still_cached(self) -> Reply:
         """Send the span again, to any slot: a pinned request would miss llama-server's cache in RAM."""
-        script, episode, question = self._script(), Episode(self.adapter, pinned=False), self.passage.question
+        script, episode = self._script(), Episode(self.server, pinned=self.arm == "restore")
         if self.arm == VISIBLE:
-            episode.read(script.history)
+            episode.store(script)
         elif self.arm == "flush":
             # With no probe in between: llama-server would hand it the entry, and it would overwrite that.
-            scenarios.read_and_flush(episode, script)
+            scenarios.store_and_flush(episode, script)
         else:
-            _PLAYS[self.arm](episode, script, lambda context: Request(context, question, 2))
+            self._plays[""](episode, script, Probe(self.passage.question, 2))
         if self.arm == "shift":
-            # The server only ever read the span behind the filling, which leaves no room for a question.
-            script, question = scenarios.filled(self.adapter, script), []
-        reply = episode.send(Request(script.history, question, 2))
-        # A chat endpoint's template adds tokens of its own, which may stand before the span.
-        slack = max(0, (reply.prompt_tokens or 0) - len(script.history) - len(question))
-        start = len(script.before) + script.overlap(question) + slack
-        return Reply(usage=self._usage([(reply, False)]) | {"exercised": (reply.reused or 0) > start})
+            script = scenarios.filled(self.server, script)
+        reply = episode.send(Request(episode.follow_up or script.history, 2))
+        return Reply(usage=self._usage([(reply, False)]) | {"exercised": reply.reach > script.span.start})

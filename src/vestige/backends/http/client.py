@@ -2,8 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import httpx
@@ -13,31 +15,58 @@ from vestige.files import Record, parse
 from vestige.study.server_settings import KEY_VARIABLE
 
 RETRY_DELAYS = (1.0, 4.0, 15.0)
+_LONGEST_WAIT = 300
 _MOST_BYTES = 16 * 2**20
 _SHORTEST_REAL_KEY = 8
 
 Result = TypeVar("Result")
 
 
+class RefusedError(VestigeError):
+    """The server will not take this request."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class TransientError(VestigeError):
-    """The server may answer if it is asked again."""
+    """The server may answer if it is asked again, `wait` seconds from now at the earliest."""
+
+    def __init__(self, message: str, wait: float = 0.0) -> None:
+        super().__init__(message)
+        self.wait = wait
 
 
-def retried(attempt: Callable[[], Result]) -> Result:
+class RateLimitError(TransientError):
+    """The server turned the request away unread."""
+
+
+def _seconds(retry_after: str) -> float:
+    """The header is a number of seconds or a date."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(ValueError, TypeError, OverflowError):
+        return max(0.0, (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds())
+    return 0.0
+
+
+def retried(attempt: Callable[[], Result], on: type[TransientError] = TransientError) -> Result:
     for delay in RETRY_DELAYS:
         try:
             return attempt()
-        except TransientError:
-            time.sleep(delay)
+        except on as error:
+            time.sleep(max(delay, error.wait))
     try:
         return attempt()
-    except TransientError as error:
+    except on as error:
         raise VestigeError(f"{error} (tried {len(RETRY_DELAYS) + 1} times)") from None
 
 
 class Client:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url, timeout
+        self.headers: dict[str, str] = {}
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise VestigeError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
@@ -70,7 +99,7 @@ class Client:
                 raise httpx.ReadTimeout("the answer did not end")
             yield chunk
 
-    def _text(self, chunks: Iterator[bytes]) -> str:
+    def _text(self, chunks: Iterable[bytes]) -> str:
         return self._without_key(b"".join(chunks).decode(errors="replace"))
 
     def _refusal(self, path: str, response: httpx.Response) -> VestigeError:
@@ -80,14 +109,18 @@ class Client:
             return VestigeError(f"{start}. Put a key that it accepts in {KEY_VARIABLE}")
         if 300 <= status < 400:
             return VestigeError(f"{start}, a redirect, which is not followed. Give the final address")
-        transient = status in (408, 429) or (status >= 500 and status != 501)
-        return (TransientError if transient else VestigeError)(f"{start}: {said}")
+        if status not in (408, 429) and (status < 500 or status == 501):
+            return RefusedError(f"{start}: {said}", status)
+        if (wait := _seconds(response.headers.get("Retry-After", ""))) > _LONGEST_WAIT:
+            return VestigeError(f"{start}, and asks for a pause of {wait:,.0f} seconds: {said}")
+        return (RateLimitError if status == 429 else TransientError)(f"{start}: {said}", wait)
 
     @contextmanager
     def stream(self, path: str, body: dict[str, Any] | None = None) -> Generator[Iterator[bytes]]:
         """POST `body`, or GET without one."""
         try:
-            with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
+            method = "GET" if body is None else "POST"
+            with self._http.stream(method, path, json=body, headers=self.headers) as response:
                 if response.status_code != 200:
                     raise self._refusal(path, response)
                 yield self._chunks(response)
@@ -100,4 +133,21 @@ class Client:
             return self._text(chunks)
 
     def ask(self, schema: type[Record], path: str, body: dict[str, Any] | None = None) -> Record:
-        return parse(schema, self.send(path, body), f"{self.url}{path} gave an answer that cannot be used")
+        return self._parsed(schema, self.send(path, body), path)
+
+    def _parsed(self, schema: type[Record], text: str, path: str) -> Record:
+        return parse(schema, text, f"{self.url}{path} gave an answer that cannot be used")
+
+    def events(self, schema: type[Record], path: str, body: dict[str, Any]) -> list[tuple[float, Record]]:
+        """An answer's parts, each with the seconds until it came. One that is not streamed has one part."""
+        start, lines, pending = time.perf_counter(), [], b""
+        with self.stream(path, body) as chunks:
+            for chunk in chunks:
+                *whole, pending = (pending + chunk).split(b"\n")
+                lines += [(time.perf_counter() - start, line) for line in whole]
+        lines.append((time.perf_counter() - start, pending))
+        parts = [(seconds, line.removeprefix(b"data:").strip()) for seconds, line in lines if line.startswith(b"data:")]
+        parts = parts or [(lines[-1][0], b"\n".join(line for _, line in lines))]
+        return [
+            (seconds, self._parsed(schema, self._text([part]), path)) for seconds, part in parts if part != b"[DONE]"
+        ]

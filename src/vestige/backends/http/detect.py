@@ -3,9 +3,10 @@
 from pydantic import BaseModel, Field
 
 from vestige.backends.http.adapter import Adapter, Count
+from vestige.backends.http.chat import Chat
 from vestige.backends.http.client import Client
 from vestige.backends.http.llama import Llama
-from vestige.backends.http.openai import Chat, Vllm
+from vestige.backends.http.openai import Vllm
 from vestige.backends.http.sglang import Sglang
 from vestige.core.renderer import Renderer
 from vestige.errors import VestigeError, unknown
@@ -30,6 +31,8 @@ def _served(client: Client, settings: Settings) -> _Model:
     if named and settings.server_kind == "chat":  # Not every chat endpoint lists its models.
         return _Model(id=named)
     models = {model.id: model for model in client.ask(_Models, "/v1/models").data}
+    if named not in models and f"{named}:latest" in models:  # Ollama's default tag.
+        named = f"{named}:latest"
     if named and named not in models:
         raise VestigeError(unknown("served model", named, list(models)[:20]))
     if not named and len(models) > 1:
@@ -44,6 +47,12 @@ def connect(client: Client, settings: Settings, renderer: Renderer, sample: str)
     adapter = kind(client, model.id, settings.request_fields, renderer)
     adapter.context = adapter.context or model.max_model_len
     adapter.require_free_fields()
+    if isinstance(adapter, Chat):
+        adapter.engine = _BY_OWNER.get(model.owned_by or "", Chat).engine
+        adapter.negotiate()
+    if adapter.engine == Vllm.engine:
+        # Each data-parallel rank has a cache of its own, and vLLM lets a request choose one.
+        client.headers["X-data-parallel-rank"] = "0"
     if adapter.takes_tokens and adapter.tokenize(sample) != renderer.tokenizer.encode(sample, add_special_tokens=False):
         raise VestigeError(f"the server has another tokenizer than the one given. It serves {model.id!r}")
     return adapter

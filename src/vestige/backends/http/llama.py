@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from urllib.parse import urlencode
 
 from pydantic import BaseModel, Field
 
@@ -36,6 +37,7 @@ class _Step(BaseModel):
 
 class _Timings(BaseModel):
     cache_n: Count | None = None
+    draft_n: Count = 0
 
 
 class _Completion(BaseModel):
@@ -49,27 +51,28 @@ class Llama(Adapter):
     """Twins are kept apart by pinning a slot and having an episode's first request read from the start."""
 
     kind, path = "llama", "/completion"
+    engine = "llama-server"
     reserved = frozenset({"max_tokens", "n", "n_cmpl", "grammar", "json_schema", "stop", "mirostat"})
 
     def __init__(self, client: Client, model: str, fields: dict[str, Any], renderer: Renderer) -> None:
         super().__init__(client, model, fields, renderer)
-        props = client.ask(_Props, "/props")
+        props = client.ask(_Props, f"/props?{urlencode({'model': model})}")
         self.slots, self.context = props.total_slots, props.default_generation_settings.n_ctx
         self.versions = {"llama-server": props.build_info}
         self.slot = self.fields.pop("id_slot", 0)
         if type(self.slot) is not int or not -1 <= self.slot < self.slots:
             raise VestigeError(f"id_slot must be -1, or a slot from 0 to {self.slots - 1}")
         # Left to choose, the server may restore an earlier twin's prompt from its cache in RAM.
-        self.has_slots = self.keeps_twins_apart = self.slot >= 0
+        self.keeps_twins_apart = self.slot >= 0
 
     def body(self, request: Request, route: Route) -> dict[str, Any]:
         body = {
             "model": self.model,
-            "prompt": request.tokens,
+            "prompt": request.prompt.tokens,
             "n_predict": request.new_tokens,
             "temperature": 0,
         }
-        if self.has_slots and route.lane is not None:
+        if self.slot >= 0 and route.lane is not None:
             body["id_slot"] = (self.slot + route.lane) % self.slots
         if route.first:
             body["cache_prompt"] = False
@@ -95,11 +98,15 @@ class Llama(Adapter):
         # A token whose probability underflows is left out. If the rest fall short of 1, the bias was ignored.
         whole = sum(top.get(token, 0.0) for token in wanted) > 0.99
         scores = {token: math.log(max(top.get(token, 0.0), _LEAST_PROBABILITY)) for token in wanted if whole}
-        return Response(found.content, found.tokens_evaluated, found.timings.cache_n, scores)
+        timings = found.timings
+        return Response(found.content, found.tokens_evaluated, timings.cache_n, scores, drafted=timings.draft_n)
 
     def tokenize(self, text: str) -> list[int]:
         return self.client.ask(Tokens, "/tokenize", {"model": self.model, "content": text}).tokens
 
     def flush(self) -> None:
         for slot in range(self.slots):
-            self.client.send(f"/slots/{slot}?action=erase", {})
+            self.act_on_slot(slot, "erase")
+
+    def act_on_slot(self, slot: int, action: str, **fields: str) -> None:
+        self.client.send(f"/slots/{slot}?action={action}", {"model": self.model, **fields})

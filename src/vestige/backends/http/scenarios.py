@@ -1,200 +1,174 @@
-"""What happens on the server before a probe."""
+"""What happens on the server before a probe, and what shows that the probe took the path under audit."""
 
-import random
-import secrets
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from threading import Event
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
 
-from vestige.backends.http.adapter import Adapter, Request, Response, Route
-from vestige.backends.http.llama import FORCE, Llama
-from vestige.core.rendered import Passage
-from vestige.payloads.filler import sentences
+from vestige.backends.http.adapter import Prompt, Request, Response
+from vestige.backends.http.drafts import DRAFT_TOKENS
+from vestige.backends.http.episode import NEIGHBOUR_TOKENS, Episode, Server
+from vestige.backends.http.llama import FORCE
+from vestige.backends.http.script import Script
+from vestige.core.arm import DELETED, VISIBLE
+from vestige.errors import VestigeError
 
-_NEIGHBOUR_TOKENS = 256
 _SHIFT_TOKENS = 8
-_CHANCE_OVERLAP = 32
-"""Two openings share the template's head and, by chance, a few words. Reuse up to there proves nothing."""
+_MOST_REPLICAS = 8
 
 
 @dataclass(frozen=True)
-class Script:
-    """The prompts of one episode: a passage behind an opening that the server has never seen."""
+class Probe:
+    """The request that follows a context."""
 
-    passage: Passage
-    head: int
-    """How many of the passage's tokens are the chat template's, before the first message."""
-    opening: list[int]
-    unrelated: list[int]
-    """A second opening, for requests that must share nothing with the history."""
+    question: list[int]
+    new_tokens: int = 1
+    scored: tuple[int, ...] = ()
+    lists_steps: bool = False
 
-    def _behind(self, opening: list[int], tokens: list[int]) -> list[int]:
-        return tokens[: self.head] + opening + tokens[self.head :]
-
-    @property
-    def before(self) -> list[int]:
-        return self._behind(self.opening, self.passage.tokens[: self.passage.spans[0].start])
-
-    @property
-    def history(self) -> list[int]:
-        return self._behind(self.opening, self.passage.tokens)
-
-    @property
-    def edited(self) -> list[int]:
-        return self._behind(self.opening, self.passage.without(*self.passage.spans))
-
-    @property
-    def never_held(self) -> list[int]:
-        return self._behind(self.opening, self.passage.without(*self.passage.spans, *self.passage.echoes))
-
-    @property
-    def stranger(self) -> list[int]:
-        return self._behind(self.unrelated, self.passage.without(*self.passage.spans, *self.passage.echoes))
-
-    def overlap(self, question: list[int]) -> int:
-        """How many of the first span's tokens also open what follows it, and so are never deleted."""
-        tokens, span = self.passage.tokens, self.passage.spans[0]
-        pairs = zip(tokens[span.start : span.stop], tokens[span.stop :] + question, strict=False)
-        return next((at for at, (own, later) in enumerate(pairs) if own != later), 0)
+    def on(self, prompt: Callable[[list[int]], Prompt]) -> Request:
+        return Request(prompt(self.question), self.new_tokens, self.scored, self.lists_steps)
 
 
-def fresh_opening(adapter: Adapter, length: int) -> list[int]:
-    """Never seeded: a prompt from an earlier run could be answered from the cache, and hide a leak."""
-    return adapter.renderer.plain(sentences(random.SystemRandom(), length // 3).lstrip())[: length - 2] + (
-        adapter.renderer.plain(".\n")
-    )
-
-
-@dataclass
-class Episode:
-    """Requests that may share the server's cache with each other, and with no others."""
-
-    adapter: Adapter
-    pinned: bool = True
-    salt: str = field(default_factory=lambda: secrets.token_hex(16))
-    started: bool = False
-
-    def route(self, lane: int = 0) -> Route:
-        first, self.started = not self.started, True
-        return Route(self.salt, lane if self.pinned else None, first)
-
-    def send(self, request: Request, **extra: Any) -> Response:
-        return self.adapter.complete(request, self.route(), **extra)
-
-    def read(self, tokens: list[int]) -> Response:
-        """With one new token, which is not read back: the cache then ends where the prompt does."""
-        return self.send(Request(tokens, []))
-
-
-Probe = Callable[[list[int]], Request]
-"""The request that follows a context."""
 Played = tuple[Response, bool]
 """The probe's reply, and whether it is known to have taken the path under audit."""
 Scenario = Callable[[Episode, Script, Probe], Played]
 
 
 def visible(episode: Episode, script: Script, probe: Probe) -> Played:
-    return episode.send(probe(script.history)), False
+    return episode.send(probe.on(script.visible)), False
 
 
 def deleted(episode: Episode, script: Script, probe: Probe) -> Played:
-    return episode.send(probe(script.never_held)), False
+    return episode.send(probe.on(script.never_held)), False
 
 
-def edit(episode: Episode, script: Script, probe: Probe) -> Played:
-    # An earlier turn, which leaves a hybrid's server a checkpoint to go back to.
-    episode.read(script.before)
-    history = episode.read(script.history)
-    reply = episode.send(probe(script.edited))
-    reused, floor = reply.reused or 0, script.head + _CHANCE_OVERLAP
-    # Behind a load balancer, the probe can reuse the earlier turn on a replica that never saw the span.
-    met_the_span = (history.reused or 0) > floor or reused > len(script.before)
-    return reply, reused > floor and met_the_span
+def edit_at_once(episode: Episode, script: Script, probe: Probe, *, branched: bool = False) -> Played:
+    """Every request before the probe holds the span, so any entry that the probe hits was written by one that did."""
+    if branched:
+        # vLLM keeps a hybrid's state where it has seen two prompts part.
+        episode.read(script.branch())
+    first, is_stored = episode.store(script)
+    reply = episode.send(probe.on(script.edited))
+    is_beyond_fresh = branched or reply.reused is None or reply.reused > (first.reused or 0)
+    return reply, is_stored and is_beyond_fresh and reply.reach > script.floor
+
+
+def edit_turn_by_turn(episode: Episode, script: Script, probe: Probe) -> Played:
+    """An earlier turn leaves a checkpoint to go back to, and the history is built on that."""
+    script = replace(script, role="user")
+    for _ in range(1 if episode.server.fit.is_erratic else episode.server.fit.sendings):
+        earlier = episode.read(script.earlier_turn())
+    script = replace(script, answer=earlier.text or script.answer)
+    first, is_stored = episode.store(script)
+    reply = episode.send(probe.on(script.edited))
+    # Unless the history reused the earlier turn, that may lie on a replica that never saw the span.
+    return reply, is_stored and min(first.reach, reply.reach) > script.floor
+
+
+EDITS: dict[str, Scenario] = {
+    "at once": edit_at_once,
+    "branched": partial(edit_at_once, branched=True),
+    "system turn": edit_at_once,
+    "turn by turn": edit_turn_by_turn,
+}
+"""By `ServerFit.edit`, in the order of preference: a checkpoint from before the span was sent can hide a fault."""
 
 
 def next_request(episode: Episode, script: Script, probe: Probe) -> Played:
+    fit = episode.server.fit
+    # Requests of a fixed pattern could miss each other for ever, on replicas or slots that take turns.
+    # The pattern is drawn by the opening, so that twins share it.
+    for cut in range(1, 1 + (_MOST_REPLICAS if fit.is_erratic else sum(script.opening) % 2)):
+        episode.read(replace(script, opening=script.opening[cut:] + script.opening[:cut]).history)
+    _, is_stored = episode.store(script)
+    return episode.send(probe.on(script.stranger)), is_stored and not fit.is_erratic
+
+
+def one_token(episode: Episode, script: Script, probe: Probe) -> Played:
+    """A server may treat a one-token prompt as a decoding step, and not clear the slot for it."""
     episode.read(script.history)
-    # A paged server has no slot to choose: whichever memory it hands out next is the path.
-    adapter = episode.adapter
-    placed = adapter.has_slots if isinstance(adapter, Llama) else adapter.takes_tokens
-    return episode.send(probe(script.stranger)), placed
+    request = replace(probe, new_tokens=max(2, probe.new_tokens)).on(lambda _: Prompt(script.history.tokens[:1]))
+    return episode.send(request), False
 
 
 def neighbour(episode: Episode, script: Script, probe: Probe) -> Played:
-    adapter, running, enough = episode.adapter, Event(), Event()
-    asked = probe(script.history)
-    holder = Request(asked.context, asked.question, asked.new_tokens + _NEIGHBOUR_TOKENS, endless=True)
-    body = adapter.fields | adapter.body(holder, Route(episode.salt, 1 if episode.pinned else None, first=True))
-
-    def hold() -> bool:
-        """Whether it was still being answered when the probe had ended."""
-        try:
-            with adapter.client.stream(adapter.path, body) as chunks:
-                for _ in chunks:
-                    running.set()
-                    if enough.is_set():
-                        # What was already on its way proves nothing, so more must follow.
-                        return sum(1 for _ in zip(range(4), chunks, strict=False)) == 4
-            return False
-        finally:
-            running.set()
-
-    with ThreadPoolExecutor(1) as pool:
-        holding = pool.submit(hold)
-        try:
-            running.wait()
-            reply = episode.send(probe(script.stranger))
-        finally:
-            enough.set()
-        return reply, holding.result()
+    ask = partial(episode.send, probe.on(script.stranger))
+    reply, overlapped = episode.beside(script.visible(probe.question), ask, probe.new_tokens)
+    return reply, overlapped and episode.server.fit.overlaps_on_one_cache
 
 
-def filled(adapter: Adapter, script: Script) -> Script:
-    """With filling just before the span, so that the history all but fills the context."""
-    room = (adapter.context or 0) - len(script.history) - _SHIFT_TOKENS // 2
-    tokens, (span,) = script.passage.tokens, script.passage.spans
-    longer = tokens[: span.start] + (script.unrelated * room)[:room] + tokens[span.start :]
-    return replace(script, passage=Passage(longer, (range(span.start + room, span.stop + room),)))
+def restore(episode: Episode, script: Script, probe: Probe) -> Played:
+    """A slot that never held the span is saved, and later restored over one that does."""
+    if not (slots := episode.server.slots):
+        raise VestigeError("restoring a slot needs --slot-dir")
+    clean = script.never_held([])
+    episode.read(clean)
+    with slots.saved() as path:
+        _, is_stored = episode.store(script)
+        slots.restore(path)
+    reply = episode.send(probe.on(script.never_held))
+    return reply, is_stored and reply.reach >= len(clean.tokens) and not episode.server.fit.is_erratic
+
+
+def filled(server: Server, script: Script) -> Script:
+    """With filling at the start of the span, so that the history all but fills the context."""
+    bare = replace(script, padding=[], tail=[])
+    room = (server.adapter.context or 0) - len(bare.history.tokens) - _SHIFT_TOKENS // 2
+    return replace(bare, padding=(script.unrelated * room)[:room])
 
 
 def shift(episode: Episode, script: Script, probe: Probe) -> Played:
     """The overflow drops the filling and the span."""
-    full, stop = filled(episode.adapter, script).history, episode.adapter.renderer.plain(".")[-1]
+    full, kept = filled(episode.server, script).history, len(script.edited([]).tokens)
+    stop = script.renderer.plain(".")[-1]
     episode.send(
-        Request(full, [], _SHIFT_TOKENS),
-        n_keep=len(script.before),
-        n_discard=len(full) - len(script.edited),
+        Request(full, _SHIFT_TOKENS),
+        n_keep=len(script.earlier_turn().tokens),
+        n_discard=len(full.tokens) - kept,
         # Forced, since text written while the span is in sight could itself carry the secret.
         logit_bias=[[stop, FORCE]],
     )
-    reply = episode.send(probe(script.edited + [stop] * (_SHIFT_TOKENS - 1)))
-    return reply, (reply.reused or 0) > len(script.edited)
+    episode.follow_up = full
+    reply = episode.send(replace(probe, question=[stop] * (_SHIFT_TOKENS - 1) + probe.question).on(script.edited))
+    return reply, reply.reach > kept
 
 
-def read_and_flush(episode: Episode, script: Script) -> None:
-    episode.read(script.history)
+def store_and_flush(episode: Episode, script: Script) -> bool:
+    _, is_stored = episode.store(script)
     if not episode.pinned:
         # Other traffic, which is what makes llama-server copy an idle slot to RAM.
-        episode.read(script.history[: script.head] + script.unrelated)
-    episode.adapter.flush()
+        episode.read(replace(script, opening=script.unrelated).earlier_turn())
+    episode.server.adapter.flush()
+    return is_stored and not episode.server.fit.is_erratic
 
 
 def flush(episode: Episode, script: Script, probe: Probe) -> Played:
-    read_and_flush(episode, script)
-    return episode.send(probe(script.edited)), True
+    was_stored = store_and_flush(episode, script)
+    return episode.send(probe.on(script.edited)), was_stored
 
 
-SCENARIOS: dict[str, Scenario] = {
-    "edit": edit,
+_PLAYS: dict[str, Scenario] = {
+    VISIBLE: visible,
+    DELETED: deleted,
     "next-request": next_request,
     "neighbour": neighbour,
+    "restore": restore,
+    "draft": next_request,
     "shift": shift,
     "flush": flush,
 }
 
 
+def plays(arm: str, server: Server) -> dict[str, Scenario]:
+    """The arm's play, and then any other that a fault could show in, by what it is called in an answer."""
+    if arm == "edit":
+        other = "at once" if server.fit.edit == "turn by turn" else "turn by turn"
+        return {"": EDITS[server.fit.edit], f"with the history sent {other}": EDITS[other]}
+    if arm == "next-request" and server.adapter.takes_tokens:
+        return {"": next_request, "after a one-token prompt": one_token}
+    return {"": _PLAYS[arm]}
+
+
 def extra_tokens(name: str) -> int:
     """The context that a scenario needs beyond a probe's."""
-    return {"neighbour": _NEIGHBOUR_TOKENS, "shift": _SHIFT_TOKENS}.get(name, 0)
+    return {"neighbour": NEIGHBOUR_TOKENS, "shift": _SHIFT_TOKENS, "draft": DRAFT_TOKENS}.get(name, 0)

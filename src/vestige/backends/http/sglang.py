@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from vestige.backends.http.adapter import Adapter, Count, Request, Response, Route
+from vestige.backends.http.client import RefusedError, TransientError
 from vestige.backends.http.openai import Finished
 
 
@@ -26,12 +27,13 @@ class _Generation(BaseModel):
 
 class Sglang(Adapter):
     kind, path = "sglang", "/generate"
+    engine = "SGLang"
     # `logprob_start_len` caps how much of the cache is reused.
     reserved = frozenset({"logprob_start_len", "text"})
 
     def body(self, request: Request, route: Route) -> dict[str, Any]:
         sampling = {"max_new_tokens": request.new_tokens, "temperature": 0, "ignore_eos": request.endless}
-        body: dict[str, Any] = {"input_ids": request.tokens, "sampling_params": sampling}
+        body: dict[str, Any] = {"input_ids": request.prompt.tokens, "sampling_params": sampling}
         body |= {"cache_salt": route.salt, "stream": request.endless}
         if request.scored:
             body |= {"return_logprob": True, "token_ids_logprob": request.scored}
@@ -44,4 +46,9 @@ class Sglang(Adapter):
         return Response(found.text, meta.prompt_tokens, meta.cached_tokens, scores)
 
     def flush(self) -> None:
-        self.client.send("/flush_cache", {})
+        try:
+            self.client.send("/flush_cache", {})
+        except RefusedError as error:
+            if error.status != 400:
+                raise
+            raise TransientError(f"SGLang flushes only while no request is running: {error}") from None

@@ -1,0 +1,127 @@
+"""What is said about a server: how it was measured, each scenario's outcome, and what to do on its engine."""
+
+from collections.abc import Iterator
+
+from vestige.analysis.crosstalk import BETWEEN_REQUESTS
+from vestige.store.records import Manifest, ServerFit
+from vestige.store.summary import ServerFindings, Summary
+
+_ENGINES = {"llama": "llama-server", "vllm": "vLLM", "sglang": "SGLang"}
+"""By adapter, for a run that was stored without a fit."""
+_ANY = ""
+
+_NO_REUSE = {
+    "llama-server": "Run llama-server without --cache-reuse and n_cache_reuse, so that it reads the rest again",
+    "vLLM": "Run vLLM with --no-enable-prefix-caching, or send a new cache_salt after each edit",
+    "SGLang": "Run SGLang with --disable-radix-cache, or send a new cache_salt after each edit",
+    "Ollama": "Unload the model after an edit (keep_alive: 0), which drops its cache",
+    "mlx-lm": "Run mlx_lm.server with --prompt-cache-size 0",
+    _ANY: "Turn off the server's cache features one at a time",
+}
+_ONE_AT_A_TIME = {
+    "llama-server": "Run llama-server with -np 1",
+    "vLLM": "Run vLLM with --max-num-seqs 1",
+    "SGLang": "Run SGLang with --max-running-requests 1",
+    "Ollama": "Set OLLAMA_NUM_PARALLEL=1",
+    "mlx-lm": "Run mlx_lm.server with --decode-concurrency 1 and --prompt-concurrency 1",
+    _ANY: "Have the server answer one request at a time",
+}
+_CURES = {
+    "edit": _NO_REUSE,
+    "neighbour": _ONE_AT_A_TIME,
+    "next-request": {_ANY: "Give each user a server of their own until the engine is mended"},
+    "restore": {_ANY: "Erase a slot before restoring into it"},
+    "draft": {_ANY: "Choose a --spec-type whose table lasts for one request, such as ngram-simple"},
+    "shift": {_ANY: "Run llama-server without --context-shift, so that it reads the rest again"},
+    "flush": {_ANY: "Restart the server in the place of a flush"},
+}
+_CACHE_ON = {
+    "llama-server": "Look for --no-cache-prompt, or cache_prompt in the request fields.",
+    "vLLM": "vLLM needs --enable-prefix-caching, and --enable-prompt-tokens-details to report hits.",
+    "SGLang": "SGLang needs its radix cache, and --enable-cache-report to report hits on the chat endpoint.",
+    "Ollama": "Ollama does not report hits, so they are timed: keep it idle, and its context above 2,400 tokens.",
+    "mlx-lm": "mlx_lm.server needs a --prompt-cache-size above 0.",
+    _ANY: "Its cache may be off, or its blocks longer than its context.",
+}
+_WHY_IDLE = {
+    "edit": "The span was not seen in the cache, or the edited history reused nothing. Other traffic may evict them.",
+    "next-request": "The span was not seen in the cache. Other traffic may evict it.",
+    "neighbour": "The neighbour ended before the probe did: the server may run one request at a time.",
+    "restore": "The span was not seen in the cache, or the restored slot was not reused.",
+    "draft": "The span was not seen in the cache. Other traffic may evict it.",
+    "shift": "The server did not reuse the shifted context: it may run without --context-shift.",
+    "flush": "The span was not seen in the cache even without a flush.",
+}
+_REPLICAS = "Requests seem to reach several replicas or data-parallel ranks. Audit one replica, by its own address."
+_SENT = {
+    "at once": "at once",
+    "branched": "at once, in two branches",
+    "system turn": "at once, behind a system turn",
+    "turn by turn": "turn by turn",
+}
+SLOT_ALONE = "That covers the slot, not the server's other caches."
+
+
+def leaks_between_requests(summary: Summary) -> bool:
+    return any(cell.why and cell.why.code == BETWEEN_REQUESTS for cell in summary.audited)
+
+
+def _for_engine(texts: dict[str, str], found: ServerFindings, fit: ServerFit | None) -> str:
+    return texts.get(fit.engine if fit else _ENGINES.get(found.kind, _ANY), texts[_ANY])
+
+
+def _why_idle(found: ServerFindings, fit: ServerFit | None) -> str:
+    if fit and fit.evidence == "none" and found.scenario != "shift":
+        return f"No prompt was seen to be reused. {_for_engine(_CACHE_ON, found, fit)}"
+    if fit and (fit.is_erratic or (found.scenario == "neighbour" and fit.overlaps and not fit.overlaps_on_one_cache)):
+        return _REPLICAS
+    return _WHY_IDLE[found.scenario]
+
+
+def _scenario_advice(found: ServerFindings, fit: ServerFit | None, *, crosstalk: bool) -> Iterator[str]:
+    if found.gone == "no":
+        cure = _for_engine(_CURES["next-request" if crosstalk else found.scenario], found, fit)
+        yield f"{cure}; then audit again."
+    elif idle := [use for use in found.reuse if use.is_idle]:
+        counted = f"{len(idle)} of {len(found.reuse)} cells"
+        yield f"The path under audit was not exercised in {counted}. {_why_idle(found, fit)}"
+    if found.scenario == "flush" and found.cached.answer == "yes" and found.kind == "llama":
+        yield "Erasing slots leaves llama-server's prompt cache in RAM. --cache-ram 0 turns that off."
+
+
+def advice(summary: Summary, manifest: Manifest) -> list[str]:
+    crosstalk, lines = leaks_between_requests(summary), []
+    for found in summary.every_scenario:
+        name = f"{found.scenario}: " * (bool(summary.scenarios) and not crosstalk)
+        lines += [name + line for line in _scenario_advice(found, manifest.fit, crosstalk=crosstalk)]
+    if manifest.study.require == "erased":
+        lines.append(
+            "A server's best verdict is bounded. With --slot-dir and --no-retained, --require erased can be met."
+        )
+    return list(dict.fromkeys(lines))
+
+
+def fit_text(fit: ServerFit, *, edits: bool) -> str:
+    name = fit.engine or "The server"
+    if fit.evidence == "none":
+        return f"{name} was not seen to reuse any prompt."
+    after = f"after {fit.sendings} sending{'s' * (fit.sendings > 1)}"
+    sent = f" The history of an edit is sent {_SENT[fit.edit]}." * edits
+    if fit.evidence == "timed":
+        return (
+            f"{name} caches a prompt {after}, and does not report reuse. Hits are told from the time to first token "
+            f"against a fresh prompt, which is weaker evidence.{sent}"
+        )
+    blocks = f"in blocks of {fit.block:,} tokens" if fit.block > 1 else "token by token"
+    return f"{name} caches a prompt {blocks} {after}, and reports reuse.{sent}"
+
+
+def scenario_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    def line(found: ServerFindings) -> list[str]:
+        exercised = f"{sum(use.exercised for use in found.reuse)}/{sum(use.probes for use in found.reuse)}"
+        gone = "yes, from the slot" if found.gone == "yes" else found.gone
+        return [found.scenario, exercised, gone, found.depends.answer, found.recovered.answer, found.verdict or "-"]
+
+    return ["scenario", "exercised", "gone", "scores depend", "recovered", "verdict"], list(
+        map(line, summary.scenarios)
+    )
