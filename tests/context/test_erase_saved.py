@@ -1,6 +1,7 @@
 """Saving and loading."""
 
 import copy
+import json
 import os
 from pathlib import Path
 
@@ -30,18 +31,43 @@ def context(model):
     return context
 
 
-def test_a_file_in_format_1_still_opens():
+@pytest.mark.parametrize("same_transformers", [True, False])
+def test_a_file_in_format_1_opens_whole(monkeypatch, same_transformers):
+    """Commit 3a29162 wrote it, after a `replace` that kept a reply, a sampled reply and a cut."""
+    model, tokenizer = bundled("reference"), bundled_tokenizer()
+    with safe_open(FORMAT_1, "pt") as file:
+        assert file.metadata()["vestige"] == "1"
+        version = json.loads(file.metadata()["header"])["transformers"]
+    monkeypatch.setattr("vestige.context.saved.VERSION", version if same_transformers else "5.0.0")
+    context = Context.load(FORMAT_1, model, tokenizer)
+    assert context._state.position == (63 if same_transformers else 0)
+    _, room, kept, pin, sampled, plain = context.handles
+    assert [one.span.start for one in context.handles] == [0, 10, 22, 29, 46, 56]
+    assert (kept.text, sampled.text, plain.text) == ("The incident", "Mara, s van", " Plain text")
+    assert room.text == "<|im_start|>user\nThe room is 14.<|im_end|>\n"
+    assert_matches_stock(context, model, context.ids)
+
+    receipt = context.erase(pin, replies="regenerate")
+    assert (receipt.checkpoint, receipt.replies_touched) == (29, (sampled,))
+    fresh = Context(model, tokenizer)
+    for role, text in (("system", "Notes."), ("user", "The room is 14."), ("assistant", "The incident")):
+        fresh.append(text, role=role)
+    fresh.generate(5, temperature=3.0, top_p=0.9, seed=7)
+    fresh.append(" Plain text")
+    assert_matches_stock(context, model, fresh.ids)
+
+
+def test_a_chat_from_format_1_takes_the_newer_calls_and_is_saved_in_format_2():
     model, tokenizer = bundled("reference"), bundled_tokenizer()
     context = Context.load(FORMAT_1, model, tokenizer)
-    note, pin, reply = context.handles
-    assert pin.text == "<|im_start|>user\nThe PIN is 4821.<|im_end|>\n"
-    assert_matches_stock(context, model, context.ids)
-    receipt = context.erase(pin, replies="regenerate")
-    assert (receipt.checkpoint, receipt.replies_touched) == (len(note.span), (reply,))
-    fresh = Context(model, tokenizer)
-    fresh.append("Notes.", role="user")
-    fresh.generate(4)
-    assert_matches_stock(context, model, fresh.ids)
+    context.erase(context.handles[-1])
+    context.erase_text("4821", replacement="?")
+    texts = ["Notes.", "The room is 14.", "The incident", "The PIN is ?."]
+    assert [message["content"] for message in context.messages] == texts
+    context.sync(context.messages)
+    context.save(PATH)
+    fresh = Context.from_messages(model, tokenizer, context.messages, checkpoint_interval=64)
+    assert bits(Context.load(PATH, model, tokenizer)) == bits(fresh)
 
 
 def test_replies_and_limits_survive(model, context):
