@@ -118,6 +118,7 @@ def test_text_that_is_not_there_changes_nothing():
         ("I saw doctor Okonkwo.", "Okonkwo has replied.", "Okonkwo", "word"),
         ("The password is tangerine.", "Is it tangerine?", "tangerine", "word"),
         ("so we keep the key under the mat", "You keep the key under the mat?", "keep the key under the mat", "phrase"),
+        ("This Is It", "You named this is it.", "this is it", "text"),
         ("i am ill", "You said: I am ill.", "I am ill", "text"),
         ("我的密码是青苹果树", "好，密码是青苹果树。", "密码是青苹果树", "phrase"),
     ],
@@ -164,6 +165,12 @@ def test_every_kind_of_erase_looks_in_arguments_and_in_the_ids_of_calls(erase):
     with pytest.warns(LeftoverWarning):
         found = [(one.handle, one.field) for one in erase(context).leftovers]
     assert found == [(handles[1], "tool_calls"), (handles[2], "tool_calls"), (handles[3], "tool_call_id")]
+
+
+def test_a_rewording_raises_no_warning():
+    context = chat([user("What is the shop called, and when does it open?"), assistant("The sign says what and when.")])
+    receipt = context.sync([user("How is a shop called? When does it open?"), *context.messages[1:]])
+    assert receipt.erased and receipt.leftovers == ()
 
 
 def test_another_spelling_of_the_sought_text_is_reported_though_nothing_matches():

@@ -19,6 +19,11 @@ _CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d]{4,}")
 _EMAIL = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
 _VALUE = re.compile(r"""(?:\b(?:is|was|are) |[:=] ?|['"`])([^\W\d]{5,})(?=['"`.,;!)\n]|$)""")
 _MID_SENTENCE = re.compile(r"(?<=[^\W_]|,) ([^\W\d_]{3,})")
+_GRAMMAR = re.compile(
+    "(?: (?:a|an|the|this|that|and|or|but|if|of|to|in|on|at|for|with|from|is|are|was|were|be|do|does|can|has|have"
+    "|it|you|your|my|we|what|when|where|which|how|please)){1,3}"
+)
+"""A rewording takes out such words, and they stand in every other turn."""
 
 
 class Found(NamedTuple):
@@ -66,7 +71,8 @@ class ErasedText:
     def _add(self, text: str) -> None:
         written = _WORD.findall(text)
         words = [word.lower() for word in written]
-        if len("".join(words).encode()) >= 3:
+        is_grammar = _GRAMMAR.fullmatch(" " + " ".join(words[:1] + written[1:]))
+        if len("".join(words).encode()) >= 3 and not is_grammar:
             self._whole.setdefault(words[0], set()).add(tuple(words))
         self._phrases.update(_phrases(words))
         self._addresses.update(_EMAIL.findall(text.lower()))
