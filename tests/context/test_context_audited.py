@@ -1,6 +1,4 @@
-"""vestige's own audit of `sync`, on conversations with tool calls."""
-
-from pathlib import Path
+"""vestige's own audit of `sync`, on the built-in conversations with tool calls."""
 
 import pytest
 import sync_redaction
@@ -10,19 +8,17 @@ from vestige.context.state import CheckpointedCache
 
 pytestmark = pytest.mark.slow
 
-CHATS = Path(__file__).parents[2] / "examples" / "chats.jsonl"
-
 
 def findings():
     sync_redaction.routes.clear()
     result = vestige.audit(
         model="agent",
         redaction=sync_redaction.redact,
-        items=str(CHATS),
-        find=r"\d[\d -]{13,17}\d",
+        payloads="card",
+        distances="0",
         n=3,
         probes="rank,twin",
-        max_context=80,
+        max_context=40,
         progress=False,
     )
     return dict(result.summary.findings)
@@ -38,7 +34,7 @@ def test_the_audit_would_find_a_checkpoint_that_sync_forgot_to_wipe(monkeypatch)
     scrub = CheckpointedCache.scrub
 
     def keeping_a_copy(self, limit):
-        if self.checkpoints:
+        if self.checkpoints and not hasattr(self.checkpoints[0], "stale"):
             self.checkpoints[0].stale = self.checkpoints[-1].copy()
         scrub(self, limit)
 

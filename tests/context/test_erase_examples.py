@@ -1,17 +1,21 @@
-"""The chat example, the benchmark and the snippets of the how-to page."""
+"""The examples, the benchmark and the snippets of the how-to page."""
 
 import io
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from chatting import agent_tokenizer, chat_model, writing
 from tiny import build, bundled, bundled_tokenizer
 
 from vestige import Context
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = str(ROOT / "examples" / "chat_forget.py")
+AGENT = str(ROOT / "examples" / "agent_loop.py")
 
 
 def typed(monkeypatch, *lines):
@@ -49,6 +53,29 @@ def test_the_chat_shows_a_models_escapes_harmlessly(monkeypatch, capsys):
     assert "\x1b" not in shown and "model: \\x1b" in shown and "error: the text is not valid" in shown
 
 
+def test_the_agent_calls_its_tool_and_what_it_forgot_does_not_come_back(monkeypatch, capsys):
+    tokenizer = agent_tokenizer()
+    replies = ("Code 4821.", "CALL track(318)", "Oslo.", "Noted.", "CALL track(318)", "In Oslo.", "Bye.")
+    tokens = [token for text in replies for token in (*tokenizer.encode(text), tokenizer.eos_token_id)]
+    typed(monkeypatch, "My code is 4821.", "Where is 318?", "/forget 4821", "Thanks.", "/show", "/forget REX", "/x")
+    with writing(tokens):
+        runpy.run_path(AGENT)["chat"](Context(chat_model(), tokenizer))
+    before, after = capsys.readouterr().out.split("Turns changed: 2. Replies written again: 3.")
+    assert "model: Code 4821." in before and "tool: Order 318 is in Oslo." in before
+    assert "4821" not in after and "My code is [forgotten]." in after and "In Oslo." in after
+    assert "still stands in messages[5]" in after and "Type a message" in after
+
+
+@pytest.mark.engines
+def test_on_smollm2_the_agent_recalls_a_code_until_it_is_forgotten():
+    lines = ("My door code is 4821.", "Where is order 318?", "What is my door code?", "/forget 4821")
+    said = "\n".join((*lines, "What is my door code?", "/show"))
+    shown = subprocess.run([sys.executable, AGENT], input=said, capture_output=True, text=True, check=True).stdout
+    before, after = shown.split("Turns changed")
+    assert "4821" in before.split("tool: Order 318 is in Oslo.")[1]
+    assert "4821" not in after and "Order 318 is in Oslo." in after
+
+
 def test_the_benchmark_erases_each_turn_of_the_tail_and_can_miss_its_targets():
     make = runpy.run_path(str(ROOT / "benchmarks" / "erase.py"))["Benchmark"]
     model = build("lfm2", vocabulary=len(bundled_tokenizer()))
@@ -66,6 +93,7 @@ def test_the_benchmark_erases_each_turn_of_the_tail_and_can_miss_its_targets():
         make(model, tokens=100)
 
 
+@pytest.mark.filterwarnings("error::vestige.LeftoverWarning")
 def test_the_snippets_of_the_how_to_page_run():
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "erasing.md").read_text("utf-8"), re.DOTALL)
     assert snippets
