@@ -21,7 +21,11 @@ from vestige.backends.transformers.engine import Engine  # noqa: E402
 from vestige.backends.transformers.gates import Gates  # noqa: E402
 from vestige.backends.transformers.model import LoadedModel  # noqa: E402
 
-FAMILIES = ("qwen3_5_moe", "qwen3_next", "granitemoehybrid", "kimi_linear")
+FAMILIES = {
+    "bfloat16": ("qwen3_5_moe", "qwen3_next", "granitemoehybrid", "kimi_linear"),
+    # Stock Kimi Linear fails in bitsandbytes' 8-bit kernel.
+    "8-bit": ("qwen3_5_moe", "qwen3_next", "granitemoehybrid"),
+}
 
 
 def in_8_bits(model):
@@ -38,13 +42,14 @@ PRECISIONS = {"bfloat16": lambda model: model.bfloat16(), "8-bit": in_8_bits}
 def first_failure(model, seed: int) -> str | None:
     gates = Gates(Engine(LoadedModel(model)), random_ids(200, seed))
     results = (gate() for gate in (gates.swap, gates.no_op, gates.continuation, gates.oracle, gates.carry))
-    return next((f"{gate.name} ({gate.error}, {gate.tolerance})" for gate in results if not gate.passed), None)
+    failed = (gate for gate in results if not gate.passed)
+    return next((f"{gate.name} ({gate.error}, {gate.tolerance}): {gate.detail}" for gate in failed), None)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
-    parser.add_argument("--families", nargs="+", default=FAMILIES, help="taken in turn")
+    parser.add_argument("--families", nargs="+", help="taken in turn")
     parser.add_argument("--models", type=int, default=20)
     parser.add_argument("--faulty", type=int, default=20, help="how many of them also get each fault")
     parser.add_argument("--seed", type=int, default=100, help="of the first model")
@@ -56,8 +61,9 @@ def main() -> int:
     mistakes = 0
     for precision in arguments.precisions:
         failed, caught, faulty = 0, Counter(), min(arguments.faulty, arguments.models)
+        families = arguments.families or FAMILIES[precision]
         for index in range(arguments.models):
-            family, seed = arguments.families[index % len(arguments.families)], arguments.seed + index
+            family, seed = families[index % len(families)], arguments.seed + index
             model, missed = PRECISIONS[precision](build(family, seed=seed)), []
             failure = first_failure(model, seed)
             failed += failure is not None
@@ -66,7 +72,8 @@ def main() -> int:
                     is_caught = first_failure(model, seed) is not None
                 caught[name] += is_caught
                 missed += [] if is_caught else [name]
-            print(f"  {family}, seed {seed}: fails {failure or 'nothing'}; misses {missed or 'nothing'}", flush=True)
+            misses = f"; misses {missed or 'nothing'}" if index < faulty else ""
+            print(f"  {family}, seed {seed}: fails {failure or 'nothing'}{misses}", flush=True)
         print(f"{precision}: the right engine fails on {failed} of {arguments.models} models")
         for name, count in caught.items():
             print(f"{precision}: {name}: caught on {count} of {faulty}")

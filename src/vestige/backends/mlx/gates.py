@@ -154,7 +154,7 @@ class Gates:
         stepped = [state.after([first]).logits_along([second]) for state in (kept, lost)]
         effect, needed = min(self._gap(*at_once), self._gap(*stepped)), max(3 * self.tolerance, 0.01)
         detail = f"zeroing the linear state moves logits by {effect:.3g}; at least {needed:.3g} is needed"
-        gate = self._gate("carry", min(map(self._gap, at_once, stepped)), detail)
+        gate = self._gate("carry", max(map(self._gap, at_once, stepped)), detail)
         return gate.model_copy(update={"passed": gate.passed and effect >= needed})
 
     def run(self) -> list[Gate]:

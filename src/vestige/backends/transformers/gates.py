@@ -91,9 +91,13 @@ class _Draw:
 
     def _first_tokens(self) -> Tensor:
         """Among a few KV entries, one too many stands out from the rounding. Among eighty it does not."""
-        first, *later = self.passages[0].tokens[:_STEPS]
-        found = logits_along(self.engine, self.engine.prefill(self.engine.empty(1), [[first]]), later)
-        return _gaps(found[0], self.full_forwards[0][1:_STEPS])
+        gaps = []
+        for passage, expected in zip(self.passages, self.full_forwards, strict=True):
+            first, *later = passage.tokens[:_STEPS]
+            found = logits_along(self.engine, self.engine.prefill(self.engine.empty(1), [[first]]), later)
+            gaps.append(_gaps(found[0], expected[1:_STEPS]))
+        # One entry may get little attention, so each token counts with its worst context.
+        return torch.stack(gaps).amax(0)
 
     def _holds_just_the_kept_entries(self, state: State) -> bool:
         kept = [[position for part in passage.kept for position in part] for passage in self.passages]
