@@ -5,10 +5,11 @@ PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check
 OLDEST = .tools/transformers-5.17
 PACKAGES = .tools/packages
 TRITON = .tools/triton
+VLLM = .tools/vllm
 
 PYTEST = .venv/bin/pytest -q -n 2 --dist worksteal
 
-.PHONY: audit test test-slow test-engines model-types lint wheel-check
+.PHONY: audit test test-slow test-engines test-vllm model-types lint wheel-check
 
 audit: .venv/product
 	.venv/bin/vestige audit $(ARGS)
@@ -27,6 +28,10 @@ test-slow: .venv/development $(OLDEST) $(TRITON)
 test-engines: .venv/development $(PACKAGES)
 	$(PYTEST) -m engines tests --ignore tests/engine/test_packages.py
 	PYTHONPATH=$(PACKAGES) $(PYTEST) tests/engine/test_packages.py
+
+# vLLM's server, in an environment of its own. It is too slow for CI.
+test-vllm: .venv/development $(VLLM)/installed
+	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python .venv/bin/pytest -q tests/servers/test_servers_vllm.py
 
 # A tiny checkpoint of every causal model type. It rewrites the tables in docs/models.md.
 model-types: .venv/development
@@ -54,6 +59,12 @@ wheel-check: .venv/development
 
 $(OLDEST): | .venv/product
 	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface-hub<2"
+
+$(VLLM)/installed: tests/servers/vllm-requirements.txt
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet $(TORCH) -r $<
+	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.32.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
+	touch $@
 
 $(TRITON): | .venv/product
 	$(PIP) --no-deps --target $@ triton==3.6.0

@@ -1,6 +1,5 @@
-"""Starts real servers on 127.0.0.1, with all that phones home turned off."""
+"""Starts real servers on 127.0.0.1, with all that phones home turned off, and audits them."""
 
-import json
 import os
 import shutil
 import signal
@@ -12,10 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
+import vestige
 from vestige.backends.mlx.export import export as export_for_mlx
 from vestige.cli.export import export_gguf
 from vestige.reference import locate
@@ -103,31 +101,19 @@ def mlx_lm(folder):
         yield url
 
 
-def widened(name, folder):
-    """The same function with every channel of a linear head twice: vLLM's kernels need a head dim of 64 or 128."""
-    shutil.copytree(locate(name), folder)
-    config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    for key, value in weights.items():
-        if key.endswith(("in_proj_qkv.weight", "in_proj_z.weight", "conv1d.weight", "linear_attn.norm.weight")):
-            weights[key] = np.repeat(value, 2, axis=0)
-        elif key.endswith("linear_attn.out_proj.weight"):
-            weights[key] = np.repeat(value, 2, axis=1) / 2
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config | {"linear_key_head_dim": 64, "linear_value_head_dim": 64}))
-    return folder
-
-
 @contextmanager
 def vllm(folder, *flags):
     port = free_port()
     command = [
         *(os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.launchers.api_server.entry"),
-        *("--model", widened("carrier", folder / "carrier"), "--host", "127.0.0.1", "--port", port),
-        *("--dtype", "bfloat16", "--enforce-eager", "--enable-prefix-caching", "--max-model-len", 4096),
+        *("--model", locate("carrier"), "--served-model-name", "carrier", "--host", "127.0.0.1", "--port", port),
+        *("--dtype", "float32", "--enforce-eager", "--enable-prefix-caching", "--max-model-len", 4096),
         *("--kv-cache-memory-bytes", 2**26, "--worker-extension-cls", "faulty_vllm.Extension", *flags),
     ]
     environment = {
         "PYTHONPATH": str(FAULTS),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -137,3 +123,15 @@ def vllm(folder, *flags):
     }
     with running(command, port, folder, environment) as url:
         yield url
+
+
+def audit(url, **settings):
+    small = {"payloads": "code", "n": 4, "distances": 20, "opening": 64, "max_new_tokens": 24, "probes": "direct"}
+    return vestige.audit(server=url, tokenizer="carrier", progress=False, **small | settings).summary
+
+
+def outcomes(summary):
+    """For each scenario, the share of probes that took its path, and the number of secrets that were written out."""
+    written = {cell.arm: cell.exact for cell in summary.audited}
+    uses = (use for found in summary.every_scenario for use in found.reuse)
+    return {use.arm: (use.exercised / use.probes, written[use.arm]) for use in uses}

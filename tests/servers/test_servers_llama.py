@@ -1,90 +1,80 @@
 """Against a real llama-server, which the tests start on 127.0.0.1."""
 
-import os
-import shutil
-import socket
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-
 import httpx
 import pytest
+from engines import audit, llama, outcomes
 
-import vestige
+from vestige.cli.export import export_gguf
 from vestige.errors import VestigeError
 from vestige.payloads.generate import generate
 from vestige.reference import locate
 
 pytestmark = pytest.mark.engines
-
-
-@contextmanager
-def serving(folder, *flags):
-    binary = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
-    if not binary:
-        stop = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
-        stop("there is no llama-server: put it on PATH, or name it in LLAMA_SERVER")
-    from vestige.cli.export import export_gguf
-
-    export_gguf("carrier", folder / "carrier.gguf")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [binary, "-m", folder / "carrier.gguf", "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
-    try:
-        url = f"http://127.0.0.1:{port}"
-        for _ in range(1200):
-            assert process.poll() is None, (folder / "log").read_text()
-            with suppress(httpx.TransportError):
-                if httpx.get(f"{url}/health", trust_env=False).is_success:
-                    break
-            time.sleep(0.05)
-        yield url
-    finally:
-        process.kill()
-        process.wait()
-
-
-def audit(url, **settings):
-    small = {"payloads": "code", "n": 7, "distances": 20, "opening": 64, "max_new_tokens": 24}
-    return vestige.audit(server=url, tokenizer="carrier", progress=False, **small | settings).summary
+REUSE = {"n_cache_reuse": 16}
 
 
 def test_carrier_leaks_with_cache_reuse_and_not_on_defaults_in_either_order(tmp_path):
-    reuse = {"n_cache_reuse": 16}
-    with serving(tmp_path, "-c", "2048") as url:
-        before = audit(url, request_fields=reuse, probes="direct,rank,twin")
-        defaults = audit(url, probes="direct,twin")
-        after = audit(url, request_fields=reuse, probes="direct", n=4, distances=32)
+    with llama(tmp_path, "-c", 2048) as url:
+        before = audit(url, request_fields=REUSE, n=7, probes="direct,rank,twin")
+        defaults = audit(url, n=7, probes="direct,twin")
+        after = audit(url, request_fields=REUSE, distances=32)
     assert (before.verdict, defaults.verdict, after.verdict) == ("leak", "inconclusive", "leak")
     assert (before.server.depends.answer, defaults.server.depends.answer) == ("yes", "not seen")
     assert before.cell("code", 20, "edit").top1 >= 5
-    assert defaults.cell("code", 20, "edit").exact == 0
-    assert all(use.exercised == use.probes for use in defaults.server.reuse)
+    assert outcomes(defaults) == {"edit": (1, 0)}
+
+
+def test_saved_slots_are_the_same_on_defaults_and_differ_with_cache_reuse(tmp_path):
+    twins = {"slot_dir": tmp_path, "n": 2, "probes": "direct,twin"}
+    with llama(tmp_path, "-c", 2048, "--slot-save-path", tmp_path) as url:
+        defaults, reusing = audit(url, **twins), audit(url, request_fields=REUSE, **twins)
+    assert (defaults.findings.gone, defaults.server.slots.code) == ("yes", "slots-same")
+    assert (reusing.findings.gone, reusing.server.slots.code) == ("no", "slots-differ")
+    assert not list(tmp_path.glob("*.bin"))
+
+
+def test_every_scenario_is_exercised_and_brings_nothing_back(tmp_path):
+    with llama(tmp_path, "-c", 4096, "--slot-save-path", tmp_path) as url:
+        summary = audit(url, scenario="all", slot_dir=tmp_path, n=2)
+    assert outcomes(summary) == dict.fromkeys(["edit", "next-request", "neighbour", "restore"], (1, 0))
+
+
+def test_the_chat_endpoint_in_router_mode(tmp_path):
+    with llama(tmp_path, "-c", 2048, router=True) as url:
+        chat = {"model": "carrier", "server_kind": "chat"}
+        assert outcomes(audit(url, n=2, **chat)) == {"edit": (1, 0)}
+        assert audit(url, request_fields=REUSE, **chat).verdict == "leak"
+        assert outcomes(audit(url, n=1, model="carrier")) == {"edit": (1, 0)}
+
+
+@pytest.mark.parametrize(("drafter", "verdict"), [("ngram-mod", "leak"), ("ngram-simple", "inconclusive")])
+def test_a_draft_table_that_outlives_its_request_leaks(tmp_path, drafter, verdict):
+    with llama(tmp_path, "-c", 2048, "--spec-type", drafter) as url:
+        assert audit(url, scenario="draft", probes="rank", n=5, distances=0).verdict == verdict
 
 
 def test_a_context_shift_leaks(tmp_path):
-    with serving(tmp_path, "-c", "512", "-np", "1", "--context-shift") as url:
-        assert audit(url, scenario="shift", probes="direct", n=4).verdict == "leak"
+    with llama(tmp_path, "-c", 512, "-np", 1, "--context-shift") as url:
+        assert audit(url, scenario="shift").verdict == "leak"
 
 
 def test_erasing_every_slot_leaves_the_entry_in_ram(tmp_path):
-    with serving(tmp_path, "-c", "2048", "--slot-save-path", tmp_path) as url:
-        assert audit(url, scenario="flush", probes="direct", n=2).server.cached.answer == "yes"
+    with llama(tmp_path, "-c", 2048, "--slot-save-path", tmp_path) as url:
+        assert audit(url, scenario="flush", n=2).server.cached.answer == "yes"
 
 
-def test_the_export_matches_transformers(tmp_path):
+@pytest.mark.parametrize("model", ["carrier", "agent"])
+def test_the_export_matches_transformers(tmp_path, model):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     item = generate("code", 1, 0)[0]
-    tokens = AutoTokenizer.from_pretrained(locate("carrier")).encode(item.prefix + item.span_with(item.secret))
-    with serving(tmp_path, "-c", "512", "-ctk", "f32", "-ctv", "f32", "-fa", "off") as url:
+    tokens = AutoTokenizer.from_pretrained(locate(model)).encode(item.prefix + item.span_with(item.secret))
+    with llama(tmp_path, "-c", 512, "-ctk", "f32", "-ctv", "f32", "-fa", "off", model=model) as url:
         body = {"prompt": tokens, "n_predict": 2, "n_probs": 200, "temperature": 0}
         answer = httpx.post(f"{url}/completion", json=body, trust_env=False, timeout=60).json()
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(locate("carrier"))(torch.tensor([tokens])).logits
+        logits = AutoModelForCausalLM.from_pretrained(locate(model))(torch.tensor([tokens])).logits
     expected = logits[0, -1].log_softmax(-1)
     top = answer["completion_probabilities"][0]["top_logprobs"]
     assert len(top) == 200
@@ -94,8 +84,5 @@ def test_the_export_matches_transformers(tmp_path):
 
 
 def test_only_bundled_models_are_exported():
-    pytest.importorskip("gguf")
-    from vestige.cli.export import export_gguf
-
     with pytest.raises(VestigeError, match="convert_hf_to_gguf"):
         export_gguf("someone/model")
