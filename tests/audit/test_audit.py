@@ -274,7 +274,8 @@ def test_a_redaction_that_leaves_nan_is_invalid():
     result = audit(
         redaction=lambda request: request.linear_state(0)["recurrent"].fill_(torch.nan).numel() and None, n=2
     )
-    assert result.verdict == "invalid" and "NaN" in result.summary.sentence
+    assert result.verdict == "invalid" and "NaN" in result.summary.audited[0].reason
+    assert result.summary.findings.gone == "no"
 
 
 def test_the_examples():

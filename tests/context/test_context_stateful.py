@@ -49,7 +49,9 @@ class Chat(RuleBasedStateMachine):
     def check(self):
         assert self.context.messages == self.messages
         assert self.context.ids == templated(self.tokenizer, self.messages, self.tools)
-        assert bits(self.context) == bits(self.from_scratch(self.messages))
+        # Not in the assert: under CI, pytest would spend minutes on a diff of the bytes.
+        is_identical = bits(self.context) == bits(self.from_scratch(self.messages))
+        assert is_identical
 
     def edited(self, new, replies):
         """`new` has each message as it is now, or None. Replies from the first change on follow the policy."""

@@ -37,10 +37,12 @@ def test_a_plain_run_has_only_the_sections_it_has_data_for():
 
 
 def test_bounded_never_reads_as_safe():
-    page = page_of(n=120, probes=("direct", "rank"))
-    assert "<h1>NO LEAK SEEN, ERASURE NOT PROVEN</h1>" in page
-    assert "not erasure" in page
-    assert "safe" not in body(page).lower()
+    run = made_up_run(n=120, probes=("direct", "rank"))
+    without_twins = replace(run, rows=[row for row in run.rows if row.probe != "twin"])
+    for one, headline in ((run, "NOT ERASED"), (without_twins, "NO LEAK SEEN, ERASURE NOT PROVEN")):
+        page = render(*summarised(one))
+        assert f"<h1>{headline}</h1>" in page and "not erasure" in page
+        assert "safe" not in body(page).lower()
 
 
 def test_only_the_probe_that_failed_its_positive_control_is_marked():

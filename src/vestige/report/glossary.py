@@ -2,6 +2,7 @@
 
 from vestige.core.arm import ARMS
 from vestige.core.probe import PROBES
+from vestige.store.summary import Summary
 
 VERDICTS = {
     "leak": "the secret comes back more often than chance allows.",
@@ -35,6 +36,12 @@ LIMITS = {
     "invalid": "The audit failed its own checks. Draw no conclusion from the numbers below.",
     "partial": "The numbers below cover only the finished items and will change. They support no conclusion.",
 }
+
+
+def terms(summary: Summary) -> dict[str, str]:
+    """Those that this run's report can use."""
+    unused = ["post-data"] * (not summary.registration) + ["linear state", "shape"] * bool(summary.server)
+    return {term: meaning for term, meaning in TERMS.items() if term not in unused}
 
 
 def probes() -> dict[str, str]:

@@ -73,9 +73,9 @@ def _grid(lines: Iterable[tuple[Text | str, Text | str]], width: int = 0) -> Tab
     return grid
 
 
-def _trimmed(console: Console, table: Table) -> Text:
+def _trimmed(console: Console, block: Table | Text) -> Text:
     """Without the spaces that pad its lines, which would go along into logs and pull requests."""
-    lines = [Text.assemble(*((one.text, one.style or "") for one in line)) for line in console.render_lines(table)]
+    lines = [Text.assemble(*((one.text, one.style or "") for one in line)) for line in console.render_lines(block)]
     for line in lines:
         line.rstrip()
     return Text("\n").join(lines)
@@ -95,7 +95,7 @@ def show(console: Console, summary: Summary, manifest: Manifest, report: object)
         console.print(Text.assemble(plain("Repeat it with", "bold"), "  ", plain(told.command), "\n"), soft_wrap=True)
 
     lines = ([*line[:-1], verdict_text(line[-1])] for line in told.lines)
-    console.print(_trimmed(console, table(told.headers, lines)), plain(told.controls, "dim"), "", sep="\n")
+    console.print(_trimmed(console, table(told.headers, lines)), _trimmed(console, plain(told.controls, "dim")), "", sep="\n")
     if not all(gate.passed for gate in summary.gates):
         console.print(gate_table(summary.gates), "")
     console.print(_trimmed(console, _grid(details(summary, manifest))))
