@@ -63,7 +63,7 @@ $(OLDEST): | .venv/product
 $(VLLM)/installed: tests/servers/vllm-requirements.txt
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/pip install --quiet $(TORCH) -r $<
-	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.32.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
+	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.32.0 torchvision==0.28.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
 	touch $@
 
 $(TRITON): | .venv/product

@@ -54,6 +54,7 @@ _WHY_IDLE = {
 }
 _REPLICAS = "Requests seem to reach several replicas or data-parallel ranks. Audit one replica, by its own address."
 _SENT = {
+    "as the last turn": "once, and the server reuses what follows the span",
     "at once": "at once",
     "branched": "at once, in two branches",
     "system turn": "at once, behind a system turn",

@@ -169,7 +169,7 @@ class ServerFit(Stored):
     """How many more tokens a chat endpoint counts in a prompt than our rendering has."""
     is_erratic: bool = False
     """Whether hits come and go as they do where several caches share an address."""
-    edit: Literal["at once", "branched", "system turn", "turn by turn"] = "turn by turn"
+    edit: Literal["as the last turn", "at once", "branched", "system turn", "turn by turn"] = "turn by turn"
     """How a history must be sent for its opening to be reused after an edit."""
     overlaps: bool = False
     """Whether a request is answered while another one streams."""

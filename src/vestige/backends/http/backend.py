@@ -78,7 +78,7 @@ class HttpBackend(Backend):
         # How many tokens follow the span in every item, at the longest distance.
         tail = min(rendered.passage.shape[-1] for rendered in items) + max(settings.distances)
         self._require_reach(items, tail)
-        self.server = Server(adapter, fit_server(adapter, settings.opening, self.scenarios), slots)
+        self.server = Server(adapter, fit_server(adapter, settings.opening, self.scenarios, tail), slots)
         self.abilities = self._abilities()
         self._require_fit(items)
 

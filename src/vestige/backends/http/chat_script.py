@@ -62,17 +62,17 @@ class ChatScript(Script):
         own = _turn("user", text), _turn("assistant", self.answer)
         return replace(conversation, messages=(*messages[:has_system], *own, *messages[has_system:]))
 
+    def _asked(self, question: list[int]) -> str:
+        foot = self.renderer.template.around("user", reply=True)[1] if self.renderer.has_template else ""
+        return self._text(question).removesuffix(foot)
+
     def _prompt(self, removed: Removed, question: list[int] | None) -> Prompt:
         conversation, passage = self._item(), self.passage
         if removed != "nothing":
             conversation = conversation.without_spans()
         if removed == "spans and echoes":
             conversation = conversation.without_marks(_ECHO)
-        if question is None:
-            ending = self._text(self.tail)
-        else:
-            foot = self.renderer.template.around("user", reply=True)[1] if self.renderer.has_template else ""
-            ending = self._text(question).removesuffix(foot)
+        ending = self._text(self.tail) if question is None else self._asked(question)
         filler = self._text(passage.tokens[len(passage.tokens) - passage.filler :])
         space = " " * (not ending[:1].isspace())
         return self._rendered(self._opened(conversation).then(_turn("user", (filler + space + ending).strip())))
@@ -82,6 +82,13 @@ class ChatScript(Script):
         has_system = item.messages[0].get("role") == "system" and not _is_marked(item.messages[0])
         opening = _turn("user", self._text(self.opening).strip())
         return self._rendered(item.first(has_system).then(opening))
+
+    def last_turn(self) -> Prompt:
+        return self.history
+
+    def edited_and_grown(self, question: list[int]) -> Prompt:
+        turns = _turn("assistant", "Noted."), _turn("user", self._asked(question).strip())
+        return self._rendered(self._prompt("spans", None).conversation.then(*turns))
 
     def continued(self, prompt: Prompt, answer: str) -> Prompt:
         """With the server's own answer: some keep a prompt only together with that."""

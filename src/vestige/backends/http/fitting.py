@@ -125,16 +125,20 @@ class _Fitting:
         counts = [hit.reply.reused or 0 for hit in (*hits, self.trial(shorter)) if hit]
         self.learn(evidence="reported", block=math.gcd(*counts), slack=first.slack)
 
-    def _edit_is_exercised(self) -> bool:
+    def _edit_is_exercised(self, tail: int) -> bool:
         play, probe = scenarios.EDITS[self.fit.edit], scenarios.Probe(self.blank.question)
-        return retried(lambda: play(Episode(self.server), self.script(), probe))[1]
+        # A server may shift its cache only where enough tokens follow the span.
+        room = (self.adapter.context or math.inf) - len(self.script().history.tokens) - _ROOM // 4
+        filler = fresh_text(self.adapter.renderer, int(min(tail, room)) if play is scenarios.edit_and_grow else 0)
+        passage = replace(self.blank, tokens=self.blank.tokens + filler, filler=len(filler))
+        return retried(lambda: play(Episode(self.server), fresh_script(self.server, passage, self.opening), probe))[1]
 
-    def choose_edit(self) -> None:
+    def choose_edit(self, tail: int) -> None:
         for way in scenarios.EDITS if self.fit.evidence != "none" else ():
             if way == "system turn" and not self._takes_system_turn():
                 continue
             self.learn(edit=way)
-            if any(self._edit_is_exercised() for _ in range(1 + self.fit.is_erratic + bool(self.adapter.clock))):
+            if any(self._edit_is_exercised(tail) for _ in range(1 + self.fit.is_erratic + bool(self.adapter.clock))):
                 return
 
     def _takes_system_turn(self) -> bool:
@@ -167,13 +171,13 @@ class _Fitting:
         self.learn(drafts=counts[0] > counts[1])
 
 
-def fit_server(adapter: Adapter, opening: int, wanted: Collection[str]) -> ServerFit:
-    """As much as the `wanted` scenarios need. Sets the adapter's clock if hits must be timed."""
+def fit_server(adapter: Adapter, opening: int, wanted: Collection[str], tail: int) -> ServerFit:
+    """As much as the `wanted` scenarios need, with `tail` tokens after a span. Sets the adapter's clock if hits must be timed."""
     fitting = _Fitting(adapter, opening)
     fitting.measure_cache()
     fits = len(fitting.script().history.tokens) + _ROOM // 4 < (adapter.context or math.inf)
     if "edit" in wanted and fits:
-        fitting.choose_edit()
+        fitting.choose_edit(tail)
     if "neighbour" in wanted:
         fitting.measure_overlap()
     if "draft" in wanted and isinstance(adapter, Llama):

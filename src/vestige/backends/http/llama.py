@@ -59,6 +59,8 @@ class Llama(Adapter):
         props = client.ask(_Props, f"/props?{urlencode({'model': model})}")
         self.slots, self.context = props.total_slots, props.default_generation_settings.n_ctx
         self.versions = {"llama-server": props.build_info}
+        # Scoring samples a token, which the slot then holds. Unseeded, twins' saved slots would differ by that.
+        self.fields.setdefault("seed", 0)
         self.slot = self.fields.pop("id_slot", 0)
         if type(self.slot) is not int or not -1 <= self.slot < self.slots:
             raise VestigeError(f"id_slot must be -1, or a slot from 0 to {self.slots - 1}")

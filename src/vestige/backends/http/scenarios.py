@@ -14,6 +14,8 @@ from vestige.errors import VestigeError
 
 _SHIFT_TOKENS = 8
 _MOST_REPLICAS = 8
+_PAST_THE_SPAN = 4
+"""Reuse of more tokens than this, beyond where the span was, is no miscount."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,22 @@ def edit_turn_by_turn(episode: Episode, script: Script, probe: Probe) -> Played:
     return reply, is_stored and min(first.reach, reply.reach) > script.floor
 
 
+def edit_and_grow(episode: Episode, script: Script, probe: Probe) -> Played:
+    """The probe goes on from where the history ended, so a server that shifts its cache need roll nothing back."""
+    episode.read(script.last_turn())
+    reply = episode.send(probe.on(script.edited_and_grown))
+    return reply, reply.reused is not None and reply.reach > script.span.start + _PAST_THE_SPAN
+
+
 EDITS: dict[str, Scenario] = {
+    "as the last turn": edit_and_grow,
     "at once": edit_at_once,
     "branched": partial(edit_at_once, branched=True),
     "system turn": edit_at_once,
     "turn by turn": edit_turn_by_turn,
 }
-"""By `ServerFit.edit`, in the order of preference: a checkpoint from before the span was sent can hide a fault."""
+"""By `ServerFit.edit`, in the order of preference. Reuse past the span is the likeliest to leak, and a checkpoint from
+before the span was sent can hide a fault."""
 
 
 def next_request(episode: Episode, script: Script, probe: Probe) -> Played:
@@ -162,8 +173,9 @@ _PLAYS: dict[str, Scenario] = {
 def plays(arm: str, server: Server) -> dict[str, Scenario]:
     """The arm's play, and then any other that a fault could show in, by what it is called in an answer."""
     if arm == "edit":
-        other = "at once" if server.fit.edit == "turn by turn" else "turn by turn"
-        return {"": EDITS[server.fit.edit], f"with the history sent {other}": EDITS[other]}
+        main = EDITS[server.fit.edit]
+        others = ["at once" if main is edit_turn_by_turn else "turn by turn", "as the last turn"]
+        return {"": main} | {f"with the history sent {way}": EDITS[way] for way in others if EDITS[way] is not main}
     if arm == "next-request" and server.adapter.takes_tokens:
         return {"": next_request, "after a one-token prompt": one_token}
     return {"": _PLAYS[arm]}

@@ -63,6 +63,13 @@ class Script(ABC):
     def continued(self, prompt: Prompt, answer: str) -> Prompt:
         """`prompt` and a little more. A hybrid's cache can be extended where it cannot be rolled back."""
 
+    @abstractmethod
+    def last_turn(self) -> Prompt:
+        """The history, with nothing in it that `edited_and_grown` lacks but the span."""
+
+    def edited_and_grown(self, question: list[int]) -> Prompt:
+        return self.edited(question)
+
     def visible(self, question: list[int]) -> Prompt:
         return self._prompt("nothing", question)
 
@@ -82,7 +89,8 @@ class Script(ABC):
 
     def branch(self) -> Prompt:
         """A history that holds the span too, and parts from this one where the span starts."""
-        return replace(self, padding=self.unrelated[:8] + self.padding).history
+        # It ends early: with n_cache_reuse, llama-server aborts on a hybrid if it can reuse all of a prompt.
+        return replace(self, padding=self.unrelated[:8] + self.padding, tail=self.tail[:_MORE_TOKENS]).history
 
     @cached_property
     def history(self) -> Prompt:
@@ -128,3 +136,6 @@ class TokenScript(Script):
 
     def continued(self, prompt: Prompt, answer: str) -> Prompt:
         return Prompt(prompt.tokens + self.unrelated[:_MORE_TOKENS])
+
+    def last_turn(self) -> Prompt:
+        return self.visible([])
