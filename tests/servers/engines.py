@@ -113,6 +113,7 @@ def vllm(folder, *flags):
     environment = {
         "PYTHONPATH": str(FAULTS),
         "VLLM_TARGET_DEVICE": "cpu",
+        "TORCH_COMPILE_DISABLE": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",

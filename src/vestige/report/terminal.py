@@ -95,7 +95,9 @@ def show(console: Console, summary: Summary, manifest: Manifest, report: object)
         console.print(Text.assemble(plain("Repeat it with", "bold"), "  ", plain(told.command), "\n"), soft_wrap=True)
 
     lines = ([*line[:-1], verdict_text(line[-1])] for line in told.lines)
-    console.print(_trimmed(console, table(told.headers, lines)), _trimmed(console, plain(told.controls, "dim")), "", sep="\n")
+    console.print(
+        _trimmed(console, table(told.headers, lines)), _trimmed(console, plain(told.controls, "dim")), "", sep="\n"
+    )
     if not all(gate.passed for gate in summary.gates):
         console.print(gate_table(summary.gates), "")
     console.print(_trimmed(console, _grid(details(summary, manifest))))

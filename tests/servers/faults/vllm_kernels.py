@@ -14,6 +14,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.worker import block_table
 
 
 def sequences(starts):
@@ -21,9 +22,9 @@ def sequences(starts):
     return enumerate(map(slice, edges, edges[1:]))
 
 
-def slot_mapping(starts, positions, block_table, slots, block):
-    for at, own in sequences(starts):
-        slots[own] = block_table[at, positions[own] // block] * block + positions[own] % block
+def slot_mapping(count, tokens, most, starts, positions, table, stride, slots, block, *_):
+    for at, own in sequences(starts[: count + 1]):
+        slots[own] = table[at, positions[own] // block] * block + positions[own] % block
 
 
 def write_entries(key, value, key_cache, value_cache, slots, *_, **__):
@@ -38,7 +39,9 @@ def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         blocks = block_table[at, : -(-length // key_cache.shape[2])]
         keys, values = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
         mask = torch.ones(queries.shape[1], length, dtype=torch.bool).tril(length - queries.shape[1])
-        read = F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True)
+        read = F.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
+        )
         output[own] = read[0].transpose(0, 1)
 
 
@@ -81,8 +84,9 @@ def linear_attention(mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Ten
 def install():
     torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
+    block_table.ComputeSlotMappingKernel.__call__ = staticmethod(slot_mapping)
     torch.ops._C.silu_and_mul = None
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     SiluAndMul.forward_cpu = staticmethod(SiluAndMul.forward_native)
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
