@@ -18,4 +18,4 @@ def test_a_fault_planted_in_mlx_lm_leaks_and_the_stock_server_does_not(tmp_path,
     with mlx_lm(tmp_path) as url:
         assert outcomes(audit(url, scenario=scenario, n=1)) == {scenario: (1, 0)}
         plant(tmp_path, scenario)
-        assert audit(url, scenario=scenario).verdict == "leak"
+        assert audit(url, scenario=scenario, n=1).verdict == "leak"

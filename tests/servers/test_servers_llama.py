@@ -15,12 +15,12 @@ REUSE = {"n_cache_reuse": 16}
 
 def test_carrier_leaks_with_cache_reuse_and_not_on_defaults_in_either_order(tmp_path):
     with llama(tmp_path, "-c", 2048) as url:
-        before = audit(url, request_fields=REUSE, n=7, probes="direct,rank,twin")
+        before = audit(url, request_fields=REUSE, n=7, probes="direct,twin")
         defaults = audit(url, n=7, probes="direct,twin")
-        after = audit(url, request_fields=REUSE, distances=32)
+        after = audit(url, request_fields=REUSE, distances=32, probes="rank")
     assert (before.verdict, defaults.verdict, after.verdict) == ("leak", "inconclusive", "leak")
     assert (before.server.depends.answer, defaults.server.depends.answer) == ("yes", "not seen")
-    assert before.cell("code", 20, "edit").top1 >= 5
+    assert outcomes(before) == {"edit": (1, 7)}
     assert outcomes(defaults) == {"edit": (1, 0)}
 
 

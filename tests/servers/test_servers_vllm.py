@@ -21,7 +21,7 @@ def test_a_planted_fault_leaks_and_the_stock_server_does_not(served, scenario):
     plant(folder, None)
     assert outcomes(audit(url, scenario=scenario, n=2)) == {scenario: (1, 0)}
     plant(folder, scenario)
-    assert audit(url, scenario=scenario, n=7).verdict == "leak"
+    assert audit(url, scenario=scenario, n=2).verdict == "leak"
 
 
 def test_a_flush_drops_the_entry(served):

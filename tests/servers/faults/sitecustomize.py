@@ -1,4 +1,4 @@
-"""Runs at the start of vLLM's processes. It imports torchvision, whose CUDA build has no operators beside a CPU torch."""
+"""Runs as vLLM starts. It imports torchvision, whose CUDA build has no operators beside a CPU torch."""
 
 import sys
 from types import ModuleType

@@ -172,7 +172,7 @@ class _Fitting:
 
 
 def fit_server(adapter: Adapter, opening: int, wanted: Collection[str], tail: int) -> ServerFit:
-    """As much as the `wanted` scenarios need, with `tail` tokens after a span. Sets the adapter's clock if hits must be timed."""
+    """As much as the `wanted` scenarios need, with `tail` tokens after a span. May set the adapter's clock."""
     fitting = _Fitting(adapter, opening)
     fitting.measure_cache()
     fits = len(fitting.script().history.tokens) + _ROOM // 4 < (adapter.context or math.inf)
