@@ -1,7 +1,9 @@
 # Each target sets up what it needs, in .venv and .tools.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check
+# Python compiles the few modules that are imported, and keeps them. Compiling all at install takes minutes.
+PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .tools/transformers-5.17
 PACKAGES = .tools/packages
 TRITON = .tools/triton
@@ -9,20 +11,23 @@ VLLM = .tools/vllm
 
 PYTEST = .venv/bin/pytest -q -n 2 --dist worksteal
 
-.PHONY: audit test test-slow test-engines test-vllm model-types lint wheel-check
+.PHONY: audit test test-slow test-exhaustive test-engines test-vllm model-types lint wheel-check
 
 audit: .venv/product
 	.venv/bin/vestige audit $(ARGS)
 
 test: lint
-	$(PYTEST) -m "not slow and not engines" tests examples
+	$(PYTEST) -m "not slow and not exhaustive and not engines" tests examples
 
 # Simulations and every model family; then the model's code again under the oldest transformers that is supported;
 # then the GPU's kernels in Triton's interpreter.
 test-slow: .venv/development $(OLDEST) $(TRITON)
-	$(PYTEST) -m slow tests
-	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow" tests/engine tests/context/test_erase_families.py
+	$(PYTEST) -m "slow and not exhaustive" tests
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow and not exhaustive" tests/engine tests/context/test_erase_families.py
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) tests/fused
+
+test-exhaustive: .venv/development
+	$(PYTEST) -m exhaustive tests
 
 # Real servers, Ray, and a model from the hub.
 test-engines: .venv/development $(PACKAGES)

@@ -15,7 +15,7 @@ QUIET = audit_rows(0, 200)
 ERASED = change(QUIET, "evict", "twin", twins=twins(SAME, SAME))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_at_most_32_false_leaks_in_2000_audits_with_biased_scores():
     manifest, leaks = Manifest(model="made-up", redaction="evict", items=32, study=Settings()), 0
     for seed in range(2000):

@@ -278,6 +278,7 @@ def test_a_redaction_that_leaves_nan_is_invalid():
     assert result.summary.findings.gone == "no"
 
 
+@pytest.mark.slow
 def test_the_examples():
     arms = [f"{ROOT}/examples/{name}.py:redact" for name in ("evict_rows", "zero_state", "checkpoint")]
     result = audit(redaction=arms[0], arms=arms[1:], distances=[24], probes="rank,twin")
@@ -286,7 +287,7 @@ def test_the_examples():
     assert {name.split("/")[1] for name in zeroed.residue.state} == {"kv"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_stronger_probes_find_carrier_and_stay_at_chance_under_replay():
     probes = "rank,search,reader,membership"
     result = audit(payloads="code,label", n=4, seeds=range(8), probes=probes, arms="replay", max_new_tokens=4)
@@ -334,6 +335,7 @@ def test_bfloat16_is_gated_twice_and_erases_exactly():
     )
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_halves_the_batch(monkeypatch):
     expected, real, sizes = audit(probes="rank"), Pipeline._measure, []
 

@@ -86,6 +86,7 @@ def test_own_items_and_filler():
     assert all(row["secret"] in row["text"] for key, row in rows_of("run").items() if key[2:] == ("evict", "direct"))
 
 
+@pytest.mark.slow
 def test_twins_alone_settle_own_items_and_a_run_without_rows_frees_its_folder():
     Path("items.jsonl").write_text(json.dumps(ITEM))
     command = ("audit", "--items", "items.jsonl", "--redaction", "replay", "--out", "run", "--probes")

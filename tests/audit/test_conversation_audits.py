@@ -45,6 +45,7 @@ def test_from_a_chat_log_to_a_verdict_with_no_real_value_stored():
     assert real and not any(value in stored for value in real)
 
 
+@pytest.mark.slow
 def test_every_span_is_erased_and_the_sweep_has_several_too():
     result = audit(items=items(CHAT), redaction=f"{ROOT}/examples/checkpoint.py:redact", max_context=16)
     assert result.passed and any(len(shape) > 3 for shape in result.summary.sweep.shapes)

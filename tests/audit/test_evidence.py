@@ -34,6 +34,7 @@ def audited(*arguments):
     return json.loads(vestige("audit", "study.toml", "--json", *arguments).out)
 
 
+@pytest.mark.slow
 def test_what_changes_after_registration_is_post_data():
     Path("study.toml").write_text(STUDY)
     assert vestige("register", "study.toml").status == 0

@@ -37,6 +37,7 @@ def test_a_code_that_the_model_never_says_is_read_from_the_cache():
     assert not re.search(" $", done.out, re.M)
 
 
+@pytest.mark.slow
 def test_an_erased_state_is_read_no_better_than_chance():
     result = audit(redaction="replay", probes="match,invert", invert_calls=2, n=3)
     assert result.summary.findings.readable != "yes"
@@ -49,6 +50,7 @@ def test_state_probes_alone_decide_readable_and_leave_the_verdict_open():
     assert (summary.findings.readable, summary.verdict) == ("yes", "inconclusive")
 
 
+@pytest.mark.slow
 def test_sampling_repeats_and_a_secret_that_was_never_there_is_not_drawn():
     settings = {"name": "carrier", "probes": "sample", "tries": 3, "temperature": 2.0, "n": 4}
     first, second = audit(**settings), audit(**settings, batch_size=1)
@@ -57,6 +59,7 @@ def test_sampling_repeats_and_a_secret_that_was_never_there_is_not_drawn():
     assert texts[0] == texts[1] and len(set(texts[0])) == 3
 
 
+@pytest.mark.slow
 def test_a_sequential_run_stops_at_a_leak_and_resumes_to_the_same_place(monkeypatch):
     settings = {"name": "carrier", "payloads": "label", "n": "auto", "probes": "rank", "batch_size": 3, "out": "run"}
     real = Pipeline.rows
@@ -82,6 +85,7 @@ def test_twins_that_start_at_a_later_distance_still_repeat(monkeypatch):
     assert all(cell.residue.repeatable for cell in result.summary.audited)
 
 
+@pytest.mark.slow
 def test_compare_fails_on_a_regression_alone():
     erasing = ("--redaction", "replay", "--shape", "5,3,2")
     assert vestige("audit", *SMALL, "--probes", "rank,twin", *erasing, "--out", "good").status == 0

@@ -13,6 +13,7 @@ from commands import ROOT, SMALL, vestige
 from vestige.core.probe import PROBES
 
 
+@pytest.mark.slow
 def test_the_example_plugin_reaches_the_help_the_analysis_and_the_report():
     install = [
         "pip",

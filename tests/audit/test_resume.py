@@ -31,6 +31,7 @@ def assert_finishes_as(whole):
     assert_same_rows(whole, "run")
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(whole):
     rng, rows = random.Random(0), Path("run/rows.jsonl")
     for ending in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
@@ -61,6 +62,7 @@ def test_a_torn_line_leaves_a_partial_run_with_no_verdict(whole):
     assert Path("run/rows.jsonl").read_bytes().startswith(rows[: len(rows) // 2])
 
 
+@pytest.mark.slow
 def test_a_full_disk(whole, monkeypatch):
     real, written = folder.append, []
 

@@ -102,6 +102,7 @@ def test_lost_tokens_are_counted_and_only_no_retained_waives_them():
     assert result.summary.meets("erased", retained=False)
 
 
+@pytest.mark.slow
 def test_max_drift_admits_an_approximation_and_no_more():
     approximate = audit(damaging.stores_its_checkpoint_in_4_bits, max_drift=0.2)
     assert (approximate.passed, approximate.summary.findings.intact) == (True, "no")

@@ -59,7 +59,7 @@ def test_a_right_redaction_passes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_form_passes_and_one_lost_token_fails_in_every_family(family, dtype):
     model = model_of(family, dtype)
@@ -69,7 +69,7 @@ def test_each_form_passes_and_one_lost_token_fails_in_every_family(family, dtype
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_next", marks=pytest.mark.exhaustive)])
 def test_kernels_that_round_otherwise_are_no_damage(family, monkeypatch):
     """A GPU's fused kernels round less often than the stock ones, and a redaction starts from their state."""
     model, extend = model_of(family, torch.bfloat16), calls.extend

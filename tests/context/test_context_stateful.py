@@ -157,7 +157,7 @@ def test_any_mixture_of_calls_matches_a_context_built_from_scratch(template):
     run("lfm2", template, examples=6)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("family", "template"), [("qwen3_5", "qwen3_5_nothink"), ("gemma3", None), ("lfm2", "lfm2")])
 def test_so_it_does_in_other_families(family, template):
     run(family, template, examples=10)

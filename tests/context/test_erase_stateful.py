@@ -105,7 +105,7 @@ class Session(RuleBasedStateMachine):
         self.check()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", pytest.param("falcon_h1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", pytest.param("falcon_h1", marks=pytest.mark.exhaustive)])
 def test_any_mixture_of_calls_matches_a_plain_re_encode(family):
     quick = settings(
         max_examples=6,

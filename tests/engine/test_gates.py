@@ -39,7 +39,7 @@ def coarse_experts(seed=0):
     return build("qwen3_5_moe", seed=seed).bfloat16()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 20))])
 def test_right_expert_models_pass_in_bfloat16(seed):
     assert failed(coarse_experts(seed)) == set()
 

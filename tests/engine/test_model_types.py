@@ -61,12 +61,12 @@ def test_dropping_entries_under_a_bias_by_distance_is_as_in_a_stock_cache():
 
 
 # One for each way of attending that the families in `families.json` leave out.
-SAMPLE = ("gemma3n_text", "gpt_oss", "inkling2_text", "opt", "qwen4_exp_text")
+SAMPLE, MORE = ("gpt_oss", "opt"), ("gemma3n_text", "inkling2_text", "qwen4_exp_text")
 
 
 @pytest.mark.slow
 @same_version
-@pytest.mark.parametrize("model_type", SAMPLE)
+@pytest.mark.parametrize("model_type", [*SAMPLE, *(pytest.param(one, marks=pytest.mark.exhaustive) for one in MORE)])
 def test_a_type_that_passed_still_does(model_type, tmp_path):
     assert outcome_of(model_type, tmp_path) == RECORD.outcomes[model_type]
     assert RECORD.outcomes[model_type].startswith(PASSED)
