@@ -26,13 +26,13 @@ test-slow: .venv/development $(OLDEST) $(TRITON)
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow and not exhaustive" tests/engine tests/context/test_erase_families.py
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) tests/fused
 
-test-exhaustive: .venv/development
-	$(PYTEST) -m exhaustive tests
+test-exhaustive: .venv/development $(PACKAGES)
+	PYTHONPATH=$(PACKAGES) $(PYTEST) -m exhaustive tests
 
 # Real servers, Ray, and a model from the hub.
 test-engines: .venv/development $(PACKAGES)
-	$(PYTEST) -m engines tests --ignore tests/engine/test_packages.py
-	PYTHONPATH=$(PACKAGES) $(PYTEST) tests/engine/test_packages.py
+	$(PYTEST) -m "engines and not exhaustive" tests --ignore tests/engine/test_packages.py
+	PYTHONPATH=$(PACKAGES) $(PYTEST) -m "not exhaustive" tests/engine/test_packages.py
 
 # vLLM's server, in an environment of its own. It is too slow for CI.
 test-vllm: .venv/development $(VLLM)/installed

@@ -18,6 +18,7 @@ def test_evict_erases_smollm2_only_when_nothing_follows_the_span():
             distances=[0, 16],
             probes="rank,twin",
             max_new_tokens=2,
+            shape=(5, 3, 0),
         )
     except vestige.VestigeError as error:
         if os.environ.get("CI") or "cannot load" not in str(error):

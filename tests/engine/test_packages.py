@@ -18,7 +18,7 @@ from vestige.errors import VestigeError
 from vestige.reference import locate
 
 pytestmark = pytest.mark.engines
-QUICK = {"payloads": "label", "n": 2, "distances": 0, "probes": "twin", "max_context": 64, "progress": False}
+QUICK = {"payloads": "label", "n": 2, "distances": 0, "probes": "twin", "shape": (5, 3, 2), "progress": False}
 IDS = torch.tensor([[5, 6, 7, 8]])
 
 
@@ -32,7 +32,10 @@ def assert_tells_replay_from_evict(**options):
     assert vestige.audit(redaction="evict", **options, **QUICK).summary.findings.gone == "no"
 
 
-@pytest.mark.parametrize(("bits", "dtype"), [(8, torch.float32), (8, torch.bfloat16), (4, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("bits", "dtype"),
+    [(8, torch.float32), pytest.param(8, torch.bfloat16, marks=pytest.mark.exhaustive), (4, torch.bfloat16)],
+)
 def test_bitsandbytes(bits, dtype):
     pytest.importorskip("bitsandbytes")
     model = quantised(transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}), dtype)
@@ -128,7 +131,7 @@ def test_kvpress(function, status, said):
         pytest.skip("needs kvpress")
     Path("pressed.py").write_text(PRESSED.format(patch=str(Path(spec.origin).parent / "attention_patch.py")))
     model = saved(build("llama", len(bundled_tokenizer())), "model")
-    options = f"--redaction pressed.py:{function} --payloads label --n 2 --distances 0 --probes twin --max-context 64"
+    options = f"--redaction pressed.py:{function} --payloads label --n 2 --distances 0 --probes twin --shape 5,3,2"
     done = subprocess.run(
         [sys.executable, "-m", "vestige", "audit", "--model", model, *options.split()], capture_output=True, text=True
     )

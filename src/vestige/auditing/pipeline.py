@@ -221,8 +221,9 @@ class Pipeline:
         yield from (row for row in scouted.values() if row.item in ids)
 
     def _batches(self, waiting: list[RenderedItem], probes: list[Probe], *, mixed: bool = False) -> Iterator[list[Row]]:
+        is_slow = not self.settings.few_state_items and any(probe.is_slow for probe in probes)
         while waiting:
-            count = self.backend.next_batch(waiting, mixed=mixed)
+            count = 1 if is_slow else self.backend.next_batch(waiting, mixed=mixed)
             try:
                 rows = list(self._measure(waiting[:count], probes))
             except (RuntimeError, MemoryError) as error:

@@ -53,6 +53,8 @@ class Probe:
     requires: "Probe | None" = None
     shares_question = False
     """Whether it puts the item's own question. Such probes run in turn, and prefill that once."""
+    is_slow = False
+    """Whether it can take minutes an item. Where it is named, items go one at a time, so that progress shows."""
     reads_twins = False
     """Whether it needs the contexts of twins. Batches are sized by that."""
     contexts_per_item = 1

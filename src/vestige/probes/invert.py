@@ -4,6 +4,7 @@ import string
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from vestige.core.arm import DELETED
 from vestige.core.backend import Backend, Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.payload import ANY_LAYOUT, matcher
@@ -95,6 +96,7 @@ class Invert(StateProbe):
     name, description = "invert", "the whole secret is read out of the redacted state, with no list of candidates"
     holder_knows = "the surrounding text and the secret's form and length"
     fields, runs, order = ("text", "candidates"), "by default", 9
+    is_slow = True
 
     def is_among_few(self, batch: Batch, rendered: RenderedItem) -> bool:
         is_short = batch.distance == min(batch.settings.distances)
@@ -123,12 +125,14 @@ class Invert(StateProbe):
 
             inverter = Inverter(holder.states_of, alphabets, rendered.seed_for(-2))
             results: dict[str, tuple[str, int]] = {}
-            for arm, state in held.items():
+            for arm in sorted(held, key=DELETED.__eq__):
+                state, budget = held[arm], _budget(batch, rendered, inverter, held[arm][0])
+                if arm == DELETED:
+                    # Here the search never ends by itself. It gets the calls that the other arms needed.
+                    budget = max((calls for _, calls in results.values()), default=budget)
                 # Eviction leaves the recurrent state as it was, so one search can serve two arms.
                 same = next((other for other in results if held[other].equal(state)), None)
-                guess, calls = results[arm] = (
-                    results[same] if same else inverter.search(state[0], _budget(batch, rendered, inverter, state[0]))
-                )
+                guess, calls = results[arm] = results[same] if same else inverter.search(state[0], budget)
                 answer = Answer(arm, rendered, Reply())
                 yield batch.row(
                     self.name, answer, text=guess, candidates=rendered.item.candidates, data={"calls": calls}

@@ -170,12 +170,20 @@ class Gates:
         last_bit = self.loaded.epsilon * float(self.draws[0].expected.abs().max())
         return _NOISE_MARGIN * max(last_bit, float(self.draws[0].noise().median()))
 
-    def _gate(self, name: str, check: Callable[[_Draw], Tensor], detail: str, tolerance: float | None = None) -> Gate:
+    def _gate(
+        self,
+        name: str,
+        check: Callable[[_Draw], Tensor],
+        detail: str,
+        limit: float | None = None,
+        *,
+        is_exact: bool = False,
+    ) -> Gate:
         """Rounding has long tails, and can flip a choice of experts or of KV entries. So where a token fails, other
         text of the same lengths is tried: a fault comes back at the same place, and bad luck does not.
         """
-        limit, errors = self.tolerance if tolerance is None else tolerance, check(self.draws[0])
-        may_be_chance = tolerance is None and (self.is_coarse or self.loaded.has_experts or self.loaded.layout.indexers)
+        limit, errors = self.tolerance if limit is None else limit, check(self.draws[0])
+        may_be_chance = not is_exact and (self.is_coarse or self.loaded.has_experts or self.loaded.layout.indexers)
         for seed in range(1, _MOST_DRAWS if may_be_chance else 1):
             if not limit < errors.max() < math.inf:
                 break
@@ -205,7 +213,7 @@ class Gates:
         if not self.loaded.layout.attention_layers:
             return Gate(name="swap", dtype=self.dtype, passed=True, detail="does not apply: there are no KV entries")
         # The same calls on both sides, so the float32 tolerance holds in any dtype.
-        return self._gate("swap", _Draw.swap, "hidden KV entries overwritten", FLOAT32_TOLERANCE)
+        return self._gate("swap", _Draw.swap, "hidden KV entries overwritten", FLOAT32_TOLERANCE, is_exact=True)
 
     def carry(self) -> Gate:
         if not self.loaded.layout.linear:
@@ -213,7 +221,8 @@ class Gates:
         effect = min(float(_gaps(*pair).max()) for pair in self.draws[0].with_and_without_linear_state)
         needed = max(3 * self.tolerance, 0.01)
         detail = f"zeroing the linear state moves logits by {effect:.3g}; at least {needed:.3g} is needed"
-        gate = self._gate("carry", _Draw.carry, detail)
+        # Rounding moves a trained model further from a zeroed state than from a real one, which set the tolerance.
+        gate = self._gate("carry", _Draw.carry, detail, max(self.tolerance, effect / 10) if self.is_coarse else None)
         return gate.model_copy(update={"passed": gate.passed and effect >= needed})
 
     def run(self) -> list[Gate]:
