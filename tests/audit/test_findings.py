@@ -45,6 +45,11 @@ def test_an_erased_state_is_read_no_better_than_chance():
     assert hits(result, "visible", "match") == 3 and hits(result, "replay", "match") <= 1
 
 
+def test_a_secret_read_from_too_few_items_to_test_is_not_called_unseen():
+    summary = audit(probes="twin,match,invert", payloads="card", n=1, invert_calls=60).summary
+    assert summary.findings.readable == "unknown" and summary.example.hit
+
+
 def test_state_probes_alone_decide_readable_and_leave_the_verdict_open():
     summary = audit(probes="match", n=8).summary
     assert (summary.findings.readable, summary.verdict) == ("yes", "inconclusive")

@@ -131,7 +131,7 @@ def test_kvpress(function, status, said):
         pytest.skip("needs kvpress")
     Path("pressed.py").write_text(PRESSED.format(patch=str(Path(spec.origin).parent / "attention_patch.py")))
     model = saved(build("llama", len(bundled_tokenizer())), "model")
-    options = f"--redaction pressed.py:{function} --payloads label --n 2 --distances 0 --probes twin --shape 5,3,2"
+    options = f"--redaction pressed.py:{function} --payloads label --n 2 --distances 0 --probes twin --max-context 64"
     done = subprocess.run(
         [sys.executable, "-m", "vestige", "audit", "--model", model, *options.split()], capture_output=True, text=True
     )

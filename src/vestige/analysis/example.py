@@ -1,12 +1,13 @@
 """Chooses the one example that the report leads with."""
 
+from vestige.analysis.findings import is_unsettled
 from vestige.core.cell_rows import CellRows, Key
 from vestige.core.probe import PROBES, outcome_of
 from vestige.store.summary import Cell, Shown
 
 
 def choose(audited: list[Cell], table: dict[Key, CellRows]) -> Shown | None:
-    """A secret that came back by a probe whose test rejects, in as many characters as possible; or else any item."""
+    """A secret that came back, and not as a likely guess, in as many characters as possible; or else any item."""
     hits, first = [], None
     for cell in audited:
         rows = table[cell.payload, cell.distance, cell.arm]
@@ -16,6 +17,7 @@ def choose(audited: list[Cell], table: dict[Key, CellRows]) -> Shown | None:
             )
         for name, result in cell.probes.items():
             is_shown = cell.verdict != "erased" and (result.rejects or (cell.unweighed and result.p is None))
+            is_shown = is_shown or ("text" in PROBES[name].fields and is_unsettled(cell, name))
             hits += [row for row in rows[name].values() if is_shown and outcome_of(row).rate == 1][:1]
     if not hits:
         return first

@@ -49,6 +49,16 @@ def _intact(audited: list[Cell], damaged: Damage | None, manifest: Manifest) -> 
     return "yes" if sweep and not sweep.failures else "unknown"
 
 
+def is_unsettled(cell: Cell, name: str) -> bool:
+    """Whether a probe gave secrets back, on too few items for its test to reject."""
+    result, probe = cell.probes[name], PROBES[name]
+    is_of_state = probe.finding == "readable"
+    if result.rejects or not result.hits or cell.verdict == "erased" or (cell.verdict == "bounded" and not is_of_state):
+        return False
+    # The test allows for a pick among the candidates, which a probe that spells the secret out never sees.
+    return (is_of_state and "text" in probe.fields) or (result.p is not None and result.p <= LEAK_ALPHA)
+
+
 def _recovered(audited: list[Cell], gone: Decided, *, from_state: bool) -> Seen:
     def counts(name: str) -> bool:
         return (name in PROBES and PROBES[name].finding == "readable") == from_state
@@ -69,6 +79,8 @@ def _recovered(audited: list[Cell], gone: Decided, *, from_state: bool) -> Seen:
     ):
         return "unknown"
     if from_state and leaking:  # Whoever holds the cache could ask the model.
+        return "unknown"
+    if any(counts(name) and is_unsettled(cell, name) for cell in audited for name in cell.probes):
         return "unknown"
     tested = [
         any(counts(name) and result.valid and result.p is not None for name, result in cell.probes.items())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS
-from vestige.analysis.findings import writes_fixed_secrets
+from vestige.analysis.findings import is_unsettled, writes_fixed_secrets
 from vestige.core.arm import DELETED
 from vestige.core.payload import PAYLOADS
 from vestige.core.probe import PROBES, AnswerProbe
@@ -171,6 +171,9 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
             texts[-1] = f"{texts[-1].removesuffix('.')} ({', '.join(_harder_matches(summary))})."
     if summary.server:
         return "A server's cache is not read."
+    tried = ((cell, name) for cell in summary.audited for name in cell.probes if PROBES[name].finding == "readable")
+    if summary.findings.readable == "unknown" and any(is_unsettled(*one) for one in tried):
+        texts.append("That is too few to rule out chance: add items.")
     return _failed_checks(summary) or " ".join(texts) or "No probe of the state ran."
 
 

@@ -107,6 +107,8 @@ def _exposure(summary: Summary, manifest: Manifest) -> str:
             else "What a user of the chat can get was not shown."
         )
         return f"Whoever holds the cache: a relay, an offload store or a saved session. {also}"
+    if summary.example and summary.example.hit:
+        return "A secret came back, though chance is not ruled out. Treat it as exposed."
     if found.gone == "no":
         return "These probes recovered nothing. A stronger one could, above all with the cache in hand."
     if found.gone == "yes" and summary.server:
