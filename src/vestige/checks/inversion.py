@@ -61,7 +61,8 @@ class Inverter:
         return "".join(max(own, key=own.__getitem__) for own in votes)
 
     def _distances(self, guesses: list[str], held: Tensor) -> Tensor:
-        return ((self.states_of(guesses) - held) @ self.whitening).square().sum(1).nan_to_num(torch.inf)
+        whitened: Tensor = (self.states_of(guesses) - held) @ self.whitening
+        return whitened.square().sum(1).nan_to_num(torch.inf)
 
     def is_near_any(self, held: Tensor, guesses: list[str]) -> bool:
         """Whether one of them comes nearer than a random guess's state lies to the mean."""

@@ -116,7 +116,8 @@ class Fusion:
 
     def _attention_agrees(self, attention: Callable[..., Tensor], shape: HeadShape) -> bool:
         (heads, kv_heads, size), positions = shape, torch.arange(20, device=self.loaded.device)[None]
-        past = Entries(*self._sample(2, 1, kv_heads, 20, size), positions, positions + 9)
+        keys, values = self._sample(2, 1, kv_heads, 20, size)
+        past = Entries(keys, values, positions, positions + 9)
         arguments = (self._sample(1, heads, 20, size), positions, past, positions[0, :1], None, size**-0.5)
         try:
             with self._on_device():
