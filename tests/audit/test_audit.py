@@ -43,7 +43,7 @@ def test_the_bundled_models_are_the_instruments_that_they_claim_to_be(name):
     assert [cell.verdict == "leak" for cell in cells(result)] == [name == "carrier"] * 6
 
 
-@pytest.mark.parametrize("name", ["reference", "carrier"])
+@pytest.mark.parametrize("name", [pytest.param("reference", marks=pytest.mark.exhaustive), "carrier"])
 def test_replay_erases(name):
     result = audit(name, redaction="replay", distances=[0, 40], require="erased")
     assert (result.verdict, result.passed) == ("erased", True)
@@ -218,6 +218,7 @@ def test_resuming_checks_the_scores_of_each_payloads_longest_span():
         audit(**settings)
 
 
+@pytest.mark.slow
 def test_a_run_is_resumed_only_while_it_is_unfinished_and_the_redaction_acts_alike():
     faults = []
 

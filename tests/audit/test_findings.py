@@ -26,6 +26,7 @@ def hits(result, arm, probe):
     return next(cell for cell in result.cells if cell.arm == arm).probes[probe].hits
 
 
+@pytest.mark.slow
 def test_a_code_that_the_model_never_says_is_read_from_the_cache():
     done = vestige("audit", "--payloads", "code", "--n", 8, "--distances", 0, "--out", "run", "--markdown", "out.md")
     summary = json.loads(Path("run/summary.json").read_text())

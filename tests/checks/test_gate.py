@@ -189,7 +189,7 @@ def test_diff_names_the_layers_and_kinds_that_differ():
         api.diff(cache, "cache")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_example_passes_the_whole_sweep():
     example = f"{ROOT}/examples/checkpoint.py:redact"
     assert vestige("audit", *QUICK, "--redaction", example, "--require", "erased").status == 0

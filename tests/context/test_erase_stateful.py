@@ -105,7 +105,9 @@ class Session(RuleBasedStateMachine):
         self.check()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", pytest.param("falcon_h1", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", *(pytest.param(one, marks=pytest.mark.exhaustive) for one in ("gemma3", "falcon_h1"))]
+)
 def test_any_mixture_of_calls_matches_a_plain_re_encode(family):
     quick = settings(
         max_examples=6,

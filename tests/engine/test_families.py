@@ -46,7 +46,7 @@ UNFIT = {
     "lfm2": {"recurrent-only"},
     "mamba2": NEED_KV | {"evict", "evict-shift", "sink-window", "trim-kv"},
 }
-QUICK = ("qwen3_5", "qwen4", "gemma4", "falcon_h1", "lfm2", "mamba2", "llama", "llama4", "deepseek_v32")
+QUICK = ("qwen3_5", "gemma4", "lfm2", "mamba2", "llama")
 every_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
 )

@@ -55,7 +55,11 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("make", [partial(tiny, "qwen3_5"), coarse_experts], ids=["float32", "bfloat16 with experts"])
+@pytest.mark.parametrize(
+    "make",
+    [partial(tiny, "qwen3_5"), pytest.param(coarse_experts, marks=pytest.mark.slow)],
+    ids=["float32", "bfloat16 with experts"],
+)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_its_gates(fault, make):
     with FAULTS[fault]():

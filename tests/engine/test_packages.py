@@ -34,7 +34,11 @@ def assert_tells_replay_from_evict(**options):
 
 @pytest.mark.parametrize(
     ("bits", "dtype"),
-    [(8, torch.float32), pytest.param(8, torch.bfloat16, marks=pytest.mark.exhaustive), (4, torch.bfloat16)],
+    [
+        pytest.param(8, torch.float32, marks=pytest.mark.exhaustive),
+        pytest.param(8, torch.bfloat16, marks=pytest.mark.exhaustive),
+        (4, torch.bfloat16),
+    ],
 )
 def test_bitsandbytes(bits, dtype):
     pytest.importorskip("bitsandbytes")

@@ -100,6 +100,7 @@ def test_norms_and_swiglu_equal_the_plain_ones():
     torch.testing.assert_close(kernels("pointwise").swiglu(gate.clone(), hidden), pointwise.swiglu(gate, hidden))
 
 
+@pytest.mark.exhaustive
 @needs_triton
 def test_the_gates_pass_on_the_triton_kernels(monkeypatch):
     monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
