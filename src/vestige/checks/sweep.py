@@ -68,21 +68,18 @@ class Sweeper:
     def _reuses_state(self, shape: Shape) -> bool:
         """Twins are identical too if the second is handed the result of the first, which had read a span.
 
-        So the first reads a span of NaN. NaN that then comes out of the second, and is not the redaction's
-        own, came from the first.
+        So the first reads a span of NaN. If any NaN comes out of the second, it came from the first.
         """
-        own = 0
-        with suppress(RedactionError):
-            own = _nans(self.subject.redact(self.maker.make(shape)))
         passage = self.maker.make(shape, _REUSE_DRAW)
         poisoned = passage.with_spans([self.maker.reserved] * sum(map(len, passage.spans)))
         # A redaction is free to refuse NaN.
         with suppress(RedactionError), self.subject.reference.poisoning(self.maker.reserved):
             self.subject.redact(poisoned)
         try:
-            return _nans(self.subject.redact(passage)) > own
+            left = self.subject.redact(passage)
         except RedactionError:
             return True
+        return left.trace.remainder.has_nan or any(tensor.isnan().any() for tensor in left.snapshot.tensors.values())
 
     def _shrunk(self, shape: Shape, fails: Callable[[Shape], bool]) -> tuple[Shape, list[Shape]]:
         shrinker = Shrinker(shape, fails)
@@ -127,10 +124,6 @@ class Sweeper:
         return Failure(
             finding="intact", shape=shape, found_at=found_at, passes_at=passes_at, causes=causes, drift=drift
         )
-
-
-def _nans(left: Redacted) -> int:
-    return left.trace.remainder.has_nan + sum(int(tensor.isnan().sum()) for tensor in left.snapshot.tensors.values())
 
 
 def _for_reuse(planned: list[Shape], sweep: Sweep) -> list[Shape]:
