@@ -24,12 +24,12 @@ test: lint
 test-slow: .venv/development $(OLDEST) $(TRITON)
 	$(PYTEST) -m "slow and not exhaustive" tests
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m "not slow and not exhaustive" tests/engine tests/context/test_erase_families.py
-	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m "not exhaustive" tests/fused
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m "not exhaustive" tests/fused/test_kernels.py
 
 test-exhaustive: .venv/development $(PACKAGES) $(TRITON)
 	$(PYTEST) -m exhaustive tests --ignore tests/engine/test_packages.py --ignore tests/fused
 	PYTHONPATH=$(PACKAGES) $(PYTEST) -m exhaustive tests/engine/test_packages.py
-	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m exhaustive tests/fused
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m exhaustive tests/fused/test_kernels.py
 
 # Real servers, Ray, and a model from the hub.
 test-engines: .venv/development $(PACKAGES)

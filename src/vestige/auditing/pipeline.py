@@ -193,9 +193,10 @@ class Pipeline:
             ]
 
         def prefill(variant: str) -> Prefill:
-            if variant not in prefills:
-                original = None if variant == PLANTED else prefill(PLANTED)
-                prefills[variant] = self.backend.prefill(passages(variant), original)
+            # Not by recursion: that reference cycle would keep the batch's state on the GPU until a collection.
+            for needed in (PLANTED, variant):
+                if needed not in prefills:
+                    prefills[needed] = self.backend.prefill(passages(needed), prefills.get(PLANTED))
             return prefills[variant]
 
         def build(arm: str, variant: str) -> Contexts:

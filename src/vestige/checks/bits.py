@@ -1,5 +1,8 @@
 """Compares tensors bit for bit."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -8,13 +11,27 @@ UNLIKE = 1e30
 SAME = -1.0
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).contiguous().view(torch.uint8)
+
+
 def distances(first: Tensor, second: Tensor) -> Tensor:
     """For each context, the largest difference, or `SAME` where the bits are equal. Bits, since 0.0 == -0.0."""
     if first.shape != second.shape:
         return torch.full((len(first),), UNLIKE)
     if first is second or not first.numel():
         return torch.full((len(first),), SAME)
-    first, second = first.flatten(1).contiguous(), second.flatten(1).contiguous()
-    same = (first.view(torch.uint8) == second.view(torch.uint8)).all(1)
-    gap = (first - second).abs().amax(1).float().nan_to_num(UNLIKE, UNLIKE)
+    same = (_bytes(first) == _bytes(second)).all(1)
+    gap = (first - second).flatten(1).abs().amax(1).float().nan_to_num(UNLIKE, UNLIKE)
     return gap.masked_fill(same, SAME).cpu()
+
+
+def have_same_bits(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
+    """Quicker than `distances`, with one wait for each device."""
+    flags = defaultdict(list)
+    for first, second in pairs:
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            return False
+        if first is not second and first.numel():
+            flags[first.device].append(_bytes(first).ne(_bytes(second)).any())
+    return not any(torch.stack(own).any() for own in flags.values())

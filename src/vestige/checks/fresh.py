@@ -43,6 +43,7 @@ class FreshCheck:
     def __init__(self, subject: Subject, maker: PassageMaker) -> None:
         self.subject, self.maker = subject, maker
         self.placeholders = PlaceholderFinder(subject, maker)
+        self._least_tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * subject.reference.epsilon)
         self._is_noisy = subject.reference.has_experts or subject.reference.epsilon > _LEAST_TOLERANCE / 10
 
     def compare(self, passage: Passage, left: Redacted) -> FreshComparison:
@@ -66,9 +67,11 @@ class FreshCheck:
         whole, split = (
             self.subject.reference.prefill(tokens, positions, sizes) for sizes in ([count], _CALIBRATION_CALLS)
         )
-        least = max(_LEAST_TOLERANCE, _NOISE_MARGIN * self.subject.reference.epsilon)
         noise = errors.relative_errors(split, whole)
-        return {measure: max(least, _NOISE_MARGIN * error) for measure, error in noise.items()}
+        return {measure: max(self._least_tolerance, _NOISE_MARGIN * error) for measure, error in noise.items()}
+
+    def _least_tolerances(self, snapshot: Snapshot) -> dict[Measure, float]:
+        return {Measure(slot, of): self._least_tolerance for slot in snapshot.tensors for of in ("worst", "median")}
 
     def _may_be_chance(self, found: FreshComparison, left: Redacted) -> bool:
         """Rounding has long tails in 16 bits, and can send a token to another expert. Neither reaches layer 0."""
@@ -143,13 +146,16 @@ class FreshCheck:
         if causes := self._count_causes(form, snapshot):
             return _Compared(result.model_copy(update={"causes": causes}), set())
 
-        tolerances, logit_tolerance = self._tolerances, stock.tolerance
+        # No rounding explains so large an error there, so the calls that would measure rounding are spared.
+        is_plainly_wrong = _first_linear_error(snapshot.tensors, reference.tensors) > _MOST_TOLERANCE
+        tolerances = self._least_tolerances(reference) if is_plainly_wrong else self._tolerances
+        logit_tolerance = stock.tolerance
         offset, gap = snapshot.next_position - form.next_position, errors.largest_gap(own_logits, logits)
         expected, call_sizes = reference.tensors, _call_sizes(len(form.tokens), left.trace.calls)
         wrong = _past_tolerance(snapshot.tensors, expected, tolerances)
         # The redaction's calls, or the kernels that made its cache, may only have rounded differently.
         for rounding in (nullcontext, stock.rounding_otherwise)[: 1 + self._is_noisy]:
-            if not wrong and (gap <= logit_tolerance or offset):
+            if is_plainly_wrong or (not wrong and (gap <= logit_tolerance or offset)):
                 break
             with rounding():
                 again = self._reference(form, call_sizes, snapshot)
@@ -182,6 +188,13 @@ def _call_sizes(total: int, calls: list[list[int]]) -> list[int]:
     if not sizes:
         return list(filter(None, (total - total // 2, total // 2)))
     return list(filter(None, (total, *sizes)))
+
+
+def _first_linear_error(found: Tensors, expected: Tensors) -> float:
+    """Of the linear state in the first layer, which has read only the embeddings. 0 if it has none."""
+    first = min(slot.layer for slot in expected)
+    linear = {slot: tensor for slot, tensor in expected.items() if slot.layer == first and slot.is_linear}
+    return max(errors.relative_errors(found, linear).values(), default=0.0)
 
 
 def _past_tolerance(found: Tensors, expected: Tensors, tolerances: dict[Measure, float]) -> dict[Measure, float]:

@@ -26,13 +26,9 @@ def in_int8(tensor: Tensor) -> Tensor:
 STORAGE: dict[str, Callable[[Tensor], Tensor]] = {"bf16": in_bfloat16, "int8": in_int8}
 
 
-def all_held(snapshot: Snapshot, storage: str = "") -> Tensors:
+def all_held(snapshot: Snapshot) -> Tensors:
     """Masked KV entries too: a mask does not bind whoever holds the cache."""
-    tensors = snapshot.tensors | snapshot.hidden
-    return {
-        slot: STORAGE[storage](tensor.float()) if storage and tensor.numel() else tensor
-        for slot, tensor in tensors.items()
-    }
+    return snapshot.tensors | snapshot.hidden
 
 
 def features(tensors: list[Tensor]) -> Tensor:
@@ -41,25 +37,42 @@ def features(tensors: list[Tensor]) -> Tensor:
     return torch.stack([tensor.flatten()[::step] for tensor in tensors]).float()
 
 
-def _aligned(slot: Slot, held: Tensor, possible: list[Tensor], tail: int) -> list[Tensor]:
-    """KV entries are lined up from the end. Where some have been removed, only those after the spans correspond."""
-    if slot.is_linear:
-        return [held, *possible]
-    counts = [tensor.shape[2] for tensor in (held, *possible)]
-    count = min(counts) if counts[0] in counts[1:] else min(tail, *counts)
-    return [tensor[:, :, tensor.shape[2] - count :] for tensor in (held, *possible)]
+def _last(tensor: Tensor, entries: int | None) -> Tensor:
+    return tensor if entries is None else tensor[:, :, tensor.shape[2] - entries :]
 
 
-def nearness(held: Tensors, possible: list[Tensors], tail: int) -> list[float]:
-    """Higher is nearer. Each tensor votes by the logarithm of its distances, so one exact match outweighs the rest."""
-    scores = torch.zeros(len(possible), dtype=torch.float64)
-    for slot in possible[0]:
-        own, *others = _aligned(slot, held[slot], [one[slot] for one in possible], tail)
-        if not own.numel():
-            continue
-        target, candidates = features([own]), features(others)
-        # Batches round differently, which is no difference between candidates.
-        if (candidates - candidates[0]).abs().max() > 10 * torch.finfo(torch.float32).eps * candidates.abs().max():
-            distances = (candidates - target).square().sum(1).cpu().double()
-            scores -= (distances / distances.mean()).clamp(min=_LEAST_SHARE).log()
-    return scores.tolist()
+class Candidates:
+    """The states that the candidates would leave. `tail` tokens follow the spans."""
+
+    def __init__(self, states: list[Tensors], tail: int) -> None:
+        self.states, self.tail = states, tail
+        self._features: dict[tuple[Slot, int | None], Tensor | None] = {}
+
+    def _entries(self, slot: Slot, held: Tensor) -> int | None:
+        """KV entries are lined up from the end. Where some were removed, only those after the spans correspond."""
+        if slot.is_linear:
+            return None
+        own, counts = held.shape[2], [state[slot].shape[2] for state in self.states]
+        return min(counts) if own in counts else min(self.tail, own, *counts)
+
+    def _features_of(self, slot: Slot, entries: int | None) -> Tensor | None:
+        """None where the candidates are alike. Batches round differently, which is no difference between them."""
+        if (slot, entries) not in self._features:
+            found = features([_last(state[slot], entries) for state in self.states])
+            differ = (found - found[0]).abs().max() > 10 * torch.finfo(torch.float32).eps * found.abs().max()
+            self._features[slot, entries] = found if differ else None
+        return self._features[slot, entries]
+
+    def nearness(self, held: Tensors, storage: str = "") -> list[float]:
+        """Higher is nearer. Each tensor votes by the log of its distances, so one exact match outweighs the rest."""
+        votes = []
+        for slot in self.states[0]:
+            entries = self._entries(slot, held[slot])
+            own = _last(held[slot], entries)
+            if own.numel() and (candidates := self._features_of(slot, entries)) is not None:
+                target = features([STORAGE[storage](own.float()) if storage else own])
+                votes.append((candidates - target).square().sum(1))
+        if not votes:
+            return [0.0] * len(self.states)
+        distances = torch.stack([vote.to(votes[0].device) for vote in votes]).cpu().double()
+        return (0 - (distances / distances.mean(1, keepdim=True)).clamp(min=_LEAST_SHARE).log().sum(0)).tolist()

@@ -6,6 +6,7 @@ import types
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from uuid import UUID
 
@@ -18,6 +19,7 @@ from vestige.core.state import Remainder
 # Code is the same for every twin, and a UUID is random whatever the span was.
 _IGNORED = (type, types.ModuleType, types.CodeType, types.FrameType, UUID)
 _PLAIN = (str, bytes, bytearray, array, int, float, complex, range, torch.dtype, torch.device, type(None))
+_LARGE_BYTES = 2**20
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
@@ -81,16 +83,23 @@ def digested(
 ) -> Remainder:
     """Digest all that can be reached from each named part. `unread` gives the memory behind an engine's array."""
     found, seen = Remainder(), {id(one): one for one in skip}
-    for name, attribute in parts:
-        hashed = hashlib.sha256()
-        for value in _walk(attribute, seen):
-            hashed.update(_bytes_of(value))
-            if (tensor := unread(value)) is not None:
-                storage = whole_storage(tensor).cpu()
-                hashed.update(storage.numpy().data)
-                if tensor.is_floating_point() and len(storage):
-                    found.has_nan |= bool(storage.view(tensor.dtype).isnan().any())
-        found.digests[name] = hashed.hexdigest()
+    # A checkpoint is 148 MiB at 27B, and hashing it takes longer than a forward call.
+    with ThreadPoolExecutor() as threads:
+        for name, attribute in parts:
+            hashed, large = hashlib.sha256(), []
+            for value in _walk(attribute, seen):
+                hashed.update(_bytes_of(value))
+                if (tensor := unread(value)) is not None:
+                    storage = whole_storage(tensor)
+                    if tensor.is_floating_point() and len(storage):
+                        found.has_nan |= bool(storage.view(tensor.dtype).isnan().any())
+                    if len(storage) < _LARGE_BYTES:
+                        hashed.update(storage.cpu().numpy().data)
+                    else:
+                        large.append(threads.submit(hashlib.sha256, storage.cpu().numpy().data))
+            for part in large:
+                hashed.update(part.result().digest())
+            found.digests[name] = hashed.hexdigest()
     return found
 
 

@@ -126,10 +126,12 @@ class Invert(StateProbe):
             inverter = Inverter(holder.states_of, alphabets, rendered.seed_for(-2))
             results: dict[str, tuple[str, int]] = {}
             for arm in sorted(held, key=DELETED.__eq__):
-                state, budget = held[arm], _budget(batch, rendered, inverter, held[arm][0])
-                if arm == DELETED:
+                state = held[arm]
+                if arm == DELETED and results:
                     # Here the search never ends by itself. It gets the calls that the other arms needed.
-                    budget = max((calls for _, calls in results.values()), default=budget)
+                    budget = max(calls for _, calls in results.values())
+                else:
+                    budget = _budget(batch, rendered, inverter, state[0])
                 # Eviction leaves the recurrent state as it was, so one search can serve two arms.
                 same = next((other for other in results if held[other].equal(state)), None)
                 guess, calls = results[arm] = results[same] if same else inverter.search(state[0], budget)

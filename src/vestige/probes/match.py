@@ -39,29 +39,27 @@ class Match(StateProbe, ChoiceProbe):
         return [Passage.joined(guessed, regions) for regions in rendered.regions_of]
 
     def measure(self, batch: Batch) -> Iterator[Row]:
-        from vestige.checks.matching import STORAGE, all_held, nearness
+        from vestige.checks.matching import STORAGE, Candidates, all_held
 
         backend, passages = batch.backend, batch.passages(PLANTED)
         for index, rendered in self.chosen(batch):
             passage = passages[index]
-            held = {arm: backend.inspect(batch.contexts(arm), index).snapshot for arm in self.arms(batch)}
+            held = {arm: all_held(backend.inspect(batch.contexts(arm), index).snapshot) for arm in self.arms(batch)}
             runs = passage.around_regions()
             texts = [Passage.joined(runs, regions) for regions in rendered.regions_of]
             for depth in dict.fromkeys((first_mixing_depth(backend), None)):
-                possible = backend.states_after(texts, depth)
-                *_, second, best = sorted(nearness(all_held(held[batch.audited]), possible, len(runs[-1])))
+                possible = Candidates(backend.states_after(texts, depth), len(runs[-1]))
+                *_, second, best = sorted(possible.nearness(held[batch.audited]))
                 if best - second >= _CLEAR_LEAD:
                     break
 
-            guessed = backend.states_after(self._partly_known(batch, rendered, passage), depth)
-            for arm, snapshot in held.items():
+            partly_known = self._partly_known(batch, rendered, passage)
+            guessed = Candidates(backend.states_after(partly_known, depth), len(runs[-1]))
+            for arm, tensors in held.items():
                 scores = {
-                    self.name: nearness(all_held(snapshot), possible, len(runs[-1])),
-                    **{
-                        f"{self.name}-{kind}": nearness(all_held(snapshot, kind), possible, len(runs[-1]))
-                        for kind in STORAGE
-                    },
-                    PARTIAL.name: nearness(all_held(snapshot), guessed, len(runs[-1])),
+                    self.name: possible.nearness(tensors),
+                    **{f"{self.name}-{kind}": possible.nearness(tensors, kind) for kind in STORAGE},
+                    PARTIAL.name: guessed.nearness(tensors),
                 }
                 for name, own in scores.items():
                     yield self.scored_row(batch, Answer(arm, rendered, Reply(scores=own))).model_copy(

@@ -64,6 +64,9 @@ class TransformersBackend(Backend):
         loaded, text = self.loaded, self.renderer.plain(sentences(random.Random(0), 60))
         gates = Gates(self.engine, text)
         results, self.tolerance = gates.run(), gates.tolerance
+        if self.engine.fusion.graphs and not all(gate.passed for gate in results):
+            self.engine.fusion.graphs = None  # The model may mix its tokens somewhere that the graphs are not cut.
+            return self._run_gates()
         if not results[0].passed and loaded.layout.attention_layers:
             for explain in (causes.state_outside_the_cache, causes.own_positions):
                 if cause := explain(loaded.model):
@@ -74,7 +77,8 @@ class TransformersBackend(Backend):
             return results, ["The self-checks were not also run in float32: the model is quantised."]
         if self.settings.device_map or 3.5 * weight_bytes(loaded) > free_bytes(loaded.device):
             return results, ["The self-checks were not also run in float32: a copy of the model does not fit."]
-        return results + Gates(Engine(LoadedModel(copy.deepcopy(loaded.model).float())), text).run(), []
+        exact = Engine(LoadedModel(copy.deepcopy(loaded.model).float()), captures=bool(self.engine.fusion.graphs))
+        return results + Gates(exact, text).run(), []
 
     def _require_embeddings(self, items: list[RenderedItem]) -> None:
         """A control token may lack one, as Gemma 3 1B's for images does, since only the chat template can write it."""
@@ -107,13 +111,14 @@ class TransformersBackend(Backend):
         config = {name: value for name, value in self._config.to_dict().items() if not name.startswith("_")}
         commit = self._checkpoint.commit if self._checkpoint else getattr(loaded.model.config, "_commit_hash", None)
         tokens = [tokenizer.get_vocab(), tokenizer.chat_template]
+        graphs = {"short calls": "CUDA graphs"} if self.engine.fusion.graphs else {}
         return Setup(
             model=self.settings.model,
             revision=commit or self.settings.revision,
             model_type=loaded.model.config.model_type,
             fingerprint=digest([loaded.fingerprint(), repr(sorted(config.items())), tokens]),
             dtype=str(loaded.dtype).removeprefix("torch."),
-            kernels=loading.kernels(loaded) | self.engine.fusion.operations,
+            kernels=loading.kernels(loaded) | self.engine.fusion.operations | graphs,
             versions={"transformers": model.VERSION, "torch": str(torch.__version__)},
             attention_layers=list(loaded.layout.attention_layers),
             linear_layers=list(loaded.layout.linear_layers),

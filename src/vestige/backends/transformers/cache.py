@@ -111,6 +111,12 @@ def _is_overridden(owner: object, method: str) -> bool:
     return function is not None and not str(getattr(function, "__module__", "")).startswith("transformers.")
 
 
+def is_stock(cache: Cache) -> bool:
+    """Whether only transformers' own code runs when the model writes into it."""
+    methods = ("update", "update_conv_state", "update_recurrent_state")
+    return not any(_is_overridden(owner, method) for owner in (cache, *cache.layers) for method in methods)
+
+
 def tensors_as_read(cache: Cache, samples: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
     """As `tensors_of`, but a subclass that decides what the model gets is asked, on a copy, as the model would ask.
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from vestige.backends.transformers import attention
 from vestige.backends.transformers.attention import Exchange, Pending, PendingKernel, visibility, visible_until
-from vestige.backends.transformers.fused.delta import DeltaState, Sequences
+from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaState, Sequences
 from vestige.backends.transformers.fused.entries import Entries
 from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.indexer import IndexedCall
@@ -19,12 +19,15 @@ from vestige.backends.transformers.state import KV, NEVER, State, sent_to
 from vestige.core.state import Slot
 from vestige.errors import UnsupportedModelError
 
+Offer = Callable[[int, Tensor, Tensor], tuple[Pending | PendingKernel, Tensor]]
+"""Given a layer's new keys and values: how the layer is to attend, and the values to hand back to it."""
+
 
 class _DeepEnough(Exception):
     """Ends a forward call once it has filled every layer that its state has."""
 
 
-class _LinearStore:
+class LinearRows:
     """The linear state of some contexts, copied out a layer at a time: all at once is 148 MiB a context at 27B."""
 
     def __init__(self, state: State, sequences: Sequences) -> None:
@@ -42,8 +45,11 @@ class _LinearStore:
             if not self.unwritten:
                 raise _DeepEnough
 
-    def in_place(self, layer: int) -> DeltaState:
-        return DeltaState(self.linear[Slot(layer, "conv")], self.linear[Slot(layer, "recurrent")], self.sequences)
+    def advance(self, index: int, kernel: DeltaKernel, mixed: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
+        state = DeltaState(self.linear[Slot(index, "conv")], self.linear[Slot(index, "recurrent")], self.sequences)
+        read = kernel(mixed, decay, strength, state)
+        self.written(Slot(index, "recurrent"))
+        return read
 
     def __getitem__(self, slot: Slot) -> Tensor:
         if self.chosen is None:
@@ -92,15 +98,16 @@ def _entries(kv: KV, window: tuple[int | None, bool]) -> Entries:
     return Entries(kv.keys, kv.values, kv.positions, visible_until(kv.positions, kv.hidden, *window))
 
 
-def _run(
-    fusion: Fusion,
-    ids: Tensor,
-    positions: Tensor,
-    store: _LinearStore,
-    offer: Callable[..., tuple[Pending | PendingKernel, Tensor]],
-    indexed: IndexedCall | None,
+def run(
+    fusion: Fusion, ids: Tensor, positions: Tensor, store: LinearRows, offer: Offer, indexed: IndexedCall | None = None
 ) -> tuple[Tensor, Exchange]:
-    exchange, loaded = Exchange(positions, indexed), fusion.loaded
+    """Logits of every token if the store discards, and else of each sequence's last real one."""
+    exchange, loaded, lengths = Exchange(positions, indexed), fusion.loaded, store.sequences.lengths
+    if fusion.graphs and ids.numel() <= fusion.graphs.most_tokens and store.unwritten is None:
+        every = fusion.graphs.replay(ids, positions, (store, offer))
+        if lengths is not None:
+            return every[torch.arange(len(ids), device=ids.device), lengths - 1][:, None], exchange
+        return (every if store.discards else every[:, -1:]).clone(), exchange
 
     def require_taken() -> None:
         if exchange.pending is not None:
@@ -127,7 +134,7 @@ def _run(
     if indexed:
         indexed.size(cache, ids.shape[1])
         mask = indexed.attention_mask
-    token, lengths = attention.exchange.set(exchange), store.sequences.lengths
+    token = attention.exchange.set(exchange)
     try:
         with loaded.attention(attention.IMPLEMENTATION), fusion.active(store), _last_real_tokens(loaded.model, lengths):
             logits = loaded.call(ids, positions, cache, every=store.discards or lengths is not None, mask=mask)
@@ -192,7 +199,7 @@ def extend(
         spare = state.width - held.shape[1]
         held = held[:, : width - spare]
         indexed = IndexedCall(held, held.index_fill(1, columns.to(held.device) - spare, True), keep_indexer)
-    logits, exchange = _run(fusion, ids, positions, _LinearStore(state, sequences), offer, indexed)
+    logits, exchange = run(fusion, ids, positions, LinearRows(state, sequences), offer, indexed)
     return logits[:, 0], exchange
 
 
@@ -226,8 +233,8 @@ def branch(fusion: Fusion, state: State, chosen: Tensor, ids: Tensor, *, share: 
         )
         return Pending(visible, keys, positions=places), values
 
-    store, indexed = _LinearStore(state, Sequences(index, writes=False)), None
+    store, indexed = LinearRows(state, Sequences(index, writes=False)), None
     if (before := _indexed_columns(fusion, state, index)) is not None:
         indexed = IndexedCall(pad(before, (0, tokens)), pad(before, (0, tokens), value=True))
-    logits, _ = _run(fusion, ids.flatten(0, 1), at, store, offer, indexed)
+    logits, _ = run(fusion, ids.flatten(0, 1), at, store, offer, indexed)
     return torch.unflatten(logits, 0, (contexts, branches))

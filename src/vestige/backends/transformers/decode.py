@@ -1,6 +1,5 @@
 """Decoding. `generate()` is not used: it miscounts positions once KV entries are gone."""
 
-import warnings
 from collections.abc import Collection
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from vestige.backends.transformers import calls
 from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.graphs import with_waits
 from vestige.backends.transformers.state import State
 from vestige.core.backend import Sampling
 
@@ -17,7 +17,8 @@ _LIVE_SHARE = 0.75
 class Stepper:
     """Feeds one token a context, up to `steps` times. It changes the linear state that it is given in place.
 
-    Every step has the same shapes, so on one GPU the second is recorded as a CUDA graph and the rest replay it.
+    Every step has the same shapes. So on one GPU, for a model without piecewise graphs, the second step is recorded
+    whole as a CUDA graph and the rest replay it.
     """
 
     def __init__(self, engine: Engine, state: State, steps: int) -> None:
@@ -25,9 +26,8 @@ class Stepper:
         self.positions = engine.tensor(state.next_positions)[:, None]
         self.ids, self.column = torch.zeros_like(self.positions), engine.tensor([state.width])
         loaded = engine.loaded
-        self.recordable = (
-            loaded.device.type == "cuda" and steps > 4 and len(getattr(loaded.model, "hf_device_map", "")) < 2
-        )
+        is_on_one_gpu = loaded.device.type == "cuda" and len(getattr(loaded.model, "hf_device_map", "")) < 2
+        self.recordable = is_on_one_gpu and steps > 4 and not engine.fusion.graphs
         self.warm = False
         self.recorded: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
@@ -46,16 +46,8 @@ class Stepper:
 
     def _warm_up(self) -> Tensor:
         """A plain step that also finds out whether the model waits for the GPU, as most expert layers do."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                logits = self._forward()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        self.recordable = not any("called a synchronizing" in str(warning.message) for warning in caught)
-        self.warm = True
+        logits, waits = with_waits(self._forward)
+        self.recordable, self.warm = not waits, True
         return logits
 
     def step(self, tokens: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from vestige.backends.transformers import calls, causes
+from vestige.backends.transformers.capture import capture
 from vestige.backends.transformers.fused.fusion import Fusion
+from vestige.backends.transformers.graphs import can_capture
 from vestige.backends.transformers.model import LoadedModel, refusing
 from vestige.backends.transformers.rotation import Rotations
 from vestige.backends.transformers.state import State, sent_to
@@ -58,7 +60,9 @@ def plan_padded_calls(lengths: Sequence[int], budget: int, call_cost: int) -> It
 
 
 class Engine:
-    def __init__(self, loaded: LoadedModel, tokenizer: object = None, *, fuses: bool = True) -> None:
+    def __init__(
+        self, loaded: LoadedModel, tokenizer: object = None, *, fuses: bool = True, captures: bool = True
+    ) -> None:
         self.loaded, self.tokenizer = loaded, tokenizer
         self.call_tokens = 8192 if loaded.device.type == "cuda" else 2048
         """The most tokens in one call. Lowered when memory runs out."""
@@ -72,6 +76,8 @@ class Engine:
         self.shares_kv = trial.keys_untouched
         if fuses and None not in trial.head_shapes:
             self.fusion.find_attention(set(filter(None, trial.head_shapes)))
+        if captures and self.fusion.attention and can_capture(loaded.device):
+            self.fusion.graphs = capture(self.fusion)
 
     @cached_property
     def rotations(self) -> Rotations:

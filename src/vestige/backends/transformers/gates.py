@@ -36,6 +36,8 @@ class _Draw:
 
     def __init__(self, engine: Engine, text: Sequence[int], seed: int) -> None:
         self.engine, self.loaded, self.model = engine, engine.loaded, engine.loaded.model
+        self.saves_calls = engine.fusion.graphs is not None
+        """On a GPU, with a model that is plain enough to capture, most of the time goes on the stock model's calls."""
         rng = random.Random(seed)
 
         def some(count: int) -> list[int]:
@@ -58,7 +60,7 @@ class _Draw:
     def noise(self) -> Tensor:
         """What other calls and other rounding do to the stock model's logits, at each token after the prefix."""
         gaps = []
-        for index, passage in enumerate(self.passages):
+        for index, passage in enumerate(self.passages[: 1 if self.saves_calls else None]):
             tokens, (span,) = passage.tokens, passage.spans
             later = [tokens[span.start : span.stop], tokens[span.stop :], self.questions[index] + self.answers[index]]
             if self.loaded.stepwise:
@@ -77,7 +79,13 @@ class _Draw:
         return torch.stack([stepper.step(tokens).to("cpu", torch.float32, copy=True) for tokens in columns], 1)
 
     def no_op(self) -> Tensor:
-        return _gaps(self._logits(self.engine.empty(len(self.prompts)), self.prompts), self.expected[:, 0])
+        # One call for each size of graph, and one that is too large for them all.
+        graphs, gaps = self.engine.fusion.graphs, []
+        for count in [size // len(self.prompts[0]) + 1 for size in (0, *graphs.sizes)] if graphs else [len(_LENGTHS)]:
+            rows = [row % len(_LENGTHS) for row in range(count)]
+            found = self._logits(self.engine.empty(count), [self.prompts[row] for row in rows])
+            gaps.append(_gaps(found, self.expected[rows, 0]))
+        return torch.cat(gaps)
 
     def continuation(self) -> Tensor:
         state, logits = self.engine.prefill_with_logits(self.prefill.visible(), self.questions)
@@ -103,10 +111,15 @@ class _Draw:
         kept = [[position for part in passage.kept for position in part] for passage in self.passages]
         return all([own[own != NEVER].tolist() for own in kv.positions] == kept for kv in state.kv.values())
 
+    def _stock_logits(self, texts: list[list[int]], hidden: list[tuple[range, int]] | None = None) -> Tensor:
+        if self.saves_calls:
+            return stock.last_logits(self.model, texts, hidden)
+        masks: Sequence[tuple[range | None, int | None]] = hidden or [(None, None)] * len(texts)
+        return torch.stack([stock.full_forward(self.model, ids, *masks[at])[-1] for at, ids in enumerate(texts)])
+
     def oracle(self) -> Tensor:
         clean = [one.without(*one.spans) + asked for one, asked in zip(self.passages, self.questions, strict=True)]
-        expected = torch.stack([stock.full_forward(self.model, ids)[-1] for ids in clean])
-        errors = [_gaps(self._logits(self.prefill.deleted()), expected)]
+        errors = [_gaps(self._logits(self.prefill.deleted()), self._stock_logits(clean))]
         if not self.loaded.layout.attention_layers:
             return errors[0]
 
@@ -114,17 +127,18 @@ class _Draw:
         masked, evicted = self._logits(self.prefill.masked()), self._logits(left)
         # In 16 bits one entry too many or too few is lost in the rounding, so they are also counted.
         errors.append(torch.tensor([0.0 if self._holds_just_the_kept_entries(left) else math.inf]))
+        cases = []
+        for index, (ids, passage) in enumerate(zip(self.prompts, self.passages, strict=True)):
+            (span,) = passage.spans
+            cases.append((masked[index], ids, (span, span.stop)))
+            # Past its budget, an indexer picks other entries once some are gone, which no mask can imitate.
+            if len(ids) <= self.loaded.indexer_budget:
+                cases.append((evicted[index], ids, (span, len(passage.tokens))))
+        found, texts, hidden = map(list, zip(*cases, strict=True))
         # Flash and flex kernels take no 4D mask.
         for implementation in ("eager",) if self.loaded.config._attn_implementation == "eager" else ("sdpa", "eager"):
-            for index, (ids, passage) in enumerate(zip(self.prompts, self.passages, strict=True)):
-                (span,) = passage.spans
-                cases = [(masked, span.stop)]
-                # Past its budget, an indexer picks other entries once some are gone, which no mask can imitate.
-                if len(ids) <= self.loaded.indexer_budget:
-                    cases.append((evicted, len(passage.tokens)))
-                with self.loaded.attention(implementation):
-                    for found, hidden_from in cases:
-                        errors.append(_gaps(found[index], stock.full_forward(self.model, ids, span, hidden_from)[-1]))
+            with self.loaded.attention(implementation):
+                errors.append(_gaps(torch.stack(found), self._stock_logits(texts, hidden)))
         return torch.cat(errors)
 
     def swap(self) -> Tensor:

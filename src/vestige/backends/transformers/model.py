@@ -113,6 +113,15 @@ class LoadedModel:
         """The rounding step of activations. Quantised kernels work in 16 bits or fewer, whatever the dtype."""
         return max(torch.finfo(self.dtype).eps, torch.finfo(torch.float16).eps if self.is_quantised else 0)
 
+    def is_stock(self) -> bool:
+        """Whether, as the model now stands, a forward call runs only the code of transformers and torch."""
+        everywhere = torch.nn.modules.module
+        return not (everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) and all(
+            not (one._forward_hooks or one._forward_pre_hooks or "forward" in vars(one))
+            and str(getattr(type(one).forward, "__module__", "")).startswith(("torch.", "transformers."))
+            for one in self.model.modules()
+        )
+
     def _learn(self) -> tuple[Layout, bool]:
         """The layout, and whether tokens must be fed one at a time.
 

@@ -4,11 +4,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
-from vestige.backends.transformers.cache import Cache, tensors_of
+from vestige.backends.transformers.cache import Cache, set_kv, tensors_of
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.fused.fusion import InPlace
 from vestige.backends.transformers.redaction import redact_one
@@ -117,18 +117,25 @@ class EnginePrefill(Prefill):
 
     def redacted(self, redaction: UserFunction) -> State:
         start = self.before_spans if redaction.prepare else self.visible()
-        loaded = self.engine.loaded
-        tokenizer = self.engine.tokenizer
-        return State.stack(
-            [
-                redact_one(redaction, loaded, tokenizer, passage, start.export(index, loaded.layout))
-                for index, passage in enumerate(self.passages)
-            ]
-        )
+        loaded, tokenizer, states = self.engine.loaded, self.engine.tokenizer, []
+        for index, passage in enumerate(self.passages):
+            # The sweep's made-up passages run on the stock model, so what it leaves in a cache is seen too.
+            whole = partial(self._whole_passage, index) if passage.item and self.engine.fusion.graphs else None
+            states.append(redact_one(redaction, loaded, tokenizer, passage, start.export(index, loaded.layout), whole))
+        return State.stack(states)
+
+    def _whole_passage(self, index: int) -> dict[Slot, Tensor]:
+        return self.visible().export(index, self.engine.loaded.layout, copy=False)
 
     def _fused_feed(self, ids: list[int], start: int, cache: Cache, *, every: bool = False) -> Tensor:
-        with self.engine.fusion.active(InPlace(tensors_of(cache))):
-            return self.engine.loaded.feed(ids, start, cache, every=every)
+        engine, tensors, graphs = self.engine, tensors_of(cache), self.engine.fusion.graphs
+        if graphs and len(ids) <= graphs.most_tokens and not every and not any(engine.loaded.layout.windows.values()):
+            state, logits = engine.prefill_with_logits(State.of(tensors, start), [ids], in_place=True)
+            for layer, kv in state.kv.items():
+                set_kv(cache, layer, kv.keys, kv.values)
+            return logits
+        with engine.fusion.active(InPlace(tensors)):
+            return engine.loaded.feed(ids, start, cache, every=every)
 
     def replayed(self) -> State:
         """Through `Context`, one item at a time, so that the audit is of the code that users ship."""

@@ -1,7 +1,7 @@
 """Runs a user's redaction on one context, and records what it does."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers.cache import tensors_of
+from vestige.backends.transformers.cache import Cache, is_stock, tensors_of
 from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.patches import attends_otherwise
 from vestige.backends.transformers.request import Request
 from vestige.backends.transformers.state import State
+from vestige.backends.transformers.twins import compare_states
 from vestige.checks.storage import reachable_tensors
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
@@ -64,22 +65,42 @@ def _require_no_patch(redaction: UserFunction, request: Request, left: State) ->
         tried[redaction.name] += 1
 
 
+def _write_into(loaded: LoadedModel, cache: Cache, tensors: dict[Slot, Tensor], length: int) -> None:
+    """As a forward call would: linear state in place, and KV entries in new storage."""
+    linear = {slot: held.copy_(tensors[slot]) for slot, held in tensors_of(cache).items() if slot.is_linear}
+    for own, layer in zip(cache.layers, loaded.layout.assemble(tensors | linear, length).layers, strict=True):
+        vars(own).update(vars(layer))
+
+
 @torch.no_grad()
 def redact_one(
-    redaction: UserFunction, loaded: LoadedModel, tokenizer: Any, passage: Passage, tensors: dict[Slot, Tensor]
+    redaction: UserFunction,
+    loaded: LoadedModel,
+    tokenizer: Any,
+    passage: Passage,
+    tensors: dict[Slot, Tensor],
+    whole: Callable[[], dict[Slot, Tensor]] | None = None,
 ) -> State:
-    """`tensors` have read the whole passage; or, for a redaction with a `prepare`, all before its first span."""
+    """`tensors` have read the whole passage; or, for a redaction with a `prepare`, all before its first span.
+
+    `whole` gives the state after the passage. It spares the stock model a call, if `prepare` has only made copies.
+    """
     start = passage.spans[0].start if redaction.prepare else len(passage.tokens)
     cache, saved, saved_is_live = loaded.layout.assemble(tensors, start), None, False
     early_calls: list[list[int]] = []
     if redaction.prepare:
         early = Request(loaded, cache, passage.tokens[:start], passage.spans, tokenizer=tokenizer)
+        given = _left_by(redaction, early) if whole else None
         with _recorded_calls(loaded.model) as early_calls:
             saved = redaction.call(redaction.prepare, early)
-        _left_by(redaction, early)
+        prepared = _left_by(redaction, early)
+        is_untouched = given and early.cache is cache and compare_states(given, prepared)[0].identical
         # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
         cache = early.cache
-        loaded.feed(passage.tokens[start:], start, cache)
+        if whole and is_untouched and is_stock(cache) and loaded.is_stock():
+            _write_into(loaded, cache, whole(), len(passage.tokens))
+        else:
+            loaded.feed(passage.tokens[start:], start, cache)
         saved_is_live = _shares_memory(saved, early)
 
     request = Request(loaded, cache, passage.tokens, passage.spans, saved, tokenizer)

@@ -1,14 +1,14 @@
 """Compares two batches of contexts bit for bit."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress, starmap
 
 import torch
 from torch import Tensor
 
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.state import State
-from vestige.checks.bits import SAME, distances
+from vestige.checks.bits import SAME, distances, have_same_bits
 from vestige.core.backend import Reply
 from vestige.core.rendered import REPEAT
 from vestige.store.records import Difference
@@ -16,13 +16,14 @@ from vestige.store.records import Difference
 
 def compare_states(first: State, second: State, logits: tuple[Tensor, Tensor] | None = None) -> list[Difference]:
     """For each context: every bit of the two states, and of their `logits` if those are given."""
-    parts: dict[str, list[Tensor]] = {}
+    parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for slot, tensor in first.linear.items():
-        parts.setdefault(f"{slot.layer}/{slot.kind}", []).append(distances(tensor, second.linear[slot]))
+        parts.setdefault(f"{slot.layer}/{slot.kind}", []).append((tensor, second.linear[slot]))
     for layer, kv in first.kv.items():
-        other = vars(second.kv[layer])
-        parts[f"{layer}/kv"] = [distances(tensor, other[name]) for name, tensor in vars(kv).items()]
-    largest = {name: torch.stack(found).amax(0).tolist() for name, found in parts.items()}
+        parts[f"{layer}/kv"] = list(zip(vars(kv).values(), vars(second.kv[layer]).values(), strict=True))
+    if have_same_bits(chain.from_iterable(parts.values())):
+        parts = {}
+    largest = {name: torch.stack([*starmap(distances, pairs)]).amax(0).tolist() for name, pairs in parts.items()}
 
     differences = []
     for index, gap in enumerate(distances(*logits).tolist() if logits else [SAME] * len(first)):

@@ -1,6 +1,7 @@
 """What a gated delta layer's kernels are given, and the plain recurrence that they must equal."""
 
 from dataclasses import dataclass, field
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -51,6 +52,18 @@ class DeltaState:
     recurrent: Tensor
     """[contexts, value heads, key size, value size]"""
     sequences: Sequences
+
+
+@dataclass(frozen=True)
+class DeltaKernel:
+    """A layer, and the module whose `gated_delta` runs it."""
+
+    ops: ModuleType
+    layer: DeltaLayer
+
+    def __call__(self, mixed: Tensor, decay: Tensor, strength: Tensor, state: DeltaState) -> Tensor:
+        read: Tensor = self.ops.gated_delta(mixed, decay, strength, self.layer, state)
+        return read
 
 
 def plain_gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLayer, state: DeltaState) -> Tensor:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from vestige.backends.transformers.fused import pointwise, stand_ins, torch_ops
-from vestige.backends.transformers.fused.delta import DeltaState, Sequences
+from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaState, Sequences
 from vestige.backends.transformers.fused.entries import Entries, plain_attention
 from vestige.backends.transformers.fused.stand_ins import LinearStates, StandIn
+from vestige.backends.transformers.graphs import PiecewiseGraphs
 from vestige.backends.transformers.model import LoadedModel
 from vestige.core.state import Slot
 
@@ -31,11 +32,9 @@ class InPlace:
     def __init__(self, tensors: dict[Slot, Tensor]) -> None:
         self.tensors, self.sequences = tensors, Sequences()
 
-    def in_place(self, layer: int) -> DeltaState:
-        return DeltaState(self.tensors[Slot(layer, "conv")], self.tensors[Slot(layer, "recurrent")], self.sequences)
-
-    def written(self, slot: Slot) -> None:
-        pass
+    def advance(self, index: int, kernel: DeltaKernel, mixed: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
+        state = DeltaState(self.tensors[Slot(index, "conv")], self.tensors[Slot(index, "recurrent")], self.sequences)
+        return kernel(mixed, decay, strength, state)
 
 
 class Fusion:
@@ -46,6 +45,7 @@ class Fusion:
         self.states: LinearStates
         self.forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         self.attention: Callable[..., Tensor] | None = None
+        self.graphs: PiecewiseGraphs | None = None
         self.operations: dict[str, str] = {}
         """Those in use, and what runs each."""
         self.takes_padding = False

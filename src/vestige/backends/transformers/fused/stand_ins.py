@@ -10,8 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState
-from vestige.core.state import Slot
+from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaLayer
 
 DELTA_RULE, NORM, SWIGLU = "gated delta rule", "RMS norm", "SwiGLU"
 _DELTA_PARTS = ("conv1d", "A_log", "dt_bias", "norm", "out_proj", "layer_idx")
@@ -23,9 +22,8 @@ _INTERLEAVED = ("in_proj_qkvz", "in_proj_ba", "fix_query_key_value_ordering")
 class LinearStates(Protocol):
     """The linear state of the call that is running."""
 
-    def in_place(self, layer: int) -> DeltaState: ...
-
-    def written(self, slot: Slot) -> None: ...
+    def advance(self, index: int, kernel: DeltaKernel, mixed: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
+        """Run `kernel` on the state of layer `index`."""
 
 
 @dataclass(frozen=True)
@@ -85,18 +83,16 @@ def _projected(module: Any, hidden: Tensor) -> tuple[Tensor, ...]:
 
 
 def _delta_forward(
-    ops: ModuleType,
     module: Any,
-    layer: DeltaLayer,
+    kernel: DeltaKernel,
     running: Callable[[], LinearStates],
     hidden_states: Tensor,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     mixed, gate, decay, strength = _projected(module, hidden_states)
-    read = ops.gated_delta(mixed, decay, strength, layer, running().in_place(module.layer_idx))
-    running().written(Slot(module.layer_idx, "recurrent"))
-    normed = module.norm(read.reshape(-1, layer.value_size), gate.reshape(-1, layer.value_size))
+    read = running().advance(module.layer_idx, kernel, mixed, decay, strength)
+    normed = module.norm(read.reshape(-1, kernel.layer.value_size), gate.reshape(-1, kernel.layer.value_size))
     return module.out_proj(normed.view(gate.shape))
 
 
@@ -109,5 +105,5 @@ def delta_layers(module: Any, ops: ModuleType, running: Callable[[], LinearState
     sizes = (getattr(module, name) for name in _DELTA_SIZES)
     layer = DeltaLayer(module.conv1d.weight[:, 0], module.A_log, module.dt_bias, *sizes)
     if ops.fits(layer):
-        forward = partial(_delta_forward, ops, module, layer, running)
+        forward = partial(_delta_forward, module, DeltaKernel(ops, layer), running)
         yield StandIn(DELTA_RULE, forward, (module.out_proj.out_features,))

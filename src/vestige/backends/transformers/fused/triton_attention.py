@@ -18,6 +18,12 @@ def fits(size: int) -> bool:
 
 
 @triton.jit
+def _narrow(positions: tl.tensor) -> tl.tensor:
+    """Each score is compared with two of them, which takes half as long in 32 bits."""
+    return tl.minimum(positions, 2**31 - 1).to(tl.int32)
+
+
+@triton.jit
 def _attend_to(
     query: tl.tensor,
     at: tl.tensor,
@@ -38,7 +44,7 @@ def _attend_to(
         entry = first + tl.arange(0, KEYS)
         live, place = entry < count, entry[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
         scores = tl.dot(query, tl.trans(tl.load(keys + place, live[:, None], 0.0)), input_precision="ieee") * scale
-        start, stop = tl.load(positions + entry, live, 0), tl.load(until + entry, live, 0)
+        start, stop = _narrow(tl.load(positions + entry, live, 0)), _narrow(tl.load(until + entry, live, 0))
         scores = tl.where((start[None, :] <= at) & (at < stop[None, :]), scores, -float("inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
@@ -80,7 +86,7 @@ def _attention(
     row = block * ROWS + tl.arange(0, ROWS)
     token, head = tl.minimum(row // GROUP, tokens - 1), kv_head * GROUP + row % GROUP
     place = ((sequence * tokens + token) * KV_HEADS * GROUP + head)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    query, at = tl.load(queries + place), tl.load(query_at + sequence * tokens + token)[:, None]
+    query, at = tl.load(queries + place), _narrow(tl.load(query_at + sequence * tokens + token))[:, None]
     tokens_after = tokens - 1 - tl.max(token)
 
     total, weights = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -109,7 +115,7 @@ def attention(
     output, rows = torch.empty_like(query), _FEW_ROWS if tokens * group <= _FEW_ROWS else _MANY_ROWS
     # The block of keys must fit in shared memory.
     keys = _KEYS if query.element_size() == 2 else _KEYS // 2
-    _attention[sequences * triton.cdiv(tokens * group, rows), kv_heads](
+    _attention[sequences * math.ceil(tokens * group / rows), kv_heads](
         *(query, output, *(part.contiguous() for part in (*past, *(own or past))), at.contiguous(), index),
         *(tokens, width, tokens if own else 0, later, scale * math.log2(math.e)),
         *(kv_heads, group, size, rows, keys),

@@ -3,6 +3,8 @@
 Nothing is autotuned, and no kernel is specialised on a batch size or a length, so each compiles once for a model.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -13,8 +15,13 @@ from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState
 
 _TAPS = 4
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128
-_CHUNK_WARPS, _CHUNK_VALUES = 4, 64
-_STEP_WARPS, _STEP_VALUES = 4, 64
+_TABLE_WARPS = 1
+_CHUNK_WARPS, _CHUNK_VALUES, _CHUNK_STAGES = 4, 64, 2
+_STEP_WARPS, _STEP_VALUES, _STEP_CHANNELS = 4, 64, 256
+# A chunk's table, for one head, begins with the inverse of its triangular system. Its other parts, and its size:
+_ATTENTION, _KEYS_FROM_START, _QUERIES_FROM_START, _KEYS_TO_END, _WHOLE_DECAY, _TABLE = map(
+    tl.constexpr, (256, 512, 528, 544, 560, 576)
+)
 
 
 def fits(layer: DeltaLayer) -> bool:
@@ -73,13 +80,62 @@ def _log_decay(decay: tl.tensor, log_rate: tl.tensor, time_bias: tl.tensor) -> t
     return -tl.exp(tl.load(log_rate).to(tl.float32)) * tl.where(time > 20, time, tl.log(1 + tl.exp(time)))
 
 
-@triton.jit(do_not_specialize=["index", "lengths", "tokens", "writes"])
-def _in_chunks(
+@triton.jit(do_not_specialize=["lengths", "tokens"])
+def _within_chunks(
     activated: tl.tensor,
     decay: tl.tensor,
     strength: tl.tensor,
     log_rate: tl.tensor,
     time_bias: tl.tensor,
+    tables: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """What sixteen tokens do to each other. That needs no state, so all chunks are done at once."""
+    chunk, key_head, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.cdiv(tokens, 16)
+    sequence, first, at = chunk // chunks, chunk % chunks * 16, tl.arange(0, 16)
+    earlier, later, channels = at[:, None], at[None, :], 2 * KEY_HEADS * KEY + HEADS * VALUE
+    live, start = first + at < tl.load(lengths + sequence), sequence * tokens + first
+    queries = activated + start * channels + key_head * KEY + (earlier * channels + tl.arange(0, KEY)[None, :])
+    query, key = tl.load(queries, live[:, None], 0.0), tl.load(queries + KEY_HEADS * KEY, live[:, None], 0.0)
+    # Queries and keys are normalised after the products, which spares them a rounding.
+    query_scale = tl.rsqrt((tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) + 1e-6) * KEY)
+    key_scale = tl.rsqrt(tl.sum(key.to(tl.float32) * key.to(tl.float32), 1) + 1e-6)
+    with_keys = tl.dot(key, tl.trans(key), input_precision=PRECISION) * key_scale[:, None] * key_scale[None, :]
+    with_queries = tl.dot(key, tl.trans(query), input_precision=PRECISION) * key_scale[:, None] * query_scale[None, :]
+
+    for head in range(key_head * (HEADS // KEY_HEADS), (key_head + 1) * (HEADS // KEY_HEADS)):
+        by_head = (start + at) * HEADS + head
+        steps = tl.where(live, _log_decay(tl.load(decay + by_head, live, 0.0), log_rate + head, time_bias + head), 0.0)
+        beta = tl.where(live, tl.sigmoid(tl.load(strength + by_head, live, 0.0).to(tl.float32)), 0.0)
+        total = tl.cumsum(steps, 0)
+        between = tl.exp(tl.minimum(total[None, :] - total[:, None], 0.0))
+
+        # Each token's write corrects for the earlier ones: a triangular system, inverted in blocks that double.
+        overlap = tl.where(earlier < later, -with_keys * between * beta[None, :], 0.0)
+        inverse = tl.where(earlier == later, 1.0, tl.where((earlier ^ later) == 1, overlap, 0.0))
+        for level in tl.static_range(1, 4):
+            corner = tl.where((earlier ^ later) >> level == 1, overlap, 0.0)
+            inverse += tl.dot(tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION)
+
+        table, square, whole = tables + (chunk * HEADS + head) * _TABLE, earlier * 16 + later, tl.sum(steps, 0)
+        tl.store(table + square, inverse * beta[:, None])
+        tl.store(table + _ATTENTION + square, tl.where(earlier <= later, with_queries * between, 0.0))
+        tl.store(table + _KEYS_FROM_START + at, tl.exp(total) * key_scale)
+        tl.store(table + _QUERIES_FROM_START + at, tl.exp(total) * query_scale)
+        tl.store(table + _KEYS_TO_END + at, tl.exp(whole - total) * key_scale)
+        tl.store(table + _WHOLE_DECAY, tl.exp(whole))
+
+
+@triton.jit(do_not_specialize=["index", "lengths", "tokens", "writes"])
+def _across_chunks(
+    activated: tl.tensor,
+    tables: tl.tensor,
     recurrent: tl.tensor,
     output: tl.tensor,
     index: tl.tensor,
@@ -90,10 +146,10 @@ def _in_chunks(
     HEADS: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
-    BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Sixteen tokens at a time. Branches of one context are neighbours in the grid, and find its state in L2.
+    """Carries the state from chunk to chunk. Branches of one context are neighbours in the grid, and find it in L2.
 
     The state is held as [values, keys], so that each warp keeps its own rows in registers.
     """
@@ -104,40 +160,23 @@ def _in_chunks(
     held = recurrent + (tl.load(index + sequence) * HEADS + head) * KEY * VALUE
     memory, length = tl.load(held + keys * VALUE + values).to(tl.float32), tl.load(lengths + sequence).to(tl.int32)
 
-    for first in range(0, length, 16):
-        live, start = first + at < length, sequence * tokens + first
-        inputs, by_head = activated + start * channels, (start + at) * HEADS + head
+    for chunk in range(tl.cdiv(length, 16)):
+        live, start = chunk * 16 + at < length, sequence * tokens + chunk * 16
+        inputs, table = activated + start * channels, tables + (sequence * tl.cdiv(tokens, 16) + chunk) * HEADS * _TABLE
+        table, square = table + head * _TABLE, earlier * 16 + later
         query = tl.load(inputs + key_head * KEY + (earlier * channels + keys), live[:, None], 0.0)
         key = tl.load(inputs + (KEY_HEADS + key_head) * KEY + (earlier * channels + keys), live[:, None], 0.0)
         value = tl.load(inputs + 2 * KEY_HEADS * KEY + head * VALUE + (later * channels + values), live[None, :], 0.0)
-        # Queries and keys are normalised after the products, which spares them a rounding.
-        query_scale = tl.rsqrt((tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) + 1e-6) * KEY)
-        key_scale = tl.rsqrt(tl.sum(key.to(tl.float32) * key.to(tl.float32), 1) + 1e-6)
-        steps = tl.where(live, _log_decay(tl.load(decay + by_head, live, 0.0), log_rate + head, time_bias + head), 0.0)
-        beta = tl.where(live, tl.sigmoid(tl.load(strength + by_head, live, 0.0).to(tl.float32)), 0.0)
-        total = tl.cumsum(steps, 0)
-        between = tl.exp(tl.minimum(total[None, :] - total[:, None], 0.0)) * key_scale[:, None]
 
-        # Each token's write corrects for the earlier ones: a triangular system, inverted in blocks that double.
-        overlap = tl.dot(key, tl.trans(key), input_precision=PRECISION) * between * (beta * key_scale)[None, :]
-        overlap = tl.where(earlier < later, -overlap, 0.0)
-        inverse = tl.where(earlier == later, 1.0, tl.where((earlier ^ later) == 1, overlap, 0.0))
-        for level in tl.static_range(1, 4):
-            corner = tl.where((earlier ^ later) >> level == 1, overlap, 0.0)
-            inverse += tl.dot(tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION)
-        attention = tl.dot(key, tl.trans(query), input_precision=PRECISION) * between
-        attention = tl.where(earlier <= later, attention, 0.0)
-
-        rounded, from_start = memory.to(key.dtype), tl.exp(total)
-        known = tl.dot(rounded, tl.trans(key), input_precision=PRECISION) * (from_start * key_scale)[None, :]
-        written = tl.dot((value.to(tl.float32) - known) * beta[None, :], inverse, input_precision=PRECISION)
-        read = tl.dot(rounded, tl.trans(query), input_precision=PRECISION) * from_start[None, :]
-        read = tl.dot(written, attention, read, input_precision=PRECISION) * query_scale[None, :]
+        rounded = memory.to(key.dtype)
+        known = tl.dot(rounded, tl.trans(key), input_precision=PRECISION) * tl.load(table + _KEYS_FROM_START + later)
+        written = tl.dot(value.to(tl.float32) - known, tl.load(table + square), input_precision=PRECISION)
+        read = tl.dot(rounded, tl.trans(query), input_precision=PRECISION)
+        read *= tl.load(table + _QUERIES_FROM_START + later)
+        read = tl.dot(written, tl.load(table + _ATTENTION + square), read, input_precision=PRECISION)
         tl.store(output + (start * HEADS + head) * VALUE + (later * HEADS * VALUE + values), read, live[None, :])
-        if (writes != 0) | (first + 16 < length):
-            whole = tl.sum(steps, 0)
-            to_end = (written * (tl.exp(whole - total) * key_scale)[None, :]).to(key.dtype)
-            memory = tl.dot(to_end, key, memory * tl.exp(whole), input_precision=PRECISION)
+        to_end = (written * tl.load(table + _KEYS_TO_END + later)).to(key.dtype)
+        memory = tl.dot(to_end, key, memory * tl.load(table + _WHOLE_DECAY), input_precision=PRECISION)
     if writes != 0:
         tl.store(held + keys * VALUE + values, memory)
 
@@ -188,26 +227,29 @@ def gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLaye
     (batch, tokens, channels), heads, writes = mixed.shape, layer.value_heads, int(state.sequences.writes)
     index, lengths = state.sequences.on(mixed.device, batch, tokens)
     mixed, activated = mixed.contiguous(), mixed.new_empty(mixed.shape)
-    grid = (batch, triton.cdiv(channels, _CONV_CHANNELS), triton.cdiv(tokens, _CONV_TOKENS))
-    _convolve[grid](
-        *(mixed, layer.conv_weight, state.conv, activated, index, lengths, tokens, writes),
-        *(channels, _CONV_TOKENS, _CONV_CHANNELS),
+    tile = (1, _STEP_CHANNELS) if tokens == 1 else (_CONV_TOKENS, _CONV_CHANNELS)
+    _convolve[batch, math.ceil(channels / tile[1]), math.ceil(tokens / tile[0])](
+        mixed, layer.conv_weight, state.conv, activated, index, lengths, tokens, writes, channels, *tile
     )
 
     new = mixed.new_empty if state.sequences.lengths is None else mixed.new_zeros
     output = new(batch, tokens, heads, layer.value_size)
-    tensors = (activated, decay.contiguous(), strength.contiguous(), layer.log_rate, layer.time_bias, state.recurrent)
+    tensors = (activated, decay.contiguous(), strength.contiguous(), layer.log_rate, layer.time_bias)
     sizes = (layer.key_heads, heads, layer.key_size, layer.value_size)
     if tokens == 1:
         block = min(_STEP_VALUES, layer.value_size)
         _one_token[heads * layer.value_size // block, batch](
-            *tensors, output, index, writes, *sizes, block, num_warps=_STEP_WARPS
+            *tensors, state.recurrent, output, index, writes, *sizes, block, num_warps=_STEP_WARPS
         )
     else:
         block, precision = min(_CHUNK_VALUES, layer.value_size), "ieee" if mixed.dtype == torch.float32 else "tf32"
-        _in_chunks[batch, heads, layer.value_size // block](
-            *(*tensors, output, index, lengths, tokens, writes, *sizes, block, precision),
+        tables = mixed.new_empty(batch * math.ceil(tokens / 16), heads, _TABLE.value, dtype=torch.float32)
+        _within_chunks[len(tables), layer.key_heads](
+            *tensors, tables, lengths, tokens, *sizes, precision, num_warps=_TABLE_WARPS, num_stages=1
+        )
+        _across_chunks[batch, heads, layer.value_size // block](
+            *(activated, tables, state.recurrent, output, index, lengths, tokens, writes, *sizes, precision, block),
             num_warps=_CHUNK_WARPS,
-            num_stages=1,
+            num_stages=_CHUNK_STAGES,
         )
     return output

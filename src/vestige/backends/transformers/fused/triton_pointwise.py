@@ -1,5 +1,7 @@
 """RMS norm and SwiGLU as Triton kernels, each one pass over its input."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -45,9 +47,9 @@ def rms_norm(hidden: Tensor, weight: Tensor, offset: float, epsilon: float, gate
     size, output = hidden.shape[-1], hidden.new_empty(hidden.shape)
     flat = hidden.reshape(-1, size)
     flat = flat if flat.stride(1) == 1 else flat.contiguous()
-    block = triton.next_power_of_2(size)
-    rows, block_rows = len(flat), max(1, _NORM_ELEMENTS // block)
-    _rms_norm[(triton.cdiv(rows, block_rows),)](
+    block = 1 << (size - 1).bit_length()
+    rows, block_rows = flat.shape[0], max(1, _NORM_ELEMENTS // block)
+    _rms_norm[(math.ceil(rows / block_rows),)](
         *(flat, weight, None if gate is None else gate.contiguous(), output, rows, float(offset), float(epsilon)),
         *(size, flat.stride(0), block_rows, block),
         num_warps=8,
@@ -57,5 +59,5 @@ def rms_norm(hidden: Tensor, weight: Tensor, offset: float, epsilon: float, gate
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     gate, size = gate.contiguous(), gate.shape[-1]
-    _swiglu[gate.numel() // size, triton.cdiv(size, _SWIGLU_ELEMENTS)](gate, up.contiguous(), size, _SWIGLU_ELEMENTS)
+    _swiglu[gate.numel() // size, math.ceil(size / _SWIGLU_ELEMENTS)](gate, up.contiguous(), size, _SWIGLU_ELEMENTS)
     return gate

@@ -1,0 +1,145 @@
+"""Piecewise graphs give what plain calls give, and the shortcuts that come with them change no finding."""
+
+import copy
+
+import pytest
+import replayed_ops
+import torch
+from tiny import build, bundled_tokenizer, random_ids
+
+import vestige
+from vestige.backends.transformers import capture, redaction
+from vestige.backends.transformers.backend import TransformersBackend
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.gates import Gates
+from vestige.backends.transformers.graphs import PiecewiseGraphs
+from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.reference import StockReference
+from vestige.core.renderer import Renderer
+from vestige.store.settings import Settings
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    replayed_ops.install(monkeypatch)
+
+
+def model_of(family="qwen3_5"):
+    """With heads that the Triton kernels take."""
+    sizes = {"head_dim": 16}
+    if family == "qwen3_5":
+        sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_hidden_layers": 2}
+        sizes |= {"layer_types": ["linear_attention", "full_attention"]}
+    return build(family, len(bundled_tokenizer()), **sizes).to(DEVICE)
+
+
+def failed(engine):
+    return {gate.name for gate in Gates(engine, random_ids(300, 0)).run() if not gate.passed}
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama", "gemma3"])
+def test_the_gates_pass_on_graphs(family):
+    engine = Engine(LoadedModel(model_of(family)))
+    assert engine.fusion.graphs
+    assert failed(engine) == set()
+
+
+@pytest.mark.parametrize("size", capture.SIZES)
+def test_the_gates_try_each_size(size):
+    engine = Engine(LoadedModel(model_of()))
+    del engine.fusion.graphs._pieces[size][1]
+    assert "no-op" in failed(engine)
+
+
+def test_graphs_that_fail_the_gates_are_given_up(monkeypatch):
+    def started():
+        return TransformersBackend(Settings(), Renderer(bundled_tokenizer()), model_of()).start([])
+
+    assert started().kernels["short calls"] == "CUDA graphs"
+    right = PiecewiseGraphs.replay
+    monkeypatch.setattr(PiecewiseGraphs, "replay", lambda self, ids, at, call: right(self, ids, 2 * at, call))
+    setup = started()
+    assert "short calls" not in setup.kernels
+    assert all(gate.passed for gate in setup.gates)
+
+
+def test_experts_other_linear_layers_and_hooked_models_are_not_captured():
+    hooked = model_of()
+    hooked.model.layers[0].register_forward_hook(lambda *arguments: None)
+    for model in (build("qwen3_5_moe").to(DEVICE), build("lfm2").to(DEVICE), hooked):
+        assert Engine(LoadedModel(model)).fusion.graphs is None
+
+
+def test_a_call_keeps_nothing_of_the_one_before_it():
+    engine, ids = Engine(LoadedModel(model_of())), random_ids(9, 1)
+    reference = StockReference(engine, 0)
+    first, logits = engine.prefill_with_logits(engine.empty(1), [ids])
+    with reference.poisoning(5):
+        assert engine.prefill_with_logits(engine.empty(1), [[5] * 100])[1].isnan().all()
+    second, logits_again = engine.prefill_with_logits(engine.empty(1), [ids])
+    assert reference.difference(first, second).identical
+    assert torch.equal(logits, logits_again)
+
+
+def restoring(prepare):
+    def redact(request):
+        tokens = request.input_ids[0].tolist()
+        request.cache, request.next_position = request.saved, request.span.start
+        request.read(tokens[request.span.stop :])
+
+    redact.prepare = prepare
+    return redact
+
+
+def copied(request):
+    return copy.deepcopy(request.cache)
+
+
+def copied_but_for_the_linear_state(request):
+    return copy.deepcopy(request.cache, {id(one): one for one in request.linear_state(0).values()})
+
+
+def copied_and_marked(request):
+    saved = copied(request)
+    request.cache.layers[0].is_checkpointed = True
+    return saved
+
+
+def copied_and_hooked(request):
+    request.model.model.norm.register_forward_hook(lambda *arguments: None)
+    return copied(request)
+
+
+def audited(function, **settings):
+    settings |= {"payloads": ["label"], "n": 2, "distances": [0, 8], "probes": ["twin"]}
+    return vestige.audit(model=model_of(), tokenizer=bundled_tokenizer(), redaction=function, **settings).summary
+
+
+def is_erased(function):
+    findings = audited(function, shape="5,3,2").findings
+    return findings.gone == findings.intact == "yes"
+
+
+@pytest.fixture
+def spared_calls(monkeypatch):
+    writes, write = [], redaction._write_into
+    monkeypatch.setattr(redaction, "_write_into", lambda *arguments: writes.append(write(*arguments)))
+    return writes
+
+
+def test_replay_is_erased_on_graphs():
+    assert is_erased("replay")
+
+
+@pytest.mark.parametrize("prepare", [copied, copied_and_marked, copied_and_hooked])
+def test_the_shared_prefill_serves_only_a_prepare_that_just_copies(prepare, spared_calls):
+    assert is_erased(restoring(prepare))
+    assert bool(spared_calls) == (prepare is copied)
+
+
+def test_a_checkpoint_that_shares_its_state_fails_on_the_items(spared_calls):
+    summary = audited(restoring(copied_but_for_the_linear_state))
+    assert spared_calls
+    assert (summary.findings.gone, summary.sweep) == ("no", None)
