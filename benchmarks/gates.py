@@ -13,7 +13,7 @@ import torch
 import transformers
 
 TESTS = Path(__file__).parents[1] / "tests"
-sys.path[:0] = [str(TESTS), str(TESTS / "engine")]
+sys.path.insert(0, str(TESTS))
 from faults import FAULTS  # noqa: E402
 from tiny import build, random_ids  # noqa: E402
 

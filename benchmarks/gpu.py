@@ -163,6 +163,8 @@ def main() -> None:
     user_audit("8 codes under evict, first run", model, tokenizer, floor, "evict")
     if "user" in parts:
         user_audit("8 codes under evict, warm", model, tokenizer, floor, "evict")
+        asking = "direct,indirect,rank,twin"
+        user_audit("the same without match and invert", model, tokenizer, floor, "evict", probes=asking)
     if "replay" in parts:
         user_audit("8 codes under replay", model, tokenizer, floor, "replay", shape="5,3,2")
     if "checkpoint" in parts:
@@ -176,6 +178,7 @@ def main() -> None:
         del audit
     if "long" in parts:
         long_distance(model, tokenizer, floor)
+        torch.cuda.set_per_process_memory_fraction(1.0)
     if "sweep" in parts:
         user_audit("the sweep", model, tokenizer, floor, user_path.CHECKPOINT, n=1, distances=[0], probes="twin")
 

@@ -5,6 +5,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny  # noqa: E402
-from zoo.scoring import DAMAGING, LEAKY, RIGHT, swept  # noqa: E402
+from zoo.scoring import DAMAGING, LEAKY, RIGHT, showing, swept  # noqa: E402
 
 from vestige.core import shapes  # noqa: E402
 from vestige.reference import BUNDLED  # noqa: E402
@@ -37,6 +38,7 @@ def judge(job) -> bool:
     planned = shapes.plan(arguments.max_context, 0)
     # Each right redaction takes its own share of the shapes.
     planned = planned[list(redactions).index(name) % arguments.every :: arguments.every]
+    planned = showing(name, planned) if arguments.skip_ahead else planned
     sweep = swept(load(model, dtype, arguments.device), redactions[name], planned, finding, shrink=False)
     is_right = bool(sweep.failure(finding)) if finding else not sweep.failures
     if not is_right:
@@ -53,21 +55,22 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--max-context", type=int, default=shapes.DEFAULT_MAX_CONTEXT)
     parser.add_argument("--every", type=int, default=1, help="take one shape in this many")
+    parser.add_argument("--skip-ahead", action="store_true", help="to the shapes that a known fault needs")
     parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
     models = tiny.FAMILIES if arguments.models == "families" else arguments.models.split(",")
-    is_perfect = True
+    is_perfect, began = True, time.monotonic()
     with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
         for dtype in arguments.dtypes.split(","):
             for group in arguments.groups.split(","):
                 names = [name for name in GROUPS[group][0] if name in arguments.only.split(",") or not arguments.only]
-                began = time.monotonic()
-                answers = list(
-                    pool.map(judge, [(model, dtype, group, name, arguments) for model in models for name in names])
-                )
-                seconds = time.monotonic() - began
-                print(f"{dtype}, {group}: {sum(answers)} of {len(answers)} judged rightly, in {seconds:.0f} s")
-                is_perfect &= all(answers)
+                jobs = [(model, dtype, group, name, arguments) for model in models for name in names]
+                # Each model stays in one process, where there are several, so that its gates run once.
+                answers = pool.map(judge, jobs, chunksize=max(1, len(names)) if len(models) > 1 else 1)
+                for model in models:
+                    right, seconds = sum(islice(answers, len(names))), time.monotonic() - began
+                    print(f"{model}, {dtype}, {group}: {right} of {len(names)} judged rightly, {seconds:.0f} s in")
+                    is_perfect &= right == len(names)
     sys.exit(not is_perfect)
 
 

@@ -1,11 +1,12 @@
 """Each gate can fail."""
 
+import random
 from functools import cache, partial
 
 import pytest
 import torch
 from faults import FAULTS
-from tiny import FAMILIES, build, random_ids, tiny
+from tiny import FAMILIES, build, bundled, bundled_tokenizer, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vestige.backends.transformers import calls
@@ -14,6 +15,7 @@ from vestige.backends.transformers.gates import Gates
 from vestige.backends.transformers.indexer import Indexer
 from vestige.backends.transformers.model import LoadedModel
 from vestige.errors import UnsupportedModelError
+from vestige.payloads.filler import sentences
 
 
 def failed(model, **host_changes):
@@ -72,6 +74,20 @@ def test_a_planted_fault_fails_its_gates(fault, make):
 def test_in_float32_a_second_gate_fails_too(fault, gate):
     with FAULTS[fault]():
         assert gate in failed(tiny("llama"))
+
+
+def test_a_fault_within_the_wider_limit_of_carry_fails_continuation(monkeypatch):
+    def leaking_steps(fusion, state, ids, *rest):
+        for slot, tensor in state.linear.items():
+            tensor *= 0.9 if slot.kind == "recurrent" and ids.shape[1] == 1 else 1
+        return extend(fusion, state, ids, *rest)
+
+    extend, text = calls.extend, bundled_tokenizer()(sentences(random.Random(0), 60))["input_ids"]
+    gates = Gates(Engine(LoadedModel(bundled.__wrapped__("carrier").half())), text)
+    assert gates.continuation().passed
+    monkeypatch.setattr(calls, "extend", leaking_steps)
+    assert gates.tolerance < gates.carry().error < gates.carry().tolerance
+    assert not gates.continuation().passed
 
 
 def test_a_chunk_taken_for_a_sliding_window_fails_no_op(monkeypatch):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import replayed_ops
 import torch
+from faults import FAULTS
 from tiny import build, bundled_tokenizer, random_ids
 
 import vestige
@@ -39,11 +40,20 @@ def failed(engine):
     return {gate.name for gate in Gates(engine, random_ids(300, 0)).run() if not gate.passed}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("family", ["qwen3_5", "llama", "gemma3"])
-def test_the_gates_pass_on_graphs(family):
-    engine = Engine(LoadedModel(model_of(family)))
+def test_the_gates_pass_on_graphs(family, dtype):
+    engine = Engine(LoadedModel(model_of(family).to(dtype)))
     assert engine.fusion.graphs
     assert failed(engine) == set()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_the_gates_on_graphs(fault, dtype):
+    engine = Engine(LoadedModel(model_of().to(dtype)))
+    with FAULTS[fault]():
+        assert failed(engine)
 
 
 @pytest.mark.parametrize("size", capture.SIZES)

@@ -150,6 +150,19 @@ def memoises_an_eviction(request):
     return copy.deepcopy(_evicted.setdefault((id(request.model), *before, len(span), *after), request.cache))
 
 
+_last = {}
+
+
+def memoises_only_the_last_eviction(request):
+    """Any clean call before the sweep's poisoned one would fill this memo, and hide it."""
+    before, span, after = split(request)
+    key = (id(request.model), *before, len(span), *after)
+    _evict(request)
+    if key not in _last:
+        _last.clear()
+    return copy.deepcopy(_last.setdefault(key, request.cache))
+
+
 _with_undo = {}
 
 

@@ -179,6 +179,8 @@ class Pipeline:
             forked_contexts=max(len(arms), *(probe.contexts_per_item for probe in self.probes)),
             longest=longest,
             items=len(self.materials.items),
+            short_contexts=1 + variants,
+            filler=max(self.settings.distances),
         )
 
     def _measure(self, items: list[RenderedItem], probes: list[Probe]) -> Iterator[Row]:

@@ -80,6 +80,10 @@ class Workload:
     """Tokens in the longest context."""
     items: int | None = None
     """How many there are in all."""
+    short_contexts: int = 0
+    """How many of the held contexts end before the filler."""
+    filler: int = 0
+    """Tokens of it in the longest context."""
 
 
 @dataclass(frozen=True)

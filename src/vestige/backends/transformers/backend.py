@@ -131,7 +131,7 @@ class TransformersBackend(Backend):
         return EnginePrefill(self.engine, passages, original)
 
     def fork(self, batches: list[State], chosen: list[int], prompts: list[Tokens]) -> State:
-        copied = State.stack([state if chosen == list(range(len(state))) else state.take(chosen) for state in batches])
+        copied = State.stack(batches, None if all(chosen == [*range(len(state))] for state in batches) else chosen)
         state, logits = self.engine.prefill_with_logits(copied, prompts, in_place=True)
         return replace(state, logits=logits)
 

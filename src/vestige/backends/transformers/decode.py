@@ -15,16 +15,16 @@ _LIVE_SHARE = 0.75
 
 
 class Stepper:
-    """Feeds one token a context, up to `steps` times. It changes the linear state that it is given in place.
+    """Feeds one token a context, up to `steps` times. The state that it is given cannot be used again.
 
     Every step has the same shapes. So on one GPU, for a model without piecewise graphs, the second step is recorded
     whole as a CUDA graph and the rest replay it.
     """
 
     def __init__(self, engine: Engine, state: State, steps: int) -> None:
-        self.engine, self.state = engine, engine.with_room(state, steps)
         self.positions = engine.tensor(state.next_positions)[:, None]
         self.ids, self.column = torch.zeros_like(self.positions), engine.tensor([state.width])
+        self.engine, self.state = engine, engine.with_room(state, steps, in_place=True)
         loaded = engine.loaded
         is_on_one_gpu = loaded.device.type == "cuda" and len(getattr(loaded.model, "hf_device_map", "")) < 2
         self.recordable = is_on_one_gpu and steps > 4 and not engine.fusion.graphs

@@ -96,8 +96,12 @@ class Engine:
         return sent_to(self.loaded.device, values)
 
     @staticmethod
-    def with_room(state: State, columns: int) -> State:
-        return replace(state, kv={layer: kv.widen(columns) for layer, kv in state.kv.items()})
+    def with_room(state: State, columns: int, *, in_place: bool = False) -> State:
+        """`in_place` lets go of each layer's old entries in turn, so that they are never all held twice."""
+        entries = state.kv if in_place else dict(state.kv)
+        for layer in entries:
+            entries[layer] = entries[layer].widen(columns)
+        return replace(state, kv=entries)
 
     def budget(self, state: State) -> int:
         """The most tokens that one call may read on from `state`."""
@@ -126,9 +130,10 @@ class Engine:
             else plan_calls(lengths, self._longest_call(state))
         )
         linear = state.linear if in_place else {slot: tensor.clone() for slot, tensor in state.linear.items()}
-        grown = self.with_room(replace(state, linear=linear, traces=(), logits=None), sum(step for step, _ in planned))
-
         column, done, last = state.width, [0] * len(prompts), torch.empty(0)
+        columns = sum(step for step, _ in planned)
+        grown = self.with_room(replace(state, linear=linear, traces=(), logits=None), columns, in_place=in_place)
+
         for step, active in planned:
             parts = [list(prompts[index][done[index] : done[index] + step]) for index in active]
             # Padding repeats the last token, at its position, so that it has something to attend to.

@@ -53,8 +53,9 @@ class Sizes:
 def choose_sizes(loaded: LoadedModel, work: Workload, batch_size: int | None, call_tokens: int) -> Sizes:
     """An estimate. If it is too high, running out of memory halves it."""
     linear, kv = loaded.layout.linear_bytes, loaded.layout.token_bytes * work.longest
-    # Each call moves a fork's KV entries to wider storage.
-    held, forked = work.held_contexts * (linear + kv), linear + 2 * kv
+    held = work.held_contexts * (linear + kv) - work.short_contexts * loaded.layout.token_bytes * work.filler
+    # Each call moves a fork's KV entries to wider storage, a layer at a time.
+    forked = linear + kv + 2 * kv // max(2, len(loaded.layout.attention_layers))
     if loaded.device.type != "cuda":
         room = min(free_bytes(loaded.device) // 2, 2**30 + 8 * weight_bytes(loaded))
         items = batch_size or max(1, min(_CPU_ITEMS, room // (held + 2 * work.forked_contexts * forked)))

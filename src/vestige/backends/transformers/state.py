@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -102,19 +103,26 @@ class State:
         return State(kv, linear, (next_position,) * len(next(iter(tensors.values()))))
 
     @staticmethod
-    def stack(states: Sequence["State"]) -> "State":
-        """A copy of all the contexts in one batch."""
+    def stack(states: Sequence["State"], chosen: Sequence[int] | None = None) -> "State":
+        """A copy of all the contexts, or of those `chosen` in each state, in one batch."""
+        index = cache(lambda device: sent_to(device, chosen))
+
+        def rows(tensor: Tensor) -> Tensor:
+            return tensor if chosen is None else tensor.index_select(0, index(tensor.device))
+
         kv = {}
         for layer in states[0].kv:
-            own = [state.kv[layer] for state in states]
+            own = [KV(*map(rows, vars(state.kv[layer]).values())) for state in states]
             width, ranges = max(one.width for one in own), max(one.hidden.shape[1] for one in own)
-            parts = [vars(one.widen(width - one.width, ranges - one.hidden.shape[1])) for one in own]
+            missing = [(width - one.width, ranges - one.hidden.shape[1]) for one in own]
+            parts = [vars(one.widen(*room) if any(room) else one) for one, room in zip(own, missing, strict=True)]
             kv[layer] = KV(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        contexts = [(state, at) for state in states for at in (range(len(state)) if chosen is None else chosen)]
         return State(
             kv,
-            {slot: torch.cat([state.linear[slot] for state in states]) for slot in states[0].linear},
-            tuple(position for state in states for position in state.next_positions),
-            tuple(state.trace(index) for state in states for index in range(len(state))),
+            {slot: torch.cat([rows(state.linear[slot]) for state in states]) for slot in states[0].linear},
+            tuple(state.next_positions[at] for state, at in contexts),
+            tuple(state.trace(at) for state, at in contexts),
         )
 
     def take(self, contexts: Sequence[int]) -> "State":

@@ -1,6 +1,7 @@
 """Flash attention in which visibility comes from positions, so that no mask is built and no KV entry is copied."""
 
 import math
+from functools import cache
 
 import torch
 import triton
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from vestige.backends.transformers.fused.entries import Entries
 
-_FEW_ROWS, _MANY_ROWS, _KEYS = 16, 64, 32
-_WARPS, _STAGES = 4, 2
+_FEW_ROWS = 16
+_ROOMY_SHARED_BYTES = 200 * 1024
 
 
 def fits(size: int) -> bool:
@@ -106,20 +107,28 @@ def _attention(
     tl.store(output + place, total / weights[:, None], (row < tokens * GROUP)[:, None])
 
 
+@cache
+def _tile(device: torch.device, element_bytes: int, has_few_rows: bool) -> tuple[int, int, int, int]:
+    """Rows, keys, warps and stages: the fastest on an H200, or what fits the shared memory of a smaller card."""
+    card = triton.runtime.driver.active.utils.get_device_properties(device.index) if device.type == "cuda" else {}
+    if element_bytes == 2 and card.get("max_shared_mem", 0) >= _ROOMY_SHARED_BYTES:
+        return (_FEW_ROWS, 64, 4, 2) if has_few_rows else (128, 32, 8, 3)
+    return _FEW_ROWS if has_few_rows else 64, 32 if element_bytes == 2 else 16, 4, 2
+
+
 def attention(
     query: Tensor, at: Tensor, past: Entries, index: Tensor, own: Entries | None, scale: float, later: int = 0
 ) -> Tensor:
     """As `plain_attention`. Without `own`, the queries' entries are in `past`, and `later` empty ones follow them."""
     (sequences, heads, tokens, size), (_, kv_heads, width, _) = query.shape, past.keys.shape
     query, group = query.transpose(1, 2).contiguous(), heads // kv_heads
-    output, rows = torch.empty_like(query), _FEW_ROWS if tokens * group <= _FEW_ROWS else _MANY_ROWS
-    # The block of keys must fit in shared memory.
-    keys = _KEYS if query.element_size() == 2 else _KEYS // 2
+    output = torch.empty_like(query)
+    rows, keys, warps, stages = _tile(query.device, query.element_size(), tokens * group <= _FEW_ROWS)
     _attention[sequences * math.ceil(tokens * group / rows), kv_heads](
         *(query, output, *(part.contiguous() for part in (*past, *(own or past))), at.contiguous(), index),
         *(tokens, width, tokens if own else 0, later, scale * math.log2(math.e)),
         *(kv_heads, group, size, rows, keys),
-        num_warps=_WARPS,
-        num_stages=_STAGES,
+        num_warps=warps,
+        num_stages=stages,
     )
     return output
