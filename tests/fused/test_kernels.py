@@ -15,6 +15,7 @@ from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState, Se
 from vestige.backends.transformers.fused.entries import Entries, plain_attention
 from vestige.backends.transformers.gates import Gates
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.twins import compare_states
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_TRITON = find_spec("triton") and (DEVICE == "cuda" or os.environ.get("TRITON_INTERPRET"))
@@ -150,6 +151,18 @@ def test_the_model_is_stock_outside_the_engines_calls():
     engine.prefill(engine.empty(2), [ids, ids[:9]])
     assert torch.equal(stock.full_forward(model, ids), before)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("last", ["full_attention", "linear_attention"])
+def test_a_prefill_that_needs_no_logits_stops_early_with_the_same_state(last):
+    model = build("qwen3_5", num_hidden_layers=3, layer_types=["linear_attention", "full_attention", last])
+    engine, prompts, finished = Engine(LoadedModel(model)), [random_ids(20, 1), random_ids(9, 2)], []
+    model.model.layers[-1].register_forward_hook(lambda *arguments: finished.append(True))
+    short = engine.prefill(engine.empty(2), prompts)
+    assert not finished
+    whole, _ = engine.prefill_with_logits(engine.empty(2), prompts)
+    assert finished
+    assert all(difference.identical for difference in compare_states(short, whole))
 
 
 def test_padding_leaves_nothing_in_the_state():

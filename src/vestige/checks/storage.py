@@ -6,13 +6,14 @@ import types
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from io import BytesIO
 from uuid import UUID
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vestige.core.state import Remainder
 
@@ -20,6 +21,7 @@ from vestige.core.state import Remainder
 _IGNORED = (type, types.ModuleType, types.CodeType, types.FrameType, UUID)
 _PLAIN = (str, bytes, bytearray, array, int, float, complex, range, torch.dtype, torch.device, type(None))
 _LARGE_BYTES = 2**20
+_WORDS, _KEYS = 2**20, 2
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
@@ -78,28 +80,41 @@ def _bytes_of(value: object) -> bytes:
     return value.getvalue() if isinstance(value, BytesIO) else b""
 
 
+def _is_costly_to_fetch(storage: Tensor) -> bool:
+    """A checkpoint is 148 MiB at 27B, and sending it from a GPU to the host takes longer than a forward call."""
+    return len(storage) >= _LARGE_BYTES and not storage.is_cpu
+
+
+@cache
+def _keys(device: torch.device) -> Tensor:
+    halves = torch.randint(-(2**31), 2**31, (_KEYS, 2 * _WORDS), generator=torch.Generator().manual_seed(0))
+    return halves.int().view(torch.int64).to(device)
+
+
+def _hashed_on_device(storage: Tensor) -> Tensor:
+    """A multilinear hash: two different inputs agree under one key in 2**33 at most, and there are two keys."""
+    words = (pad(storage, (0, -len(storage) % 4)) if len(storage) % 4 else storage).view(torch.int32)
+    return torch.cat([(_keys(part.device)[:, : len(part)] * part).sum(1) for part in words.split(_WORDS)])
+
+
 def digested(
     parts: Iterable[tuple[str, object]], unread: Callable[[object], Tensor | None], skip: Iterable[object] = ()
 ) -> Remainder:
     """Digest all that can be reached from each named part. `unread` gives the memory behind an engine's array."""
     found, seen = Remainder(), {id(one): one for one in skip}
-    # A checkpoint is 148 MiB at 27B, and hashing it takes longer than a forward call.
-    with ThreadPoolExecutor() as threads:
-        for name, attribute in parts:
-            hashed, large = hashlib.sha256(), []
-            for value in _walk(attribute, seen):
-                hashed.update(_bytes_of(value))
-                if (tensor := unread(value)) is not None:
-                    storage = whole_storage(tensor)
-                    if tensor.is_floating_point() and len(storage):
-                        found.has_nan |= bool(storage.view(tensor.dtype).isnan().any())
-                    if len(storage) < _LARGE_BYTES:
-                        hashed.update(storage.cpu().numpy().data)
-                    else:
-                        large.append(threads.submit(hashlib.sha256, storage.cpu().numpy().data))
-            for part in large:
-                hashed.update(part.result().digest())
-            found.digests[name] = hashed.hexdigest()
+    for name, attribute in parts:
+        hashed = hashlib.sha256()
+        for value in _walk(attribute, seen):
+            hashed.update(_bytes_of(value))
+            if (tensor := unread(value)) is not None:
+                storage = whole_storage(tensor)
+                if tensor.is_floating_point() and len(storage):
+                    found.has_nan |= bool(storage.view(tensor.dtype).isnan().any())
+                if _is_costly_to_fetch(storage):
+                    hashed.update(_bytes_of(len(storage)))
+                    storage = _hashed_on_device(storage)
+                hashed.update(storage.cpu().numpy().data)
+        found.digests[name] = hashed.hexdigest()
     return found
 
 

@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vestige.checks.storage import whole_storage
 from vestige.core.state import Slot
 from vestige.errors import VestigeError
 
@@ -19,8 +18,9 @@ def wipe(tensors: Iterable[Tensor], spare: Iterable[Tensor] = ()) -> None:
     """Overwrite the whole storage of `tensors`, unless one of `spare` still uses it."""
     skipped = {tensor.untyped_storage().data_ptr() for tensor in spare}
     for tensor in tensors:
-        if (address := tensor.untyped_storage().data_ptr()) not in skipped:
-            whole_storage(tensor).zero_()
+        storage = tensor.untyped_storage()
+        if (address := storage.data_ptr()) not in skipped:
+            storage.fill_(0)  # type: ignore[attr-defined]
             skipped.add(address)
 
 

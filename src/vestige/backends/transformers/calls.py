@@ -30,12 +30,12 @@ class _DeepEnough(Exception):
 class LinearRows:
     """The linear state of some contexts, copied out a layer at a time: all at once is 148 MiB a context at 27B."""
 
-    def __init__(self, state: State, sequences: Sequences) -> None:
-        self.linear, self.sequences = state.linear, sequences
+    def __init__(self, state: State, sequences: Sequences, *, stops_early: bool = False) -> None:
+        self.linear, self.sequences, self.is_shallow = state.linear, sequences, state.is_shallow
         self.chosen, self.discards = sequences.index, not sequences.writes
         self.out: dict[Slot, Tensor] = {}
         self.unwritten: set[Slot] | None = None
-        if state.is_shallow:
+        if state.is_shallow or stops_early:
             self.unwritten = {slot for slot in state.linear if slot.kind == "recurrent"}
             self.unwritten |= {Slot(layer, "keys") for layer in state.kv}
 
@@ -103,7 +103,7 @@ def run(
 ) -> tuple[Tensor, Exchange]:
     """Logits of every token if the store discards, and else of each sequence's last real one."""
     exchange, loaded, lengths = Exchange(positions, indexed), fusion.loaded, store.sequences.lengths
-    if fusion.graphs and ids.numel() <= fusion.graphs.most_tokens and store.unwritten is None:
+    if fusion.graphs and ids.numel() <= fusion.graphs.most_tokens and not store.is_shallow:
         every = fusion.graphs.replay(ids, positions, (store, offer))
         if lengths is not None:
             return every[torch.arange(len(ids), device=ids.device), lengths - 1][:, None], exchange
@@ -157,6 +157,7 @@ def extend(
     width: int,
     chosen: Tensor | None = None,
     lengths: Tensor | None = None,
+    needs_logits: bool = True,
 ) -> tuple[Tensor, Exchange]:
     """Prefill `ids` into the empty `columns` of all contexts, or of those `chosen`. Returns the last logits.
 
@@ -199,7 +200,9 @@ def extend(
         spare = state.width - held.shape[1]
         held = held[:, : width - spare]
         indexed = IndexedCall(held, held.index_fill(1, columns.to(held.device) - spare, True), keep_indexer)
-    logits, exchange = run(fusion, ids, positions, LinearRows(state, sequences), offer, indexed)
+    # Only a fused layer is known to have written all its linear state by the time that it says so.
+    store = LinearRows(state, sequences, stops_early=not needs_logits and fusion.takes_padding)
+    logits, exchange = run(fusion, ids, positions, store, offer, indexed)
     return logits[:, 0], exchange
 
 

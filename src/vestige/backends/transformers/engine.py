@@ -117,12 +117,15 @@ class Engine:
 
     def prefill(self, state: State, prompts: Sequence[Tokens]) -> State:
         """The contexts after each has read its prompt. `state` is left as it was."""
-        return self.prefill_with_logits(state, prompts)[0] if any(prompts) else state
+        return self.prefill_with_logits(state, prompts, needs_logits=False)[0] if any(prompts) else state
 
     def prefill_with_logits(
-        self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False
+        self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False, needs_logits: bool = True
     ) -> tuple[State, Tensor]:
-        """As `prefill`, with the next token's logits. `in_place` saves a copy, and `state` cannot be used again."""
+        """As `prefill`, with the next token's logits. `in_place` saves a copy, and `state` cannot be used again.
+
+        Without `needs_logits` there are none, and a call may stop once the last layer's state is written.
+        """
         lengths = [len(prompt) for prompt in prompts]
         planned = list(
             plan_padded_calls(lengths, self.budget(state), _CALL_COST)
@@ -143,10 +146,12 @@ class Engine:
             starts = self.tensor([state.next_positions[index] + done[index] for index in active])
             subset = None if len(active) == len(prompts) else self.tensor(active)
             positions = starts[:, None] + (offsets if real is None else offsets.minimum(real[:, None] - 1))
-            logits, _ = calls.extend(self.fusion, grown, ids, positions, column + offsets, column + step, subset, real)
-            if not len(last):
-                last = logits.new_full((len(prompts), logits.shape[1]), torch.nan)
-            last[slice(None) if subset is None else subset.to(last.device)] = logits
+            logits, _ = calls.extend(
+                self.fusion, grown, ids, positions, column + offsets, column + step, subset, real, needs_logits
+            )
+            if needs_logits:
+                last = last if len(last) else logits.new_full((len(prompts), logits.shape[1]), torch.nan)
+                last[slice(None) if subset is None else subset.to(last.device)] = logits
             column += step
             for index in active:
                 done[index] += step

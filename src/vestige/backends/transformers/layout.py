@@ -94,11 +94,12 @@ class Layout:
         self.token_bytes = sum(tensor.nbytes for slot, tensor in self.extract(filled).items() if slot.is_kv)
 
     def _stock_blank(self, contexts: int) -> dict[Slot, Tensor]:
-        # Some models cache the ids of their last tokens, and start from a padding id there.
-        return {
-            slot: sample.new_zeros(contexts, *sample.shape[1:]) + (0 if sample.is_floating_point() else sample[..., :1])
-            for slot, sample in self._samples.items()
-        }
+        def blank(sample: Tensor) -> Tensor:
+            zeros = sample.new_zeros(contexts, *sample.shape[1:])
+            # Some models cache the ids of their last tokens, and start from a padding id there.
+            return zeros if sample.is_floating_point() else zeros + sample[..., :1]
+
+        return {slot: blank(sample) for slot, sample in self._samples.items()}
 
     def blank(self, contexts: int = 1) -> dict[Slot, Tensor]:
         """The state before any token: no KV entries, and linear state of zeros."""

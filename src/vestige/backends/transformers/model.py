@@ -16,6 +16,7 @@ from torch import Tensor
 from vestige.backends.transformers import causes
 from vestige.backends.transformers.cache import Cache, cache_keyword, new_cache, tensors_of
 from vestige.backends.transformers.layout import Layout
+from vestige.backends.transformers.state import sent_to
 from vestige.backends.transformers.stock import arguments_of
 from vestige.backends.transformers.weights import stored_tensors
 from vestige.core.function import is_out_of_memory
@@ -156,7 +157,7 @@ class LoadedModel:
 
     def feed(self, ids: list[int], start: int, cache: Cache, *, every: bool = False) -> Tensor:
         """Prefill one context from position `start`. Returns logits as [tokens, vocabulary]. Mutates `cache`."""
-        tokens = torch.tensor([ids], device=self.device)
+        tokens = sent_to(self.device, [ids])
         positions = torch.arange(start, start + len(ids), device=self.device)[None]
         size = 1 if self.stepwise else len(ids)
         logits: list[Tensor] = []
