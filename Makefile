@@ -27,7 +27,7 @@ test-slow: .venv/development $(OLDEST) $(TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m "not exhaustive" tests/fused/test_kernels.py
 
 test-exhaustive: .venv/development $(PACKAGES) $(TRITON)
-	$(PYTEST) -m exhaustive tests --ignore tests/engine/test_packages.py --ignore tests/fused
+	$(PYTEST) -m exhaustive tests --ignore tests/engine/test_packages.py --ignore tests/fused/test_kernels.py
 	PYTHONPATH=$(PACKAGES) $(PYTEST) -m exhaustive tests/engine/test_packages.py
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m exhaustive tests/fused/test_kernels.py
 
