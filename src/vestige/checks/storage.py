@@ -81,7 +81,7 @@ def _bytes_of(value: object) -> bytes:
 
 
 def _is_costly_to_fetch(storage: Tensor) -> bool:
-    """A checkpoint is 148 MiB at 27B, and sending it from a GPU to the host takes longer than a forward call."""
+    """A checkpoint is 148 MiB at 27B, and hashing it on the host takes longer than a forward call on a GPU."""
     return len(storage) >= _LARGE_BYTES and not storage.is_cpu
 
 

@@ -170,7 +170,7 @@ class TransformersBackend(Backend):
         states = []
         for first in range(0, len(texts), together):
             rests = [text[shared:] for text in texts[first : first + together]]
-            state = engine.prefill_with_logits(start.take([0] * len(rests)), rests, in_place=True)[0]
+            state = engine.prefill(start.take([0] * len(rests)), rests, in_place=True)
             states += [state.export(index, self.loaded.layout, copy=False) for index in range(len(rests))]
         return states
 

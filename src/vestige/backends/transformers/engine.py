@@ -115,14 +115,16 @@ class Engine:
         fits = self.budget(state) // len(state)
         return max(fits // _LINEAR_CHUNK, 1) * _LINEAR_CHUNK if fits >= 16 else max(fits, 2)
 
-    def prefill(self, state: State, prompts: Sequence[Tokens]) -> State:
-        """The contexts after each has read its prompt. `state` is left as it was."""
-        return self.prefill_with_logits(state, prompts, needs_logits=False)[0] if any(prompts) else state
+    def prefill(self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False) -> State:
+        """The contexts after each has read its prompt. `in_place` saves a copy, and `state` cannot be used again."""
+        if not any(prompts):
+            return state
+        return self.prefill_with_logits(state, prompts, in_place=in_place, needs_logits=False)[0]
 
     def prefill_with_logits(
         self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False, needs_logits: bool = True
     ) -> tuple[State, Tensor]:
-        """As `prefill`, with the next token's logits. `in_place` saves a copy, and `state` cannot be used again.
+        """As `prefill`, with the next token's logits.
 
         Without `needs_logits` there are none, and a call may stop once the last layer's state is written.
         """
