@@ -1,6 +1,6 @@
 """Scores candidates by how near the state that each would leave is to the one that is held."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -33,8 +33,17 @@ def all_held(snapshot: Snapshot) -> Tensors:
 
 def features(tensors: list[Tensor]) -> Tensor:
     """[tensors, features], thinned evenly where there are very many."""
-    step = tensors[0].numel() // _MOST_FEATURES + 1 | 1
-    return torch.stack([tensor.flatten()[::step] for tensor in tensors]).float()
+    return batch_features(tensor.reshape(1, -1) for tensor in tensors)
+
+
+def batch_features(batches: Iterable[Tensor]) -> Tensor:
+    """As `features`, of each row of each batch."""
+    return torch.cat([_thinned(batch.flatten(1)) for batch in batches]).float()
+
+
+def _thinned(rows: Tensor) -> Tensor:
+    """A copy if any are left out, so that the rest can be freed."""
+    return rows[:, :: rows.shape[1] // _MOST_FEATURES + 1 | 1].contiguous()
 
 
 def _last(tensor: Tensor, entries: int | None) -> Tensor:

@@ -1,7 +1,7 @@
 """`Backend`: what an audit needs from an engine. A server is a backend that can do less."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from importlib import import_module
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Tokens = Sequence[int]
 Contexts = Any
 """A batch of prefilled contexts, one for each passage. Only the backend that made it looks inside."""
+FirstLayerStates = Callable[[list[list[int]]], Iterator["Tensor"]]
+"""From texts to the recurrent state of layer 0 after each, a batch at a time."""
 
 
 class Need(StrEnum):
@@ -223,6 +225,10 @@ class Backend(ABC):
     def states_after(self, texts: list[list[int]], depth: int | None) -> list[dict[Slot, "Tensor"]]:
         """The state after each text, in the layers below `depth` at least. Needs STATE."""
         raise NotImplementedError
+
+    def first_layer_states(self, samples: list[list[int]]) -> "FirstLayerStates | None":
+        """A faster way than `states_after` for texts like these, if the backend has one for the model."""
+        return None
 
     def reference(self) -> "Reference":
         """The engine's plain forward pass, to compare states with. Needs STATE."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from vestige.core.arm import DELETED
-from vestige.core.backend import Backend, Reply
+from vestige.core.backend import Backend, FirstLayerStates, Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.payload import ANY_LAYOUT, matcher
 from vestige.core.probe import Outcome
@@ -57,6 +57,8 @@ class _Holder:
         self.tail, self.pad = len(self.runs[-1]), backend.renderer.plain(".")[-1]
         if not self.is_recurrent:
             self.runs[-1] = self.runs[-1][:_LATER_ENTRIES]
+        self.shortcut: FirstLayerStates | None = None
+        self.is_first_call = True
 
     def features(self, states: list[dict[Slot, "Tensor"]], later: int) -> "Tensor | None":
         """`later` KV entries follow the spans in these states. None if there is nothing to compare."""
@@ -72,14 +74,26 @@ class _Holder:
             return None
         return features([tensor[:, :, -later:][:, :, :_LATER_ENTRIES] for tensor in values])
 
-    def states_of(self, guesses: list[str]) -> "Tensor":
+    def _texts_of(self, guesses: list[str]) -> list[list[int]]:
         tokenizer = self.backend.renderer.tokenizer
         by_region = []
         for text, length in zip(self.texts, self.lengths, strict=True):
-            encoded = tokenizer([text.replace(self.example, guess) for guess in guesses], add_special_tokens=False)
+            filled = [text.replace(self.example, guess) for guess in guesses]
+            encoded = tokenizer(filled, add_special_tokens=False, return_attention_mask=False)
             # Tokenizers merge characters, so a guess may take more or fewer tokens than the span is known to have.
             by_region.append([fit(ids, length, self.pad) for ids in encoded["input_ids"]])
-        texts = [Passage.joined(self.runs, list(regions)) for regions in zip(*by_region, strict=True)]
+        return [Passage.joined(self.runs, list(regions)) for regions in zip(*by_region, strict=True)]
+
+    def states_of(self, guesses: list[str]) -> "Tensor":
+        """The first call's guesses are random, and so show which tokens can vary."""
+        from vestige.checks.matching import batch_features
+
+        texts = self._texts_of(guesses)
+        if self.is_first_call and self.is_recurrent and self.depth == 1:
+            self.shortcut = self.backend.first_layer_states(texts)
+        self.is_first_call = False
+        if self.shortcut:
+            return batch_features(self.shortcut(texts))
         found = self.features(self.backend.states_after(texts, self.depth), len(self.runs[-1]))
         assert found is not None
         return found

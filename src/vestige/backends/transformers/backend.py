@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers import causes, loading, model, twins
+from vestige.backends.transformers import causes, first_layer, loading, model, twins
 from vestige.backends.transformers.decode import decode
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.gates import Gates
@@ -23,7 +23,7 @@ from vestige.backends.transformers.reference import StockReference
 from vestige.backends.transformers.scoring import score, score_after_leads
 from vestige.backends.transformers.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
 from vestige.backends.transformers.state import State
-from vestige.core.backend import Backend, Need, Pace, Prefill, Reply, Sampling, Tokens, Workload
+from vestige.core.backend import Backend, FirstLayerStates, Need, Pace, Prefill, Reply, Sampling, Tokens, Workload
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.state import Redacted, Slot
@@ -173,6 +173,9 @@ class TransformersBackend(Backend):
             state = engine.prefill(start.take([0] * len(rests)), rests, in_place=True)
             states += [state.export(index, self.loaded.layout, copy=False) for index in range(len(rests))]
         return states
+
+    def first_layer_states(self, samples: list[list[int]]) -> FirstLayerStates | None:
+        return first_layer.shortcut_for(self.engine, samples)
 
     def inspect(self, contexts: State, index: int) -> Redacted:
         return Redacted(contexts.snapshot(index, self.loaded.layout), contexts.trace(index))
