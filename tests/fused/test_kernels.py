@@ -78,7 +78,9 @@ def test_the_delta_rule_equals_the_plain_recurrence(ops, tokens, index, lengths,
 
 @needs_triton
 @pytest.mark.parametrize(("tokens", "is_branch"), [(1, False), (45, False), (1, True), (15, True), (45, True)])
-def test_attention_equals_the_plain_one(tokens, is_branch):
+@pytest.mark.parametrize("shortest_split", [1024, 22])
+def test_attention_equals_the_plain_one(tokens, is_branch, shortest_split, monkeypatch):
+    monkeypatch.setattr(kernels("attention"), "SHORTEST_SPLIT", shortest_split)
     torch.manual_seed(tokens)
     width, later, index = 90, 0 if is_branch else 7, indices([2, 0])
     positions = torch.arange(width, device=DEVICE).repeat(3, 1)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+SHORTEST_SPLIT = 1024
+"""The kernel may split a context's entries into stretches of at least this many, and attend to them side by side."""
+
 
 class Entries(NamedTuple):
     """KV entries. A query sees one if its position is at least the entry's, and below the entry's `until`."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vestige.backends.transformers.fused import pointwise, stand_ins, torch_ops
 from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaState, Sequences
-from vestige.backends.transformers.fused.entries import Entries, plain_attention
+from vestige.backends.transformers.fused.entries import SHORTEST_SPLIT, Entries, plain_attention
 from vestige.backends.transformers.fused.stand_ins import LinearStates, StandIn
 from vestige.backends.transformers.graphs import PiecewiseGraphs
 from vestige.backends.transformers.model import LoadedModel
@@ -115,13 +115,20 @@ class Fusion:
                 self.attention, self.operations["attention"] = ops.attention, "Triton"
 
     def _attention_agrees(self, attention: Callable[..., Tensor], shape: HeadShape) -> bool:
-        (heads, kv_heads, size), positions = shape, torch.arange(20, device=self.loaded.device)[None]
-        keys, values = self._sample(2, 1, kv_heads, 20, size)
-        past = Entries(keys, values, positions, positions + 9)
-        arguments = (self._sample(1, heads, 20, size), positions, past, positions[0, :1], None, size**-0.5)
+        """The gates' contexts are too short to be split, so a long one is tried here."""
+        (heads, kv_heads, size), long = shape, 2 * SHORTEST_SPLIT
+        entries = self._sample(2, 1, kv_heads, long, size)
+
+        def agrees(tokens: int, width: int, window: int) -> bool:
+            positions = torch.arange(width, device=self.loaded.device)[None]
+            keys, values = entries[:, :, :, :width]
+            past, query = Entries(keys, values, positions, positions + window), self._sample(1, heads, tokens, size)
+            arguments = (query, positions[:, -tokens:], past, positions[0, :1], None, size**-0.5)
+            return _is_close(attention(*arguments), plain_attention(*arguments))
+
         try:
             with self._on_device():
-                return _is_close(attention(*arguments), plain_attention(*arguments))
+                return agrees(20, 20, 9) and agrees(1, long, 1500) and agrees(20, long, 1500)
         except Exception:
             return False
 

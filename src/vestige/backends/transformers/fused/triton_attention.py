@@ -8,10 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vestige.backends.transformers.fused.entries import Entries
+from vestige.backends.transformers.fused.entries import SHORTEST_SPLIT, Entries
 
 _FEW_ROWS = 16
+_BUSY_PROGRAMS = 512
+"""A call with fewer programs than this splits its past entries among more, as in flash decoding."""
 _ROOMY_SHARED_BYTES = 200 * 1024
+_LN_2 = tl.constexpr(math.log(2))
 
 
 def fits(size: int) -> bool:
@@ -55,10 +58,12 @@ def _attend_to(
     return total, largest, weights
 
 
-@triton.jit(do_not_specialize=["query_at", "index", "tokens", "width", "own_width", "later"])
+@triton.jit(do_not_specialize=["query_at", "index", "tokens", "width", "own_width", "later", "splits"])
 def _attention(
     queries: tl.tensor,
     output: tl.tensor,
+    split_outputs: tl.tensor,
+    log_weights: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
@@ -73,6 +78,7 @@ def _attention(
     width: tl.tensor,
     own_width: tl.tensor,
     later: tl.tensor,
+    splits: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -86,25 +92,35 @@ def _attention(
     block = blocks - 1 - tl.program_id(0) % blocks  # The longest first.
     row = block * ROWS + tl.arange(0, ROWS)
     token, head = tl.minimum(row // GROUP, tokens - 1), kv_head * GROUP + row % GROUP
-    place = ((sequence * tokens + token) * KV_HEADS * GROUP + head)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    flat_row = (sequence * tokens + token) * KV_HEADS * GROUP + head
+    place = flat_row[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     query, at = tl.load(queries + place), _narrow(tl.load(query_at + sequence * tokens + token))[:, None]
     tokens_after = tokens - 1 - tl.max(token)
 
     total, weights = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS,), tl.float32)
     largest = tl.full((ROWS,), -1e30, tl.float32)
     context = tl.load(index + sequence)
-    first, held = context * width, (context * KV_HEADS + kv_head) * width * SIZE
     count = tl.where(own_width > 0, width, width - later - tokens_after)
+    split, share = tl.program_id(2), tl.cdiv(count, splits)
+    first, held = context * width + split * share, ((context * KV_HEADS + kv_head) * width + split * share) * SIZE
     total, largest, weights = _attend_to(
         query, at, total, largest, weights, keys + held, values + held, positions + first, until + first,
-        count, scale, SIZE, KEYS,
+        tl.minimum(share, count - split * share), scale, SIZE, KEYS,
     )  # fmt: skip
     first, held = sequence * own_width, (sequence * KV_HEADS + kv_head) * own_width * SIZE
     total, largest, weights = _attend_to(
         query, at, total, largest, weights, own_keys + held, own_values + held, own_positions + first,
-        own_until + first, own_width - tokens_after, scale, SIZE, KEYS,
+        own_until + first, tl.where(split == 0, own_width - tokens_after, 0), scale, SIZE, KEYS,
     )  # fmt: skip
-    tl.store(output + place, total / weights[:, None], (row < tokens * GROUP)[:, None])
+    is_real = row < tokens * GROUP
+    if splits == 1:
+        tl.store(output + place, total / weights[:, None], is_real[:, None])
+    else:
+        # A split may hold no entry that the query can see. Its weight is then 0.
+        weights, flat_row = tl.maximum(weights, 1e-30), flat_row * splits + split
+        place = flat_row[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+        tl.store(split_outputs + place, total / weights[:, None], is_real[:, None])
+        tl.store(log_weights + flat_row, largest * _LN_2 + tl.log(weights), is_real)
 
 
 @cache
@@ -124,11 +140,16 @@ def attention(
     query, group = query.transpose(1, 2).contiguous(), heads // kv_heads
     output = torch.empty_like(query)
     rows, keys, warps, stages = _tile(query.device, query.element_size(), tokens * group <= _FEW_ROWS)
-    _attention[sequences * math.ceil(tokens * group / rows), kv_heads](
-        *(query, output, *(part.contiguous() for part in (*past, *(own or past))), at.contiguous(), index),
-        *(tokens, width, tokens if own else 0, later, scale * math.log2(math.e)),
+    blocks = sequences * math.ceil(tokens * group / rows)
+    splits = max(1, min(width // SHORTEST_SPLIT, _BUSY_PROGRAMS // (blocks * kv_heads)))
+    split_shape = (*query.shape[:3], splits) if splits > 1 else (1,)
+    split_outputs, log_weights = (query.new_empty(*split_shape, last, dtype=torch.float32) for last in (size, 1))
+    _attention[blocks, kv_heads, splits](
+        *(query, output, split_outputs, log_weights),
+        *(*(part.contiguous() for part in (*past, *(own or past))), at.contiguous(), index),
+        *(tokens, width, tokens if own else 0, later, splits, scale * math.log2(math.e)),
         *(kv_heads, group, size, rows, keys),
         num_warps=warps,
         num_stages=stages,
     )
-    return output
+    return output if splits == 1 else output.copy_(split_outputs.mul_(log_weights.softmax(3)).sum(3))
