@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from vestige.core.backend import Reply
+from vestige.core.backend import Backend, Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.probe import ChoiceProbe
 from vestige.core.rendered import PLANTED, Passage, RenderedItem
@@ -14,8 +14,17 @@ from vestige.store.records import Row
 
 _DECISIVE_CHANCE = 1e-6
 _CLEAR_LEAD = 2.0
-"""If no candidate leads by this much in the first layers, all layers are compared."""
+"""If no candidate leads by this much in the layers so far, more layers are compared."""
 _UNKNOWN_SHARE = 0.25
+
+
+def _depths(backend: Backend) -> list[int | None]:
+    """The first layer that has read the span, then an eighth of a deep model, then all of it."""
+    first, layers = first_mixing_depth(backend), sorted({*backend.recurrent_layers, *backend.attention_layers})
+    if first is None:
+        return [None]
+    eighth = layers[max(0, len(layers) // 8 - 1)] + 1
+    return [first, eighth, None] if eighth > 2 * first else [first, None]
 
 
 class Match(StateProbe, ChoiceProbe):
@@ -47,7 +56,7 @@ class Match(StateProbe, ChoiceProbe):
             held = {arm: all_held(backend.inspect(batch.contexts(arm), index).snapshot) for arm in self.arms(batch)}
             runs = passage.around_regions()
             texts = [Passage.joined(runs, regions) for regions in rendered.regions_of]
-            for depth in dict.fromkeys((first_mixing_depth(backend), None)):
+            for depth in _depths(backend):
                 possible = Candidates(backend.states_after(texts, depth), len(runs[-1]))
                 *_, second, best = sorted(possible.nearness(held[batch.audited]))
                 if best - second >= _CLEAR_LEAD:

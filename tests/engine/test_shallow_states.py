@@ -1,0 +1,22 @@
+"""The first layers' state, which `match` compares before it pays for the whole model."""
+
+import pytest
+import torch
+from tiny import build, random_ids, started_backend, tiny
+
+from vestige.probes.match import _depths
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama", "lfm2", "jamba", "falcon_h1", "nemotron_h"])
+def test_a_prefill_that_stops_at_any_layer_leaves_what_a_whole_one_does(family):
+    backend, texts = started_backend(tiny(family, 4096)), [random_ids(20, 0) + random_ids(30, seed) for seed in (1, 2)]
+    whole = backend.states_after(texts, None)
+    for layer in {*backend.attention_layers, *backend.recurrent_layers}:
+        expected = [{slot: tensor for slot, tensor in state.items() if slot.layer <= layer} for state in whole]
+        torch.testing.assert_close(backend.states_after(texts, layer + 1), expected)
+
+
+@pytest.mark.parametrize(("layers", "expected"), [(8, [1, None]), (24, [1, 3, None])])
+def test_only_a_deep_model_gets_a_step_between_its_first_layer_and_all(layers, expected):
+    kinds = (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4)
+    assert _depths(started_backend(build("qwen3_5", 4096, num_hidden_layers=layers, layer_types=kinds))) == expected
