@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice, product
+from itertools import accumulate, islice, product
 from typing import Any, NamedTuple
 
 from vestige.core.backend import Backend, Contexts, Reply, Sampling, Tokens
@@ -67,17 +67,22 @@ class Batch:
     def _by_item(self, prompt: Prompt) -> dict[int, Tokens]:
         return {index: tokens for index, rendered in enumerate(self.items) if (tokens := prompt(rendered))}
 
+    def _that_fit(self, prompts: list[dict[int, Tokens]]) -> list[dict[int, Tokens]]:
+        room = self.backend.most_contexts
+        return prompts[: sum(len(self.arms) * count <= room for count in accumulate(map(len, prompts)))]
+
     def _answer_together(self, first: dict[int, Tokens]) -> None:
         """Decode `first` along with as many of the prompts that follow it as there is room for."""
         coming = list(filter(None, map(self._by_item, self.prompts)))
-        group = coming[coming.index(first) :] if first in coming else []
-        while len(self.arms) * sum(map(len, group)) > self.backend.most_contexts:
-            group.pop()
-        if len(group) < 2:
+        coming = coming[coming.index(first) :] if first in coming else []
+        if len(self._that_fit(coming)) < 2:
             return
+        # The room may change, once the last fork is freed and the arms are built.
         self._last_fork = None
+        batches = list(map(self.contexts, self.arms))
+        group = self._that_fit(coming) or [first]
         chosen, prompts = [index for one in group for index in one], [ids for one in group for ids in one.values()]
-        forked = self.backend.fork(list(map(self.contexts, self.arms)), chosen, prompts * len(self.arms))
+        forked = self.backend.fork(batches, chosen, prompts * len(self.arms))
         replies = iter(self.backend.generate(forked, self.settings.max_new_tokens))
         self._answered = [(one, []) for one in group]
         for _ in self.arms:

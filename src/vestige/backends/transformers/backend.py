@@ -199,7 +199,7 @@ class TransformersBackend(Backend):
 
     @property
     def most_contexts(self) -> int:
-        return self.sizes.most_contexts
+        return self.sizes.contexts_that_fit(self.loaded.device)
 
     def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
         """Batches of even size. On a CPU each holds one payload, whose like lengths make for fewer calls."""

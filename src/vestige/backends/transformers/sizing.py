@@ -13,6 +13,7 @@ from vestige.core.backend import Workload
 _CPU_ITEMS, _CPU_CONTEXTS = 32, 128
 _GPU_ITEMS = 256
 _LED_SHARE = 0.12
+_FORKS_SHARE = 0.8
 
 
 def free_bytes(device: torch.device) -> int:
@@ -44,6 +45,11 @@ class Sizes:
     """How many would fit in one call, if several questions are put at once."""
     led: int = _CPU_CONTEXTS
     """How many are copied at a time to read an answer's lead-in."""
+    fork_bytes: int = 0
+    """Of one context. Where it is set, the memory that is free at the time decides in the place of `most_contexts`."""
+
+    def contexts_that_fit(self, device: torch.device) -> int:
+        return int(_FORKS_SHARE * free_bytes(device)) // self.fork_bytes if self.fork_bytes else self.most_contexts
 
     def halved(self) -> "Sizes":
         contexts = max(1, self.contexts // 2)
@@ -68,4 +74,4 @@ def choose_sizes(loaded: LoadedModel, work: Workload, batch_size: int | None, ca
     room -= led * forked
     fit = max(1, min(_GPU_ITEMS, room // (held + work.forked_contexts * forked)))
     items = batch_size or min(fit, work.items or fit)
-    return Sizes(items, items * work.arms, (room - items * held) // forked, led)
+    return Sizes(items, items * work.arms, led=led, fork_bytes=forked)
