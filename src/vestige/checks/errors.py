@@ -47,7 +47,8 @@ def largest_gap(found: Tensor, expected: Tensor) -> float:
 
 def drift(found: Tensor, expected: Tensor) -> float | None:
     """The mean KL divergence of [tokens, vocabulary] logits from `expected`, in nats. None if it is not finite."""
-    log_found, log_expected = (logits.cpu().double().log_softmax(-1) for logits in (found, expected))
+    device = found.device if found.is_cuda else "cpu"  # Apple's GPUs have no float64.
+    log_found, log_expected = (logits.to(device).double().log_softmax(-1) for logits in (found, expected))
     terms = torch.where(log_expected == -math.inf, 0, log_expected.exp() * (log_expected - log_found))
     mean = float(terms.sum(-1).mean())
     return max(0.0, mean) if math.isfinite(mean) else None

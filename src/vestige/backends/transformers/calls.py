@@ -15,6 +15,7 @@ from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaState, S
 from vestige.backends.transformers.fused.entries import Entries
 from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.indexer import IndexedCall
+from vestige.backends.transformers.sdpa import without_cudnn_attention
 from vestige.backends.transformers.state import KV, NEVER, State, sent_to
 from vestige.core.state import Slot
 from vestige.errors import UnsupportedModelError
@@ -98,6 +99,7 @@ def _entries(kv: KV, window: tuple[int | None, bool]) -> Entries:
     return Entries(kv.keys, kv.values, kv.positions, visible_until(kv.positions, kv.hidden, *window))
 
 
+@without_cudnn_attention()
 def run(
     fusion: Fusion, ids: Tensor, positions: Tensor, store: LinearRows, offer: Offer, indexed: IndexedCall | None = None
 ) -> tuple[Tensor, Exchange]:

@@ -9,6 +9,7 @@ from vestige.backends.transformers.cache import Cache, tensors_of
 from vestige.backends.transformers.flash import flash_prefill
 from vestige.backends.transformers.fused.fusion import Fusion, InPlace
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.sdpa import without_cudnn_attention
 
 # The kernels are put in place on the model itself, which contexts in several threads may share.
 _in_use = threading.Lock()
@@ -28,5 +29,10 @@ class FastCalls:
         self._loaded, self._fusion = loaded, fusion
 
     def feed(self, ids: list[int], start: int, cache: Cache, *, every: bool = False) -> Tensor:
-        with _in_use, self._fusion.active(InPlace(tensors_of(cache))), flash_prefill(self._loaded, len(ids)):
+        with (
+            _in_use,
+            without_cudnn_attention(),
+            self._fusion.active(InPlace(tensors_of(cache))),
+            flash_prefill(self._loaded, len(ids)),
+        ):
             return self._loaded.feed(ids, start, cache, every=every)

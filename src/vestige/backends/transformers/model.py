@@ -16,6 +16,7 @@ from torch import Tensor
 from vestige.backends.transformers import causes
 from vestige.backends.transformers.cache import Cache, cache_keyword, new_cache, tensors_of
 from vestige.backends.transformers.layout import Layout
+from vestige.backends.transformers.sdpa import without_cudnn_attention
 from vestige.backends.transformers.state import sent_to
 from vestige.backends.transformers.stock import arguments_of
 from vestige.backends.transformers.weights import stored_tensors
@@ -123,6 +124,7 @@ class LoadedModel:
             for one in self.model.modules()
         )
 
+    @without_cudnn_attention()
     def _learn(self) -> tuple[Layout, bool]:
         """The layout, and whether tokens must be fed one at a time.
 

@@ -12,6 +12,7 @@ from vestige.backends.transformers.cache import Cache, set_kv, tensors_of
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.fused.fusion import InPlace
 from vestige.backends.transformers.redaction import redact_one
+from vestige.backends.transformers.sdpa import without_cudnn_attention
 from vestige.backends.transformers.state import State
 from vestige.checks.storage import remainder
 from vestige.core.backend import Prefill
@@ -137,6 +138,7 @@ class EnginePrefill(Prefill):
         with engine.fusion.active(InPlace(tensors)):
             return engine.loaded.feed(ids, start, cache, every=every)
 
+    @without_cudnn_attention()
     def replayed(self) -> State:
         """Through `Context`, one item at a time, so that the audit is of the code that users ship."""
         from vestige.context.context import Context

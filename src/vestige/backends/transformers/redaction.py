@@ -14,6 +14,7 @@ from vestige.backends.transformers.cache import Cache, is_stock, tensors_of
 from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.patches import attends_otherwise
 from vestige.backends.transformers.request import Request
+from vestige.backends.transformers.sdpa import without_cudnn_attention
 from vestige.backends.transformers.state import State
 from vestige.backends.transformers.twins import compare_states
 from vestige.checks.storage import reachable_tensors
@@ -73,6 +74,7 @@ def _write_into(loaded: LoadedModel, cache: Cache, tensors: dict[Slot, Tensor], 
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def redact_one(
     redaction: UserFunction,
     loaded: LoadedModel,

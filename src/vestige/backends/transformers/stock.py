@@ -11,6 +11,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from vestige.backends.transformers.sdpa import without_cudnn_attention
+
 
 def device_of(model: Any) -> torch.device:
     device: torch.device = model.get_input_embeddings().weight.device
@@ -86,6 +88,7 @@ def rounded_otherwise(model: Any, epsilon: float) -> Iterator[None]:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden_from: int | None = None) -> Tensor:
     """Logits at every token. Tokens from `hidden_from` (or the end of `hidden`) on may not attend to `hidden`."""
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
@@ -103,6 +106,7 @@ def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def last_logits(model: Any, texts: list[list[int]], hidden: list[tuple[range, int]] | None = None) -> Tensor:
     """The last row of each text's `full_forward`, from one call. No token reads the padding, which follows it."""
     longest, device = max(map(len, texts)), device_of(model)
@@ -118,6 +122,7 @@ def last_logits(model: Any, texts: list[list[int]], hidden: list[tuple[range, in
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def in_segments(model: Any, segments: list[list[int]]) -> Tensor:
     """Logits at every token, read a segment a call with the model's own cache."""
     parameters = arguments_of(model)
@@ -138,6 +143,7 @@ def in_segments(model: Any, segments: list[list[int]]) -> Tensor:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def prefilled_cache(model: Any, ids: list[int], positions: list[int], call_sizes: list[int]) -> Any:
     """The model's own cache, after it has read `ids` at these positions in calls of these sizes."""
     parameters = arguments_of(model)
