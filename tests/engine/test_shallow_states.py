@@ -16,7 +16,10 @@ def test_a_prefill_that_stops_at_any_layer_leaves_what_a_whole_one_does(family):
         torch.testing.assert_close(backend.states_after(texts, layer + 1), expected)
 
 
-@pytest.mark.parametrize(("layers", "expected"), [(8, [1, None]), (24, [1, 3, None])])
-def test_only_a_deep_model_gets_a_step_between_its_first_layer_and_all(layers, expected):
+@pytest.mark.parametrize(("layers", "by_default"), [(8, [1, None]), (24, [1, 3, None])])
+def test_only_a_default_audit_of_a_deep_model_takes_a_step_between_the_first_layer_and_all(layers, by_default):
     kinds = (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4)
-    assert _depths(started_backend(build("qwen3_5", 4096, num_hidden_layers=layers, layer_types=kinds))) == expected
+    backend = started_backend(build("qwen3_5", 4096, num_hidden_layers=layers, layer_types=kinds))
+    assert _depths(backend) == [1, None]
+    backend.settings = backend.settings.model_copy(update={"few_state_items": True})
+    assert _depths(backend) == by_default

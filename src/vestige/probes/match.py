@@ -19,12 +19,15 @@ _UNKNOWN_SHARE = 0.25
 
 
 def _depths(backend: Backend) -> list[int | None]:
-    """The first layer that has read the span, then an eighth of a deep model, then all of it."""
+    """The first layer that has read the span, then an eighth of a deep model, then all of it.
+
+    An eighth decides `match` as well as the whole, but can serve its variants worse. So it is tried only by default.
+    """
     first, layers = first_mixing_depth(backend), sorted({*backend.recurrent_layers, *backend.attention_layers})
     if first is None:
         return [None]
     eighth = layers[max(0, len(layers) // 8 - 1)] + 1
-    return [first, eighth, None] if eighth > 2 * first else [first, None]
+    return [first, eighth, None] if eighth > 2 * first and backend.settings.few_state_items else [first, None]
 
 
 class Match(StateProbe, ChoiceProbe):

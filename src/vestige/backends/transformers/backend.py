@@ -187,10 +187,10 @@ class TransformersBackend(Backend):
         def seconds(contexts: int, tokens: int) -> float:
             state, prompts = self.engine.empty(contexts), [list(range(3, 3 + tokens))] * contexts
             began = time.perf_counter()
-            self.engine.prefill_with_logits(state, prompts)[1].cpu()
+            self.engine.prefill_with_logits(state, prompts, in_place=True)[1].cpu()
             return time.perf_counter() - began
 
-        contexts, tokens = (4 if self.loaded.device.type == "cpu" else 32), min(64, self.loaded.vocabulary - 3)
+        contexts, tokens = (4 if self.loaded.device.type == "cpu" else 16), min(64, self.loaded.vocabulary - 3)
         return Pace(seconds(1, 1), seconds(contexts, tokens) / (contexts * tokens), self.sizes.items)
 
     def plan_batches(self, work: Workload) -> None:
