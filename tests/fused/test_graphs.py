@@ -60,7 +60,7 @@ def test_a_planted_fault_fails_the_gates_on_graphs(fault, dtype):
 def test_the_gates_try_each_size(size):
     engine = Engine(LoadedModel(model_of()))
     del engine.fusion.graphs._pieces[size][1]
-    assert "no-op" in failed(engine)
+    assert ("continuation" if size == min(capture.SIZES) else "no-op") in failed(engine)
 
 
 def test_graphs_that_fail_the_gates_are_given_up(monkeypatch):

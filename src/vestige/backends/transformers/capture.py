@@ -13,8 +13,8 @@ from vestige.backends.transformers.fused.fusion import Fusion
 from vestige.backends.transformers.graphs import PiecewiseGraphs
 from vestige.backends.transformers.state import State
 
-SIZES = (128, 256, 384)
-"""Tokens in a call. Fewer cost as much as the first, and past the last the GPU takes about as long as the host."""
+SIZES = (16, 128, 256, 384)
+"""Tokens in a call. Past the last the GPU takes about as long as the host."""
 
 _Call = tuple[LinearRows, Offer]
 

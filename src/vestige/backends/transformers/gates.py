@@ -79,9 +79,9 @@ class _Draw:
         return torch.stack([stepper.step(tokens).to("cpu", torch.float32, copy=True) for tokens in columns], 1)
 
     def no_op(self) -> Tensor:
-        # One call for each size of graph, and one that is too large for them all.
+        # One call for each size of graph that holds a prompt, and one too large for all. Decode steps try the least.
         graphs, gaps = self.engine.fusion.graphs, []
-        for count in [size // len(self.prompts[0]) + 1 for size in (0, *graphs.sizes)] if graphs else [len(_LENGTHS)]:
+        for count in [size // len(self.prompts[0]) + 1 for size in graphs.sizes] if graphs else [len(_LENGTHS)]:
             rows = [row % len(_LENGTHS) for row in range(count)]
             found = self._logits(self.engine.empty(count), [self.prompts[row] for row in rows])
             gaps.append(_gaps(found, self.expected[rows, 0]))
