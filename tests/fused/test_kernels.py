@@ -78,18 +78,20 @@ def test_the_delta_rule_equals_the_plain_recurrence(ops, tokens, index, lengths,
 
 @needs_triton
 @pytest.mark.parametrize(("tokens", "is_branch"), [(1, False), (45, False), (1, True), (15, True), (45, True)])
-@pytest.mark.parametrize("shortest_split", [1024, 22])
-def test_attention_equals_the_plain_one(tokens, is_branch, shortest_split, monkeypatch):
+@pytest.mark.parametrize(
+    ("width", "window", "shortest_split"), [(90, 60, 1024), (90, 60, 22), (230, 999, 1024), (230, 999, 99)]
+)
+def test_attention_equals_the_plain_one(tokens, is_branch, width, window, shortest_split, monkeypatch):
     monkeypatch.setattr(kernels("attention"), "SHORTEST_SPLIT", shortest_split)
     torch.manual_seed(tokens)
-    width, later, index = 90, 0 if is_branch else 7, indices([2, 0])
+    later, index = 0 if is_branch else 7, indices([2, 0])
     positions = torch.arange(width, device=DEVICE).repeat(3, 1)
     positions[:, width - later :] = positions[0, 3] = 2**40
-    until = positions + 60
+    until = positions + window
     until[2, 10:20] = 20
     past = Entries(drawn(3, 2, width, 16), drawn(3, 2, width, 16), positions, until)
     at = (width if is_branch else width - later - tokens) + torch.arange(tokens, device=DEVICE).repeat(2, 1)
-    own = Entries(drawn(2, 2, tokens, 16), drawn(2, 2, tokens, 16), at, at + 60) if is_branch else None
+    own = Entries(drawn(2, 2, tokens, 16), drawn(2, 2, tokens, 16), at, at + window) if is_branch else None
     arguments = (drawn(2, 6, tokens, 16), at, past, index, own, 0.3)
     found = kernels("attention").attention(*arguments, later)
     torch.testing.assert_close(found, plain_attention(*arguments), atol=1e-4, rtol=1e-4)

@@ -14,6 +14,7 @@ _FEW_ROWS = 16
 _BUSY_PROGRAMS = 512
 """A call with fewer programs than this splits its past entries among more, as in flash decoding."""
 _ROOMY_SHARED_BYTES = 200 * 1024
+_SCANNED = tl.constexpr(1024)
 _LN_2 = tl.constexpr(math.log(2))
 
 
@@ -38,24 +39,39 @@ def _attend_to(
     values: tl.tensor,
     positions: tl.tensor,
     until: tl.tensor,
-    count: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
+    ALL_VISIBLE: tl.constexpr,
 ) -> tl.tuple:
-    """The running softmax, carried over `count` more entries."""
-    for first in range(0, count, KEYS):
+    """The running softmax, carried over the entries from `begin` to `end`."""
+    for first in range(begin, end, KEYS):
         entry = first + tl.arange(0, KEYS)
-        live, place = entry < count, entry[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+        live = tl.full((KEYS,), True, tl.int1) if ALL_VISIBLE else entry < end
+        place = entry[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
         scores = tl.dot(query, tl.trans(tl.load(keys + place, live[:, None], 0.0)), input_precision="ieee") * scale
-        start, stop = _narrow(tl.load(positions + entry, live, 0)), _narrow(tl.load(until + entry, live, 0))
-        scores = tl.where((start[None, :] <= at) & (at < stop[None, :]), scores, -float("inf"))
+        if not ALL_VISIBLE:
+            start, stop = _narrow(tl.load(positions + entry, live, 0)), _narrow(tl.load(until + entry, live, 0))
+            scores = tl.where((start[None, :] <= at) & (at < stop[None, :]), scores, -float("inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
         block = tl.load(values + place, live[:, None], 0.0)
         total = tl.dot(shares.to(block.dtype), block, total * kept[:, None], input_precision="ieee")
         weights, largest = weights * kept + tl.sum(shares, 1), new_largest
     return total, largest, weights
+
+
+@triton.jit
+def _visible_from(at: tl.tensor, positions: tl.tensor, until: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The entry from which on, up to `end`, every query sees them all."""
+    earliest, latest, after = tl.min(at), tl.max(at), tl.zeros((_SCANNED,), tl.int32)
+    for first in range(0, end, _SCANNED):
+        entry = first + tl.arange(0, _SCANNED)
+        start, stop = tl.load(positions + entry, entry < end, 0), tl.load(until + entry, entry < end, 0)
+        after = tl.where(((start > earliest) | (stop <= latest)) & (entry < end), entry + 1, after)
+    return tl.max(after)
 
 
 @triton.jit(do_not_specialize=["query_at", "index", "tokens", "width", "own_width", "later", "splits"])
@@ -103,14 +119,22 @@ def _attention(
     count = tl.where(own_width > 0, width, width - later - tokens_after)
     split, share = tl.program_id(2), tl.cdiv(count, splits)
     first, held = context * width + split * share, ((context * KV_HEADS + kv_head) * width + split * share) * SIZE
-    total, largest, weights = _attend_to(
-        query, at, total, largest, weights, keys + held, values + held, positions + first, until + first,
-        tl.minimum(share, count - split * share), scale, SIZE, KEYS,
-    )  # fmt: skip
+    keys, values, positions, until = keys + held, values + held, positions + first, until + first
+    # Most of a long context lies after all that is hidden and before the queries, and needs no mask.
+    end = tl.minimum(share, count - split * share)
+    plain_end = tl.maximum(0, tl.minimum(end, count - ROWS - split * share)) // KEYS * KEYS
+    plain_begin = tl.cdiv(_visible_from(at, positions, until, plain_end), KEYS) * KEYS
+    for part in tl.static_range(3):
+        total, largest, weights = _attend_to(
+            query, at, total, largest, weights, keys, values, positions, until,
+            0 if part == 0 else plain_begin if part == 1 else plain_end,
+            plain_begin if part == 0 else plain_end if part == 1 else end,
+            scale, SIZE, KEYS, part == 1,
+        )  # fmt: skip
     first, held = sequence * own_width, (sequence * KV_HEADS + kv_head) * own_width * SIZE
     total, largest, weights = _attend_to(
         query, at, total, largest, weights, own_keys + held, own_values + held, own_positions + first,
-        own_until + first, tl.where(split == 0, own_width - tokens_after, 0), scale, SIZE, KEYS,
+        own_until + first, 0, tl.where(split == 0, own_width - tokens_after, 0), scale, SIZE, KEYS, False,
     )  # fmt: skip
     is_real = row < tokens * GROUP
     if splits == 1:
@@ -125,10 +149,10 @@ def _attention(
 
 @cache
 def _tile(device: torch.device, element_bytes: int, has_few_rows: bool) -> tuple[int, int, int, int]:
-    """Rows, keys, warps and stages: the fastest on an H200, or what fits the shared memory of a smaller card."""
+    """Rows, keys, warps and stages: the fastest on an H100, or what fits the shared memory of a smaller card."""
     card = triton.runtime.driver.active.utils.get_device_properties(device.index) if device.type == "cuda" else {}
     if element_bytes == 2 and card.get("max_shared_mem", 0) >= _ROOMY_SHARED_BYTES:
-        return (_FEW_ROWS, 64, 4, 2) if has_few_rows else (128, 32, 8, 3)
+        return (_FEW_ROWS, 64, 4, 2) if has_few_rows else (128, 64, 8, 2)
     return _FEW_ROWS if has_few_rows else 64, 32 if element_bytes == 2 else 16, 4, 2
 
 
