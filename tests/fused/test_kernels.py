@@ -79,7 +79,7 @@ def test_the_delta_rule_equals_the_plain_recurrence(ops, tokens, index, lengths,
 @needs_triton
 @pytest.mark.parametrize(("tokens", "is_branch"), [(1, False), (45, False), (1, True), (15, True), (45, True)])
 @pytest.mark.parametrize(
-    ("width", "window", "shortest_split"), [(90, 60, 1024), (90, 60, 22), (230, 999, 1024), (230, 999, 99)]
+    ("width", "window", "shortest_split"), [(90, 60, 1024), (90, 60, 22), (230, 150, 1024), (230, 999, 99)]
 )
 def test_attention_equals_the_plain_one(tokens, is_branch, width, window, shortest_split, monkeypatch):
     monkeypatch.setattr(kernels("attention"), "SHORTEST_SPLIT", shortest_split)
