@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from tiny import build, random_ids, started_backend, tiny
+from tiny import FAMILIES, build, random_ids, started_backend, tiny
 
 from vestige.probes.match import _depths
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "llama", "lfm2", "jamba", "falcon_h1", "nemotron_h"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_prefill_that_stops_at_any_layer_leaves_what_a_whole_one_does(family):
-    backend, texts = started_backend(tiny(family, 4096)), [random_ids(20, 0) + random_ids(30, seed) for seed in (1, 2)]
+    # The one shared token is a call of its own, in which some layers write their state in place and say nothing.
+    backend, texts = started_backend(tiny(family, 4096)), [random_ids(1, 0) + random_ids(12, seed) for seed in (1, 2)]
     whole = backend.states_after(texts, None)
     for layer in {*backend.attention_layers, *backend.recurrent_layers}:
         expected = [{slot: tensor for slot, tensor in state.items() if slot.layer <= layer} for state in whole]

@@ -36,6 +36,7 @@ class LinearRows:
         self.chosen, self.discards = sequences.index, not sequences.writes
         self.out: dict[Slot, Tensor] = {}
         self.unwritten: set[Slot] | None = None
+        self.lent: set[Slot] = set()
         if state.is_shallow or stops_early:
             self.unwritten = {slot for slot in state.linear if slot.kind == "recurrent"}
             self.unwritten |= {Slot(layer, "keys") for layer in state.kv}
@@ -46,13 +47,23 @@ class LinearRows:
             if not self.unwritten:
                 raise _DeepEnough
 
+    def reach(self, layer: int) -> None:
+        """Earlier layers are done. Some write in place and do not say so, as Mamba's step in transformers 5.17."""
+        for slot in [slot for slot in self.lent if slot.layer < layer]:
+            self.lent.remove(slot)
+            self.written(slot)
+
     def advance(self, index: int, kernel: DeltaKernel, mixed: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
+        self.reach(index)
         state = DeltaState(self.linear[Slot(index, "conv")], self.linear[Slot(index, "recurrent")], self.sequences)
         read = kernel(mixed, decay, strength, state)
         self.written(Slot(index, "recurrent"))
         return read
 
     def __getitem__(self, slot: Slot) -> Tensor:
+        if self.is_shallow:
+            self.reach(slot.layer)
+            self.lent.add(slot)
         if self.chosen is None:
             return self.linear[slot]
         if slot not in self.out:
@@ -120,6 +131,7 @@ def run(
 
     def on_kv(layer: int, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         require_taken()
+        store.reach(layer)
         written = partial(store.written, Slot(layer, "keys"))
         if indexed and (indexer := loaded.layout.indexers.get(layer)):
             exchange.pending, values = offer(layer, keys, pad(values, (0, indexer.channels(values.shape[1]))))
