@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from tiny import FAMILIES, build, random_ids, started_backend, tiny
+from tiny import FAMILIES, build, bundled_tokenizer, random_ids, started_backend, tiny
 
+import vestige
 from vestige.probes.match import _depths
 
 
@@ -24,3 +25,19 @@ def test_only_a_default_audit_of_a_deep_model_takes_a_step_between_the_first_lay
     assert _depths(backend) == [1, None]
     backend.settings = backend.settings.model_copy(update={"few_state_items": True})
     assert _depths(backend) == by_default
+
+
+@pytest.mark.slow
+def test_match_finds_what_only_the_last_recurrent_layer_of_a_deep_model_holds(tmp_path):
+    def redact(request):
+        kept, tokens = request.linear_state(22)["recurrent"], request.input_ids[0].tolist()
+        del tokens[request.spans[0].start : request.spans[0].stop]
+        request.cache = request.model(torch.tensor([tokens]), use_cache=True).past_key_values
+        request.next_position = len(tokens)
+        request.linear_state(22)["recurrent"].copy_(kept)
+
+    tokenizer, kinds = bundled_tokenizer(), (["linear_attention"] * 3 + ["full_attention"]) * 6
+    model = build("qwen3_5", len(tokenizer), num_hidden_layers=24, layer_types=kinds)
+    settings = {"payloads": "code", "n": 5, "distances": 0, "invert_calls": 1, "max_new_tokens": 1, "progress": False}
+    result = vestige.audit(model=model, tokenizer=tokenizer, redaction=redact, out=tmp_path / "run", **settings)
+    assert (result.summary.findings.gone, result.summary.findings.readable) == ("no", "yes")

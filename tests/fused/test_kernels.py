@@ -136,6 +136,21 @@ def test_a_wrong_or_broken_kernel_is_not_used(monkeypatch):
     assert Engine(LoadedModel(build("qwen3_5"))).fusion.operations.keys() == {"RMS norm"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("entries", "until"), [(slice(1024, None), 0), (slice(1280, 1344), 0), (slice(448, 512), 2**40)]
+)
+def test_attention_that_is_wrong_only_in_long_contexts_is_not_used(entries, until, dtype):
+    def wrong(query, at, past, *rest):
+        changed = past.until.clone()
+        changed[:, entries] = until
+        return plain_attention(query, at, past._replace(until=changed), *rest)
+
+    agrees = fusion.Fusion(LoadedModel(build("qwen3_5").to(dtype)))._attention_agrees
+    assert agrees(plain_attention, (4, 2, 16))
+    assert not agrees(wrong, (4, 2, 16))
+
+
 def test_a_kernel_that_drops_its_state_fails_the_gates(monkeypatch):
     right = torch_ops.gated_delta
 
