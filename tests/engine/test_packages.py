@@ -41,9 +41,9 @@ def assert_tells_replay_from_evict(**options):
     ],
 )
 def test_bitsandbytes(bits, dtype):
-    pytest.importorskip("bitsandbytes")
+    functional = pytest.importorskip("bitsandbytes.functional")
     # On a CPU with AVX512-BF16, bitsandbytes runs no 4-bit layer whose width is not a multiple of 32.
-    skipped = ["in_proj_a", "in_proj_b", "lm_head"] if bits == 4 else None
+    skipped = ["in_proj_a", "in_proj_b", "lm_head"] if bits == 4 and functional.has_avx512bf16() else None
     config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=skipped)
     model = quantised(config, dtype)
     assert_tells_replay_from_evict(model=saved(model, "model"))
