@@ -36,12 +36,12 @@ class Shortcut:
         states = pair.linear[_RECURRENT]
         self.entering = states[0].float().clone()
         states[1] += _NUDGE * torch.eye(*states.shape[2:], device=states.device)
-        self.leaving, nudged = self._after(pair, [example[self.stretch.stop :]] * 2, [0, 1])
+        self.leaving, nudged = engine.prefill(pair, [example[self.stretch.stop :]] * 2).linear[_RECURRENT].float()
         self.matrices = (nudged - self.leaving)[..., : states.shape[2]] / _NUDGE
         self.together = max(1, min(engine.call_tokens // 32, free_bytes(states.device) // 16 // nudged.nbytes))
 
-    def _after(self, start: State, texts: list[list[int]], contexts: list[int] | None = None) -> Tensor:
-        state = self.engine.prefill(start.take(contexts or [0] * len(texts)), texts, in_place=True)
+    def _after(self, start: State, texts: list[list[int]]) -> Tensor:
+        state = self.engine.prefill(start.take([0] * len(texts)), texts, in_place=True)
         return state.linear[_RECURRENT].float()
 
     def _fits(self, text: list[int]) -> bool:
