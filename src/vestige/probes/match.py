@@ -21,7 +21,7 @@ _UNKNOWN_SHARE = 0.25
 def _depths(backend: Backend) -> list[int | None]:
     """The first layer that has read the span, then an eighth of a deep model, then all of it.
 
-    An eighth decides `match` as well as the whole, but can serve its variants worse. So it is tried only by default.
+    An eighth may be enough for `match` and too little for its variants. So it is tried only by default.
     """
     first, layers = first_mixing_depth(backend), sorted({*backend.recurrent_layers, *backend.attention_layers})
     if first is None:
