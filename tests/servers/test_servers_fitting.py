@@ -44,11 +44,19 @@ def test_replicas_that_take_turns_do_not_hide_a_leak(toy, scenario, count):
     assert {headers["X-data-parallel-rank"] for path, _, headers in front.requests if "completions" in path} == {"0"}
 
 
-@pytest.mark.parametrize("balancer", ["in turn", "least busy"])
+@pytest.mark.parametrize("balancer", ["in turn", "least busy", "least busy, and slow to see a hang-up"])
 def test_a_neighbour_on_another_replica_is_not_exercised(toy, balancer):
-    replicas = [toy(fault="neighbour") for _ in range(2)]
-    choose = cycle(replicas).__next__ if balancer == "in turn" else lambda: replicas[bool(replicas[0].streaming)]
-    result = audit(toy().balancing(choose), 2, scenario="neighbour", probes="rank")
+    front, replicas = toy(), [toy(fault="neighbour") for _ in range(2)]
+
+    def one_of_the_last_two_streamed():
+        return any(body.get("stream") for _, body, _ in front.requests[-3:-1])
+
+    choose = {
+        "in turn": cycle(replicas).__next__,
+        "least busy": lambda: replicas[bool(replicas[0].streaming)],
+        "least busy, and slow to see a hang-up": lambda: replicas[one_of_the_last_two_streamed()],
+    }[balancer]
+    result = audit(front.balancing(choose), 2, scenario="neighbour", probes="rank")
     assert exercised(result) == 0 and "one replica" in advice(result)
 
 

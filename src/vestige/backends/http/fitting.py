@@ -163,7 +163,9 @@ class _Fitting:
         if len(self.script().history.tokens) + NEIGHBOUR_TOKENS + _ROOM // 4 >= (self.adapter.context or math.inf):
             return
         overlapped, met = zip(*(retried(self._overlap) for _ in range(3)), strict=True)
-        self.learn(overlaps=any(overlapped), overlaps_on_one_cache=sum(met) > 1 and not self.fit.is_erratic)
+        # Only the first trial is sure to start on an idle server: a balancer may be slow to see that we hung up.
+        is_one_cache = met[0] and any(met[1:]) and not self.fit.is_erratic
+        self.learn(overlaps=any(overlapped), overlaps_on_one_cache=is_one_cache)
 
     def measure_drafts(self) -> None:
         known, new = (fresh_text(self.adapter.renderer, 12)[:-1] for _ in range(2))
