@@ -7,6 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from vestige.onednn import linear
+
 StatesOf = Callable[[list[str]], Tensor]
 """From guesses to the states that they would leave, as [guesses, features]. One use is one call of the budget."""
 
@@ -44,16 +46,16 @@ class Inverter:
         states = states - self.mean
 
         # Distances are whitened by how the state varies over random guesses. Plain ones stall in local minima.
-        power, vectors = torch.linalg.eigh((states @ states.T).cpu().double())
+        power, vectors = torch.linalg.eigh(linear(states, states).cpu().double())
         self.is_blind = not power[-1] > 0
         scaled = vectors / (power + _RIDGE * power.mean() + 1e-30)
-        self.whitening = states.T @ scaled[:, 1:].to(states)
+        self.whitening = scaled[:, 1:].to(states).T @ states
         self.weights = vectors[:, 1:].to(states)
-        self.typical = float((states @ self.whitening).square().sum(1).mean())
+        self.typical = float(linear(states, self.whitening).square().sum(1).mean())
 
     def _first_guess(self, held: Tensor) -> str:
         """Ridge regression from the state to each place's character."""
-        weights = (self.weights @ ((held - self.mean) @ self.whitening)).tolist()
+        weights = (self.weights @ linear(held - self.mean, self.whitening)).tolist()
         votes = [dict.fromkeys(alphabet, 0.0) for alphabet in self.alphabets]
         for sample, weight in zip(self.samples, weights, strict=True):
             for own, character in zip(votes, sample, strict=True):
@@ -61,7 +63,7 @@ class Inverter:
         return "".join(max(own, key=own.__getitem__) for own in votes)
 
     def _distances(self, guesses: list[str], held: Tensor) -> Tensor:
-        whitened: Tensor = (self.states_of(guesses) - held) @ self.whitening
+        whitened = linear(self.states_of(guesses) - held, self.whitening)
         return whitened.square().sum(1).nan_to_num(torch.inf)
 
     def is_near_any(self, held: Tensor, guesses: list[str]) -> bool:

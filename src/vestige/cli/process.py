@@ -1,6 +1,7 @@
 """Process-wide settings that the command may make, and a library should not."""
 
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -17,6 +18,8 @@ def tune_process() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Torch's idle threads otherwise spin so long that two audits on the same cores all but stop each other.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    # Full collections walk all of torch and transformers again and again while those load. Young ones stay as often.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     if platform.libc_ver()[0] == "glibc":
         # Each freed activation otherwise goes back to the system, and page faults take a third of the time.
         libc = ctypes.CDLL(None)

@@ -137,6 +137,10 @@ def _attend(
         mask = mask + current.indexed.picks_by_column(attention_mask)
     if needs_eager or mask.shape[1] > 1:
         output = _eager(module)(module, query, key, value, mask, dropout=dropout, **options)[0]
+    elif query.is_cpu and query.shape[2] > 1:
+        # On a GPU only the slowest kernel takes both a mask and shared keys.
+        output = scaled_dot_product_attention(query, key, value, mask, scale=options.get("scaling"), enable_gqa=True)
+        output = output.transpose(1, 2)
     else:
         # Heads that share keys become extra queries, so keys are not repeated.
         group = heads // key.shape[1]

@@ -70,6 +70,7 @@ class Engine:
         self.fusion = Fusion(loaded)
         if fuses:
             self.fusion.find()
+            self.fusion.find_projections()
         one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
         with refusing(loaded.model, "with vestige's attention function", causes.own_positions):
             _, trial = calls.extend(self.fusion, self.with_room(self.empty(1), 1), one, one, one[0], 1)

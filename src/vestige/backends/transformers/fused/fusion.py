@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vestige import onednn
 from vestige.backends.transformers.fused import pointwise, stand_ins, torch_ops
 from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaState, Sequences
 from vestige.backends.transformers.fused.entries import SHORTEST_SPLIT, Entries, plain_attention
@@ -107,6 +109,20 @@ class Fusion:
             self.loaded.device, self.loaded.dtype
         )
 
+    @torch.no_grad()
+    def find_projections(self) -> None:
+        """Plain linear layers go through oneDNN."""
+        plain = [one for one in self.loaded.model.modules() if type(one) is nn.Linear and _is_replaceable(one)]
+        if (taken := [one for one in plain if onednn.takes(one.weight)]) and self._projection_agrees():
+            self.forwards |= {module: partial(_projection, module) for module in taken}
+
+    def _projection_agrees(self) -> bool:
+        arguments = [self._sample(*shape).to("cpu", torch.float32) for shape in ((2, 64, 160), (192, 160), (192,))]
+        try:
+            return _is_close(onednn.linear(*arguments), nn.functional.linear(*arguments))
+        except Exception:  # The operator is private to PyTorch, so a release may drop or change it.
+            return False
+
     def find_attention(self, shapes: set[HeadShape]) -> None:
         """For a model whose attention layers are all plain, and have these shapes."""
         devices = {weight.device for weight in self.loaded.model.parameters()}
@@ -145,6 +161,10 @@ class Fusion:
             del self.states
             for module in self.forwards:
                 del vars(module)["forward"]
+
+
+def _projection(module: nn.Linear, input: Tensor) -> Tensor:
+    return onednn.linear(input, module.weight, module.bias)
 
 
 def _is_replaceable(module: nn.Module) -> bool:
