@@ -9,7 +9,7 @@ from faults import FAULTS
 from tiny import FAMILIES, build, bundled, bundled_tokenizer, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vestige.backends.transformers import calls
+from vestige.backends.transformers import calls, stock
 from vestige.backends.transformers.engine import Engine, plan_calls
 from vestige.backends.transformers.gates import Gates
 from vestige.backends.transformers.indexer import Indexer
@@ -18,10 +18,14 @@ from vestige.errors import UnsupportedModelError
 from vestige.payloads.filler import sentences
 
 
-def failed(model, **host_changes):
+def gates_of(model, **host_changes):
     loaded = LoadedModel(model)
     vars(loaded).update(host_changes)
-    return {gate.name for gate in Gates(Engine(loaded), random_ids(200, 0)).run() if not gate.passed}
+    return Gates(Engine(loaded), random_ids(200, 0))
+
+
+def failed(model, **host_changes):
+    return {gate.name for gate in gates_of(model, **host_changes).run() if not gate.passed}
 
 
 def test_jamba_fed_many_tokens_at_once_fails_carry():
@@ -46,6 +50,25 @@ def test_right_expert_models_pass_in_bfloat16(seed):
     assert failed(coarse_experts(seed)) == set()
 
 
+@cache
+def deep():
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    return build("qwen3_5", seed=4, num_hidden_layers=64, layer_types=kinds * 16)
+
+
+@pytest.mark.slow
+def test_a_deep_model_that_amplifies_rounding_passes_in_float32():
+    gates = gates_of(deep())
+    assert gates.tolerance > 1e-3 and all(gate.passed for gate in gates.run())
+
+
+@pytest.mark.parametrize(("nudge", "tolerance"), [(1, 1e-3), (1e6, 0.03)])
+def test_the_float32_tolerance_is_bounded_on_both_sides(monkeypatch, nudge, tolerance):
+    real = stock.rounded_otherwise
+    monkeypatch.setattr(stock, "rounded_otherwise", lambda model, epsilon: real(model, nudge * epsilon))
+    assert gates_of(tiny("qwen3_5")).tolerance == tolerance
+
+
 EXPECTED = {
     "recurrent state lost": {"continuation", "oracle"},
     "conv state lost": {"continuation", "oracle"},
@@ -59,8 +82,12 @@ EXPECTED = {
 
 @pytest.mark.parametrize(
     "make",
-    [partial(tiny, "qwen3_5"), pytest.param(coarse_experts, marks=pytest.mark.slow)],
-    ids=["float32", "bfloat16 with experts"],
+    [
+        partial(tiny, "qwen3_5"),
+        pytest.param(coarse_experts, marks=pytest.mark.slow),
+        pytest.param(deep, marks=pytest.mark.exhaustive),
+    ],
+    ids=["float32", "bfloat16 with experts", "deep float32"],
 )
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_its_gates(fault, make):

@@ -19,7 +19,10 @@ from vestige.core.rendered import Passage
 from vestige.store.records import Gate
 
 FLOAT32_TOLERANCE = 1e-3
+_MOST_FLOAT32_TOLERANCE = 0.03
 _NOISE_MARGIN = 3
+_FLOAT32_NOISE_MARGIN = 10
+"""Wider, as that noise is measured in one call, and leaves out what other calls and kernels add."""
 _MOST_DRAWS = 5
 _STEPS = 6
 # Of different lengths on purpose, and longer than a linear layer's chunk of 64: prefix, span, tail, question.
@@ -69,6 +72,12 @@ class _Draw:
                 found = stock.in_segments(self.model, [tokens[: span.start], *later])
             gaps.append(_gaps(found, self.full_forwards[index])[span.start :])
         return torch.cat(gaps)
+
+    def noise_without_a_cache(self) -> Tensor:
+        """What other rounding alone does to the stock model's logits. No fault of its cache can add to it."""
+        with stock.rounded_otherwise(self.model, self.loaded.epsilon):
+            found = stock.full_forward(self.model, self.prompts[0] + self.answers[0])
+        return _gaps(found, self.full_forwards[0])[self.passages[0].spans[0].start :]
 
     def _logits(self, state: State, prompts: list[list[int]] | None = None) -> Tensor:
         return self.engine.prefill_with_logits(state, prompts or self.questions)[1].float().cpu()
@@ -175,12 +184,13 @@ class Gates:
 
     @cached_property
     def tolerance(self) -> float:
-        """In float32 a constant. In fewer bits, a multiple of what rounding does to the stock model's logits.
+        """A multiple of what rounding does to the stock model's logits. In float32, most models get the lower bound.
 
         It is taken from a typical token: one that rounding sent to another expert would make room for any fault.
         """
         if not self.is_coarse:
-            return FLOAT32_TOLERANCE
+            measured = _FLOAT32_NOISE_MARGIN * float(self.draws[0].noise_without_a_cache().median())
+            return min(max(FLOAT32_TOLERANCE, measured), _MOST_FLOAT32_TOLERANCE)
         last_bit = self.loaded.epsilon * float(self.draws[0].expected.abs().max())
         return _NOISE_MARGIN * max(last_bit, float(self.draws[0].noise().median()))
 
@@ -197,7 +207,8 @@ class Gates:
         text of the same lengths is tried: a fault comes back at the same place, and bad luck does not.
         """
         limit, errors = self.tolerance if limit is None else limit, check(self.draws[0])
-        may_be_chance = not is_exact and (self.is_coarse or self.loaded.has_experts or self.loaded.layout.indexers)
+        is_noisy = self.is_coarse or self.tolerance > FLOAT32_TOLERANCE
+        may_be_chance = not is_exact and (is_noisy or self.loaded.has_experts or self.loaded.layout.indexers)
         for seed in range(1, _MOST_DRAWS if may_be_chance else 1):
             if not limit < errors.max() < math.inf:
                 break
