@@ -14,6 +14,7 @@ from vestige.backends.transformers.engine import Engine, plan_calls
 from vestige.backends.transformers.gates import Gates
 from vestige.backends.transformers.indexer import Indexer
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.reference import StockReference
 from vestige.errors import UnsupportedModelError
 from vestige.payloads.filler import sentences
 
@@ -60,6 +61,8 @@ def deep():
 def test_a_deep_model_that_amplifies_rounding_passes_in_float32():
     gates = gates_of(deep())
     assert gates.tolerance > 1e-3 and all(gate.passed for gate in gates.run())
+    assert StockReference(gates.engine, gates.tolerance).amplifies_rounding
+    assert not StockReference(gates.engine, 1e-3).amplifies_rounding
 
 
 @pytest.mark.parametrize(("nudge", "tolerance"), [(1, 1e-3), (1e6, 0.03)])

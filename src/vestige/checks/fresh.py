@@ -44,7 +44,7 @@ class FreshCheck:
         self.subject, self.maker = subject, maker
         self.placeholders = PlaceholderFinder(subject, maker)
         self._least_tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * subject.reference.epsilon)
-        self._is_noisy = subject.reference.has_experts or subject.reference.epsilon > _LEAST_TOLERANCE / 10
+        self._is_noisy = subject.reference.amplifies_rounding or subject.reference.epsilon > _LEAST_TOLERANCE / 10
 
     def compare(self, passage: Passage, left: Redacted) -> FreshComparison:
         each = self._against_each_form(passage, left)

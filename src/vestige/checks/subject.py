@@ -23,7 +23,8 @@ class Reference(Protocol):
     """The rounding step of the model's dtype."""
     tolerance: float
     """The self-checks' tolerance on logits."""
-    has_experts: bool
+    amplifies_rounding: bool
+    """Even in float32: by its choice of experts or of KV entries, or by its depth."""
 
     def prefill(self, tokens: list[int], positions: list[int], call_sizes: list[int]) -> dict[Slot, Tensor]:
         """The state after the stock model has read `tokens` from nothing, in calls of these sizes."""

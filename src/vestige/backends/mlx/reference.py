@@ -24,7 +24,8 @@ def rebuilt(loaded: LoadedModel, snapshot: Snapshot) -> State:
 class StockReference:
     def __init__(self, loaded: LoadedModel, tolerance: float) -> None:
         self.loaded, self.tolerance = loaded, tolerance
-        self.windows, self.vocabulary, self.has_experts = loaded.layout.windows, loaded.vocabulary, loaded.has_experts
+        self.windows, self.vocabulary = loaded.layout.windows, loaded.vocabulary
+        self.amplifies_rounding = loaded.has_experts
         # A difference in the last bit can move a quantised number by a whole step.
         self.epsilon: float = max(mx.finfo(loaded.dtype).eps, 2.0**-loaded.kv_bits if loaded.kv_bits else 0.0)
 

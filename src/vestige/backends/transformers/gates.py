@@ -12,6 +12,7 @@ from torch import Tensor
 from vestige.backends.transformers import stock
 from vestige.backends.transformers.decode import Stepper
 from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.prefill import EnginePrefill
 from vestige.backends.transformers.scoring import logits_along, score
 from vestige.backends.transformers.state import NEVER, State, within
@@ -27,6 +28,10 @@ _MOST_DRAWS = 5
 _STEPS = 6
 # Of different lengths on purpose, and longer than a linear layer's chunk of 64: prefix, span, tail, question.
 _LENGTHS = ((21, 30, 17, 9), (26, 24, 12, 12))
+
+
+def amplifies_rounding(loaded: LoadedModel, tolerance: float) -> bool:
+    return loaded.has_experts or bool(loaded.layout.indexers) or tolerance > FLOAT32_TOLERANCE
 
 
 def _gaps(found: Tensor, expected: Tensor) -> Tensor:
@@ -207,8 +212,7 @@ class Gates:
         text of the same lengths is tried: a fault comes back at the same place, and bad luck does not.
         """
         limit, errors = self.tolerance if limit is None else limit, check(self.draws[0])
-        is_noisy = self.is_coarse or self.tolerance > FLOAT32_TOLERANCE
-        may_be_chance = not is_exact and (is_noisy or self.loaded.has_experts or self.loaded.layout.indexers)
+        may_be_chance = not is_exact and (self.is_coarse or amplifies_rounding(self.loaded, self.tolerance))
         for seed in range(1, _MOST_DRAWS if may_be_chance else 1):
             if not limit < errors.max() < math.inf:
                 break

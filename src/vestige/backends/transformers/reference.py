@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vestige.backends.transformers import stock
 from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.gates import amplifies_rounding
 from vestige.backends.transformers.scoring import logits_along
 from vestige.backends.transformers.state import State
 from vestige.backends.transformers.twins import compare_states
@@ -23,7 +24,7 @@ class StockReference:
         self.engine, self.loaded, self.tolerance = engine, engine.loaded, tolerance
         self.windows, self.vocabulary = self.loaded.layout.windows, self.loaded.vocabulary
         self.epsilon = self.loaded.epsilon
-        self.has_experts = self.loaded.has_experts or bool(self.loaded.layout.indexers)
+        self.amplifies_rounding = amplifies_rounding(self.loaded, tolerance)
 
     def difference(self, first: State, second: State) -> Difference:
         return compare_states(first, second)[0]
