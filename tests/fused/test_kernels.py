@@ -76,6 +76,10 @@ def test_the_delta_rule_equals_the_plain_recurrence(ops, tokens, index, lengths,
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     assert torch.equal(results[0][-1], before[1]) != writes
 
+    unread = DeltaState(*(one.clone() for one in before), state.sequences, needs_output=False)
+    fast(*inputs, layer, unread)
+    assert all(map(torch.equal, (unread.conv, unread.recurrent), results[0][-2:]))
+
 
 @needs_triton
 @pytest.mark.parametrize(("tokens", "is_branch"), [(1, False), (45, False), (1, True), (15, True), (45, True)])

@@ -55,9 +55,10 @@ class LinearRows:
 
     def advance(self, index: int, kernel: DeltaKernel, mixed: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
         self.reach(index)
-        state = DeltaState(self.linear[Slot(index, "conv")], self.linear[Slot(index, "recurrent")], self.sequences)
+        conv, recurrent = Slot(index, "conv"), Slot(index, "recurrent")
+        state = DeltaState(self.linear[conv], self.linear[recurrent], self.sequences, self.unwritten != {recurrent})
         read = kernel(mixed, decay, strength, state)
-        self.written(Slot(index, "recurrent"))
+        self.written(recurrent)
         return read
 
     def __getitem__(self, slot: Slot) -> Tensor:

@@ -52,6 +52,8 @@ class DeltaState:
     recurrent: Tensor
     """[contexts, value heads, key size, value size]"""
     sequences: Sequences
+    needs_output: bool = True
+    """False where the call ends at this layer. A kernel may then return anything."""
 
 
 @dataclass(frozen=True)

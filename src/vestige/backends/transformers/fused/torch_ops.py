@@ -35,8 +35,13 @@ def _one_token(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, bet
     return query @ memory
 
 
-def _in_chunks(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, memory: Tensor) -> Tensor:
-    """Arguments are [chunks, sequences, tokens, ...]. Only the last loop goes through the chunks in turn."""
+def _in_chunks(
+    query: Tensor | None, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, memory: Tensor
+) -> Tensor:
+    """Arguments are [chunks, sequences, tokens, ...]. Only the last loop goes through the chunks in turn.
+
+    Without `query`, only `memory` is brought up to date.
+    """
     size = key.shape[2]
     total = log_decay.cumsum(2)
     causal = torch.ones(size, size, dtype=torch.bool, device=key.device).tril()
@@ -45,15 +50,17 @@ def _in_chunks(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, bet
     # Each token's write corrects for the earlier ones in its chunk: a triangular system.
     system = (key @ transposed).mul_(between).mul_(beta[..., None])
     inverse = torch.linalg.solve_triangular(system, torch.diag_embed(beta), upper=False, unitriangular=True)
-    attention = (query @ transposed).mul_(between)
     from_start = total.clamp(min=-80).exp_()[..., None]
+    if query is not None:
+        attention, query = (query @ transposed).mul_(between), query * from_start
     to_end = transposed.mul_(between[:, :, -1, None, :])
-    key, query = key * from_start, query * from_start
+    key = key * from_start
 
     output = torch.empty_like(value)
     for chunk in range(len(key)):
         written = inverse[chunk] @ torch.baddbmm(value[chunk], key[chunk], memory, alpha=-1)
-        torch.bmm(query[chunk], memory, out=output[chunk]).baddbmm_(attention[chunk], written)
+        if query is not None:
+            torch.bmm(query[chunk], memory, out=output[chunk]).baddbmm_(attention[chunk], written)
         memory.mul_(from_start[chunk, :, -1:]).baddbmm_(to_end[chunk], written)
     return output
 
@@ -89,17 +96,21 @@ def gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLaye
         by_head: Tensor = tensor.unflatten(1, (chunks, size)).transpose(0, 1).transpose(2, 3)
         return by_head.reshape(chunks, batch * heads, size, *tensor.shape[3:]).contiguous()
 
-    parts = [chunked(one) for one in (query, key, value.unflatten(2, (heads, -1)), log_decay, beta)]
+    parts = [chunked(one) for one in (key, value.unflatten(2, (heads, -1)), log_decay, beta)]
     flat = memory.view(batch * heads, layer.key_size, layer.value_size)
     if tokens == 1:
-        output = _one_token(parts[0][0], parts[1][0], parts[2][0], parts[3][0], parts[4][0], flat)
+        output = _one_token(chunked(query)[0], parts[0][0], parts[1][0], parts[2][0], parts[3][0], flat)
     else:
-        output = _in_chunks(parts[0], parts[1], parts[2], parts[3], parts[4], flat)
+        output = _in_chunks(
+            chunked(query) if state.needs_output else None, parts[0], parts[1], parts[2], parts[3], flat
+        )
 
     for held, new in ((state.conv, last_inputs), (state.recurrent, memory)) if sequences.writes else ():
         if index is not None:
             held.index_copy_(0, index, new.to(held.dtype))
         elif new is not held:
             held.copy_(new)
+    if not state.needs_output:
+        return output
     by_token: Tensor = output.view(chunks, batch, heads, size, -1).permute(1, 0, 3, 2, 4).flatten(1, 2)
     return by_token[:, :tokens].to(mixed.dtype)
