@@ -153,12 +153,14 @@ def test_products_through_onednn_equal_those_in_float64(shape, has_bias, is_tran
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.skipif(not onednn.takes(torch.zeros(1)), reason="needs an x86 build of torch")
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 build of torch")
 @pytest.mark.parametrize("fault", [None, lambda inputs, weight, bias: inputs @ weight.T, lambda *arguments: 1 / 0])
 def test_linear_layers_go_through_onednn_only_if_it_is_right(monkeypatch, fault):
-    monkeypatch.setattr(onednn, "linear", fault or onednn.linear)
+    monkeypatch.setattr(onednn, "_product", fault or onednn._product)
+    monkeypatch.setattr(onednn, "_works", onednn._works.__wrapped__)
     model = build("llama")
     assert (model.lm_head in Engine(LoadedModel(model)).fusion.forwards) == (fault is None)
+    assert (onednn.linear(torch.ones(128, 128), torch.ones(128, 128), torch.ones(128)) == 129).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -109,19 +109,11 @@ class Fusion:
             self.loaded.device, self.loaded.dtype
         )
 
-    @torch.no_grad()
     def find_projections(self) -> None:
         """Plain linear layers go through oneDNN."""
-        plain = [one for one in self.loaded.model.modules() if type(one) is nn.Linear and _is_replaceable(one)]
-        if (taken := [one for one in plain if onednn.takes(one.weight)]) and self._projection_agrees():
-            self.forwards |= {module: partial(_projection, module) for module in taken}
-
-    def _projection_agrees(self) -> bool:
-        arguments = [self._sample(*shape).to("cpu", torch.float32) for shape in ((2, 64, 160), (192, 160), (192,))]
-        try:
-            return _is_close(onednn.linear(*arguments), nn.functional.linear(*arguments))
-        except Exception:  # The operator is private to PyTorch, so a release may drop or change it.
-            return False
+        for module in filter(_is_replaceable, self.loaded.model.modules()):
+            if type(module) is nn.Linear and onednn.takes(module.weight):
+                self.forwards[module] = partial(_projection, module)
 
     def find_attention(self, shapes: set[HeadShape]) -> None:
         """For a model whose attention layers are all plain, and have these shapes."""
