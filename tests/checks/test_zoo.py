@@ -4,8 +4,9 @@ from functools import cache
 
 import pytest
 import torch
-from tiny import FAMILIES, build, bundled_tokenizer
+from tiny import FAMILIES, build, bundled_tokenizer, started_backend
 from zoo import damaging
+from zoo.parts import checkpointed
 from zoo.scoring import DAMAGING, LEAKY, RIGHT, showing, swept
 
 from vestige.backends.transformers import calls
@@ -41,6 +42,23 @@ def test_each_form_passes_and_one_lost_token_fails_in_every_family(family, dtype
     for name in ("decodes_the_last_tokens_one_at_a_time", "keeps_the_gap", "puts_in_a_placeholder"):
         assert not swept(model, RIGHT[name], [(19, 5, 9)]).failures, name
     assert swept(model, damaging.skips_the_first_token_after_the_span, [(19, 5, 30)], shrink=False).failure("intact")
+
+
+@pytest.mark.slow
+def test_a_deep_float32_model_hides_neither_a_leak_nor_damage_in_its_rounding():
+    kinds = (["linear_attention"] * 3 + ["full_attention"]) * 16
+    model = build("qwen3_5", len(bundled_tokenizer()), seed=6, num_hidden_layers=64, layer_types=kinds)
+    assert started_backend(model).tolerance > 1e-3
+
+    @checkpointed
+    def leaves_a_trace(request):
+        trace = request.linear_state(62)["recurrent"].clone()
+        RIGHT["restores_a_checkpoint"](request)
+        request.linear_state(62)["recurrent"].lerp_(trace, 1e-5)
+
+    assert swept(model, leaves_a_trace, [(19, 5, 9)], shrink=False).failure("gone")
+    damaged = swept(model, damaging.swaps_keys_and_values_in_the_last_layer, [(19, 5, 9)], shrink=False)
+    assert damaged.failure("intact") and not damaged.failure("gone")
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ class Fusion:
         )
 
     def find_projections(self) -> None:
-        """Plain linear layers go through oneDNN."""
+        """Plain linear layers go through oneDNN. Not in `find`: a saved `Context` must replay to the same bits."""
         for module in filter(_is_replaceable, self.loaded.model.modules()):
             if type(module) is nn.Linear and onednn.takes(module.weight):
                 self.forwards[module] = partial(_projection, module)

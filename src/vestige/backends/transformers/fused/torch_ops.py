@@ -96,14 +96,12 @@ def gated_delta(mixed: Tensor, decay: Tensor, strength: Tensor, layer: DeltaLaye
         by_head: Tensor = tensor.unflatten(1, (chunks, size)).transpose(0, 1).transpose(2, 3)
         return by_head.reshape(chunks, batch * heads, size, *tensor.shape[3:]).contiguous()
 
-    parts = [chunked(one) for one in (key, value.unflatten(2, (heads, -1)), log_decay, beta)]
+    key, value, log_decay, beta = map(chunked, (key, value.unflatten(2, (heads, -1)), log_decay, beta))
     flat = memory.view(batch * heads, layer.key_size, layer.value_size)
     if tokens == 1:
-        output = _one_token(chunked(query)[0], parts[0][0], parts[1][0], parts[2][0], parts[3][0], flat)
+        output = _one_token(chunked(query)[0], key[0], value[0], log_decay[0], beta[0], flat)
     else:
-        output = _in_chunks(
-            chunked(query) if state.needs_output else None, parts[0], parts[1], parts[2], parts[3], flat
-        )
+        output = _in_chunks(chunked(query) if state.needs_output else None, key, value, log_decay, beta, flat)
 
     for held, new in ((state.conv, last_inputs), (state.recurrent, memory)) if sequences.writes else ():
         if index is not None:
