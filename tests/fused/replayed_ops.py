@@ -16,6 +16,9 @@ class Graph(TorchDispatchMode):
         self.operations = []
         self.__enter__()
 
+    def pool(self):
+        return None
+
     def capture_end(self):
         self.__exit__(None, None, None)
 
@@ -41,6 +44,7 @@ def install(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(engine, "can_capture", lambda device: True)
+        monkeypatch.setattr(graphs, "can_capture", lambda device: True)
         monkeypatch.setattr(graphs, "capturing_on", nullcontext)
         monkeypatch.setattr(graphs, "with_waits", lambda work: (work(), False))
         monkeypatch.setattr(Fusion, "find_attention", lambda self, shapes: setattr(self, "attention", attention))

@@ -62,8 +62,9 @@ class TransformersBackend(Backend):
     def _run_gates(self) -> tuple[list[Gate], list[str]]:
         """The results, and notes."""
         loaded, text = self.loaded, self.renderer.plain(sentences(random.Random(0), 60))
-        gates = Gates(self.engine, text)
-        results, self.tolerance = gates.run(), gates.tolerance
+        with loaded.stock_calls():
+            gates = Gates(self.engine, text)
+            results, self.tolerance = gates.run(), gates.tolerance
         if self.engine.fusion.graphs and not all(gate.passed for gate in results):
             self.engine.fusion.graphs = None  # The model may mix its tokens somewhere that the graphs are not cut.
             return self._run_gates()

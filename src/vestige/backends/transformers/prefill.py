@@ -146,6 +146,7 @@ class EnginePrefill(Prefill):
         loaded, states = self.engine.loaded, []
         for passage in self.passages:
             context, handles = Context(loaded.model, fast_kernels=False), []
+            context._loaded.stock_calls = loaded.stock_calls
             # The sweep's made-up passages run on the stock model, so what it leaves in a cache is seen too.
             if passage.item:
                 vars(context._loaded)["feed"] = self._fused_feed

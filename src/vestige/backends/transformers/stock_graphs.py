@@ -1,0 +1,110 @@
+"""Replays the stock delta rule from a CUDA graph: the same kernels and the same bits, in far fewer launches.
+
+Without fla, transformers runs it as some eighty torch operations, which is half of a short call's time on the host.
+It has no weights, so the graph that is captured in a call's first linear layer serves all the others.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vestige.backends.transformers import graphs
+from vestige.backends.transformers.model import LoadedModel
+from vestige.checks.bits import have_same_bits
+
+_NAME = "torch_chunk_gated_delta_rule"
+_FEWEST_LAYERS = 8
+"""With fewer linear layers, a capture costs more than it saves."""
+_MOST_QUERY_BYTES = 32 * 2**20
+"""A graph's memory, some forty times this, stays taken until the audit ends."""
+
+Outputs = tuple[Tensor | None, ...]
+Work = Callable[[list[Any]], Outputs]
+
+
+class _Captured:
+    def __init__(self, work: Work, like: list[Any], previous: "_Captured | None") -> None:
+        """Takes over the memory of `previous`, if that is enough. A pool is of no use once its graphs are gone."""
+        self.inputs = [torch.zeros_like(one) if isinstance(one, Tensor) else one for one in like]
+        self.graph, self.room, pool = torch.cuda.CUDAGraph(), like[0].nbytes, None
+        if previous and previous.room >= self.room:
+            self.room, pool = previous.room, previous.graph.pool()
+        with graphs.capturing_on(like[0].device):
+            self.graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                self.outputs = work(self.inputs)
+            finally:
+                self.graph.capture_end()
+
+    def __call__(self, given: list[Any]) -> Outputs:
+        for held, one in zip(self.inputs, given, strict=True):
+            if isinstance(held, Tensor):
+                held.copy_(one)
+        self.graph.replay()
+        return tuple(one if one is None else one.clone() for one in self.outputs)
+
+
+def _is_from_transformers(function: object) -> bool:
+    """Not by `__module__`, which a user's wrapper may have copied. The `kernels` package makes it a torch module."""
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home.startswith("transformers.") and "forward" not in vars(function)
+
+
+class DeltaRuleGraph:
+    """Each graph must first give the bits that the function itself has just given."""
+
+    def __init__(self, model: Any) -> None:
+        self._names = vars(sys.modules[type(model.get_decoder()).__module__])
+        self._last: _Captured | None = None
+
+    @staticmethod
+    def is_worthwhile(loaded: LoadedModel) -> bool:
+        if not graphs.can_capture(loaded.device) or len(loaded.layout.linear_layers) < _FEWEST_LAYERS:
+            return False
+        return all(weight.device == loaded.device for weight in loaded.model.parameters()) and not find_spec("fla")
+
+    def _faster(self, work: Work, given: list[Any], expected: Outputs) -> _Captured | None:
+        with suppress(torch.OutOfMemoryError):
+            self._last = _Captured(work, given, self._last)
+            pairs = zip(self._last(given), expected, strict=True)
+            if have_same_bits((found, wanted) for found, wanted in pairs if found is not None and wanted is not None):
+                return self._last
+        return None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Around calls that vestige makes of the stock model. Other threads get the function itself."""
+        function, thread = self._names.get(_NAME), threading.current_thread()
+        if function is None or not _is_from_transformers(function):
+            yield
+            return
+        known: list[object] = []
+        captured: _Captured | None = None
+
+        def replayed(*args: Any, **kwargs: Any) -> Outputs:
+            nonlocal known, captured
+
+            def plainly(values: list[Any]) -> Any:
+                return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+            given = [*args, *kwargs.values()]
+            signature = [*kwargs, *((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in given)]
+            if threading.current_thread() is not thread or given[0].nbytes > _MOST_QUERY_BYTES:
+                return tuple(plainly(given))
+            if signature == known:
+                return (captured or plainly)(given)
+            expected, waits = graphs.with_waits(lambda: tuple(plainly(given)))
+            known, captured = signature, None if waits else self._faster(plainly, given, expected)
+            return expected
+
+        self._names[_NAME] = replayed
+        try:
+            yield
+        finally:
+            self._names[_NAME] = function

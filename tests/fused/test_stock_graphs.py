@@ -1,0 +1,119 @@
+"""The stock delta rule gives the same bits from a graph, and is left alone where a graph might not."""
+
+import copy
+import functools
+import sys
+import threading
+
+import pytest
+import replayed_ops
+import torch
+from tiny import build, bundled_tokenizer, random_ids
+
+import vestige
+from vestige.backends.transformers import stock_graphs
+from vestige.backends.transformers.cache import new_cache, tensors_of
+from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.model import LoadedModel
+from vestige.checks.bits import have_same_bits
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CALLS = [random_ids(count, count) for count in (5, 70, 1, 5, 130, 2)]
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    replayed_ops.install(monkeypatch)
+    monkeypatch.setattr(stock_graphs, "_FEWEST_LAYERS", 1)
+    seen, replay = [], stock_graphs._Captured.__call__
+    monkeypatch.setattr(stock_graphs._Captured, "__call__", lambda self, given: seen.append(1) or replay(self, given))
+    return seen
+
+
+def model_of(family="qwen3_5"):
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    return build(family, len(bundled_tokenizer()), num_hidden_layers=4, layer_types=kinds).to(DEVICE)
+
+
+def after_calls(loaded):
+    cache, start, found = new_cache(loaded.model), 0, []
+    for ids in CALLS:
+        found += [loaded.feed(ids, start, cache), *(tensor.clone() for tensor in tensors_of(cache).values())]
+        start += len(ids)
+    return found
+
+
+def gives_stock_bits(loaded):
+    return have_same_bits(zip(after_calls(loaded), after_calls(LoadedModel(loaded.model)), strict=True))
+
+
+def names_of(model):
+    return sys.modules[type(model).__module__]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_every_layer_gets_the_stock_bits(family, dtype, replays):
+    model = model_of(family).to(dtype)
+    function = names_of(model).torch_chunk_gated_delta_rule
+    assert gives_stock_bits(Engine(LoadedModel(model)).loaded)
+    assert len(replays) == 3 * sum(len(ids) > 1 for ids in CALLS)
+    assert names_of(model).torch_chunk_gated_delta_rule is function
+
+
+@pytest.mark.parametrize("fault", ["stale input", "out of memory"])
+def test_a_graph_that_fails_is_not_used(fault, monkeypatch):
+    def faulty(self, given):
+        if fault == "out of memory":
+            raise torch.OutOfMemoryError
+        return replay(self, [given[0], self.inputs[1], *given[2:]])
+
+    loaded, replay = Engine(LoadedModel(model_of())).loaded, stock_graphs._Captured.__call__
+    monkeypatch.setattr(stock_graphs._Captured, "__call__", faulty)
+    assert gives_stock_bits(loaded)
+
+
+def test_a_users_patch_runs_in_every_layer(monkeypatch, replays):
+    loaded, calls = Engine(LoadedModel(model_of())).loaded, []
+    function = names_of(loaded.model).torch_chunk_gated_delta_rule
+
+    @functools.wraps(function)
+    def counted(*args, **kwargs):
+        calls.append(1)
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(names_of(loaded.model), "torch_chunk_gated_delta_rule", counted)
+    loaded.feed(CALLS[0], 0, new_cache(loaded.model))
+    assert (len(calls), replays) == (3, [])
+
+
+def test_another_thread_shares_no_graph(replays):
+    loaded, found = Engine(LoadedModel(model_of())).loaded, []
+    thread = threading.Thread(target=lambda: found.extend(after_calls(LoadedModel(loaded.model))))
+    with loaded.stock_calls():
+        thread.start()
+        thread.join()
+    assert found
+    assert replays == []
+
+
+def restore(request):
+    request.cache, request.next_position = request.saved, request.span.start
+    request.read(request.input_ids[0, request.span.stop :])
+
+
+def restore_and_read_the_spans_end(request):
+    request.cache, request.next_position = request.saved, request.span.start
+    request.read(request.input_ids[0, request.span.stop - 1 :])
+
+
+@pytest.mark.parametrize(
+    ("redaction", "gone"), [("replay", "yes"), (restore, "yes"), (restore_and_read_the_spans_end, "no")]
+)
+def test_findings_stay_as_they_are(redaction, gone, replays):
+    if callable(redaction):
+        redaction.prepare = lambda request: copy.deepcopy(request.cache)
+    settings = {"payloads": ["label"], "n": 1, "distances": [0], "probes": ["twin"], "shape": "5,3,4"}
+    result = vestige.audit(model=model_of(), tokenizer=bundled_tokenizer(), redaction=redaction, **settings)
+    assert replays
+    assert (result.summary.findings.gone, result.summary.findings.intact == "yes") == (gone, gone == "yes")
