@@ -13,6 +13,7 @@ from vestige.core.rendered import PLANTED, Passage, RenderedItem, fit
 from vestige.core.state import Slot
 from vestige.payloads.code import CODE
 from vestige.payloads.words import CODE_ALPHABET
+from vestige.probes.guess_tokens import GuessTokens
 from vestige.probes.state_reading import StateProbe, first_mixing_depth
 from vestige.store.records import Row
 
@@ -51,8 +52,9 @@ class _Holder:
 
     def __init__(self, backend: Backend, rendered: RenderedItem, passage: Passage) -> None:
         self.backend, self.runs = backend, passage.around_regions()
-        self.example, self.lengths = rendered.item.candidates[0], list(map(len, rendered.regions_of[0]))
-        self.texts, self.depth = rendered.region_texts, first_mixing_depth(backend)
+        tokenizer, example = backend.renderer.tokenizer, rendered.item.candidates[0]
+        self.regions = [GuessTokens(tokenizer, text, example) for text in rendered.region_texts]
+        self.lengths, self.depth = list(map(len, rendered.regions_of[0])), first_mixing_depth(backend)
         self.is_recurrent = bool(backend.recurrent_layers) and backend.recurrent_layers[0] + 1 == self.depth
         self.tail, self.pad = len(self.runs[-1]), backend.renderer.plain(".")[-1]
         if not self.is_recurrent:
@@ -75,13 +77,11 @@ class _Holder:
         return features([tensor[:, :, -later:][:, :, :_LATER_ENTRIES] for tensor in values])
 
     def _texts_of(self, guesses: list[str]) -> list[list[int]]:
-        tokenizer = self.backend.renderer.tokenizer
-        by_region = []
-        for text, length in zip(self.texts, self.lengths, strict=True):
-            filled = [text.replace(self.example, guess) for guess in guesses]
-            encoded = tokenizer(filled, add_special_tokens=False, return_attention_mask=False)
-            # Tokenizers merge characters, so a guess may take more or fewer tokens than the span is known to have.
-            by_region.append([fit(ids, length, self.pad) for ids in encoded["input_ids"]])
+        # Tokenizers merge characters, so a guess may take more or fewer tokens than the span is known to have.
+        by_region = [
+            [fit(ids, length, self.pad) for ids in tokens_of(guesses)]
+            for tokens_of, length in zip(self.regions, self.lengths, strict=True)
+        ]
         return [Passage.joined(self.runs, list(regions)) for regions in zip(*by_region, strict=True)]
 
     def states_of(self, guesses: list[str]) -> "Tensor":
