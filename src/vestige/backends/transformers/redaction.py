@@ -46,12 +46,16 @@ def _shares_memory(saved: object, request: Request) -> bool:
     return any(tensor.untyped_storage().data_ptr() in live for tensor in held if tensor.layout == torch.strided)
 
 
-def _left_by(redaction: UserFunction, request: Request) -> State:
+def _checked(redaction: UserFunction, request: Request, *, traced: bool = True) -> State:
     try:
-        # Copied at once: the redaction may write the next item into the same buffers.
-        return State.stack([request._as_state()])
+        return request._as_state(traced=traced)
     except VestigeError as error:
         raise RedactionError(f"the redaction {redaction.name} left a broken cache: {error}") from error
+
+
+def _left_by(redaction: UserFunction, request: Request) -> State:
+    """Copied at once: the redaction may write the next item into the same buffers."""
+    return State.stack([_checked(redaction, request)])
 
 
 def _require_no_patch(redaction: UserFunction, request: Request, left: State) -> None:
@@ -95,7 +99,7 @@ def redact_one(
         given = _left_by(redaction, early) if whole else None
         with _recorded_calls(loaded.model) as early_calls:
             saved = redaction.call(redaction.prepare, early)
-        prepared = _left_by(redaction, early)
+        prepared = _checked(redaction, early, traced=given is not None)
         is_untouched = given and early.cache is cache and compare_states(given, prepared)[0].identical
         # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
         cache = early.cache

@@ -168,7 +168,7 @@ class Request(BaseRequest):
         self._indices, self._hidden = followed, {}
         self.next_position += len(tokens)
 
-    def _as_state(self) -> State:
+    def _as_state(self, *, traced: bool = True) -> State:
         tensors = self._loaded.layout.extract(self.cache)
         state = State.of(tensors, self._checked_position())
         for layer, hidden in self._hidden.items():
@@ -180,5 +180,7 @@ class Request(BaseRequest):
             raise VestigeError(
                 "the layers with a sparse-attention indexer share one mask, so they must keep the same entries"
             )
+        if not traced:
+            return state
         rest = remainder(self.cache, tensors.values(), [self._loaded, self.model, self.tokenizer])
         return replace(state, traces=(Trace(rest, replacement=self._declared()),))
