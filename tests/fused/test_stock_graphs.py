@@ -24,7 +24,6 @@ CALLS = [random_ids(count, count) for count in (5, 70, 1, 5, 130, 2)]
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
     replayed_ops.install(monkeypatch)
-    monkeypatch.setattr(stock_graphs, "_FEWEST_LAYERS", 1)
     seen, replay = [], stock_graphs._Captured.__call__
     monkeypatch.setattr(stock_graphs._Captured, "__call__", lambda self, given: seen.append(1) or replay(self, given))
     return seen
@@ -52,7 +51,7 @@ def names_of(model):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
 def test_every_layer_gets_the_stock_bits(family, dtype, replays):
     model = model_of(family).to(dtype)
     function = names_of(model).torch_chunk_gated_delta_rule
@@ -64,13 +63,15 @@ def test_every_layer_gets_the_stock_bits(family, dtype, replays):
 @pytest.mark.parametrize("fault", ["stale input", "out of memory"])
 def test_a_graph_that_fails_is_not_used(fault, monkeypatch):
     def faulty(self, given):
+        tries.append(fault)
         if fault == "out of memory":
             raise torch.OutOfMemoryError
         return replay(self, [given[0], self.inputs[1], *given[2:]])
 
-    loaded, replay = Engine(LoadedModel(model_of())).loaded, stock_graphs._Captured.__call__
+    loaded, replay, tries = Engine(LoadedModel(model_of())).loaded, stock_graphs._Captured.__call__, []
     monkeypatch.setattr(stock_graphs._Captured, "__call__", faulty)
     assert gives_stock_bits(loaded)
+    assert tries == [fault]
 
 
 def test_a_users_patch_runs_in_every_layer(monkeypatch, replays):

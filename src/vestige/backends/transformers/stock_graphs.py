@@ -19,10 +19,10 @@ from vestige.backends.transformers.model import LoadedModel
 from vestige.checks.bits import have_same_bits
 
 _NAME = "torch_chunk_gated_delta_rule"
-_FEWEST_LAYERS = 8
+FEWEST_LAYERS = 8
 """With fewer linear layers, a capture costs more than it saves."""
-_MOST_QUERY_BYTES = 32 * 2**20
-"""A graph's memory, some forty times this, stays taken until the audit ends."""
+_MOST_QUERY_BYTES = 16 * 2**20
+"""1,365 tokens at 27B. In longer calls the GPU is slower than the host, and a graph would only hold memory."""
 
 Outputs = tuple[Tensor | None, ...]
 Work = Callable[[list[Any]], Outputs]
@@ -50,6 +50,17 @@ class _Captured:
         return tuple(one if one is None else one.clone() for one in self.outputs)
 
 
+def _fits_a_graph(given: list[Any]) -> bool:
+    """A tensor inside another argument would not be copied in."""
+    is_flat = all(isinstance(one, Tensor | int | float | str | None) for one in given)
+    return is_flat and given[0].nbytes <= _MOST_QUERY_BYTES
+
+
+def _agree(found: Outputs, expected: Outputs) -> bool:
+    pairs = zip(found, expected, strict=True)
+    return have_same_bits((one, other) for one, other in pairs if one is not None and other is not None)
+
+
 def _is_from_transformers(function: object) -> bool:
     """Not by `__module__`, which a user's wrapper may have copied. The `kernels` package makes it a torch module."""
     home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
@@ -57,25 +68,27 @@ def _is_from_transformers(function: object) -> bool:
 
 
 class DeltaRuleGraph:
-    """Each graph must first give the bits that the function itself has just given."""
+    """Each graph must first give the bits that the function itself has just given. After one fails, none is tried."""
 
     def __init__(self, model: Any) -> None:
         self._names = vars(sys.modules[type(model.get_decoder()).__module__])
         self._last: _Captured | None = None
+        self._has_failed = False
 
     @staticmethod
     def is_worthwhile(loaded: LoadedModel) -> bool:
-        if not graphs.can_capture(loaded.device) or len(loaded.layout.linear_layers) < _FEWEST_LAYERS:
+        if not graphs.can_capture(loaded.device) or len(loaded.layout.linear_layers) < FEWEST_LAYERS:
             return False
         return all(weight.device == loaded.device for weight in loaded.model.parameters()) and not find_spec("fla")
 
-    def _faster(self, work: Work, given: list[Any], expected: Outputs) -> _Captured | None:
-        with suppress(torch.OutOfMemoryError):
-            self._last = _Captured(work, given, self._last)
-            pairs = zip(self._last(given), expected, strict=True)
-            if have_same_bits((found, wanted) for found, wanted in pairs if found is not None and wanted is not None):
-                return self._last
-        return None
+    def _run_and_capture(self, work: Work, given: list[Any]) -> Outputs:
+        expected, waits = graphs.with_waits(lambda: work(given))
+        previous, self._last = self._last, None
+        with suppress(RuntimeError):  # As when the graph's memory is not to be had.
+            if not waits and _agree((captured := _Captured(work, given, previous))(given), expected):
+                self._last = captured
+        self._has_failed = self._last is None
+        return expected
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -85,22 +98,20 @@ class DeltaRuleGraph:
             yield
             return
         known: list[object] = []
-        captured: _Captured | None = None
 
         def replayed(*args: Any, **kwargs: Any) -> Outputs:
-            nonlocal known, captured
+            nonlocal known
 
-            def plainly(values: list[Any]) -> Any:
-                return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+            def plainly(values: list[Any]) -> Outputs:
+                return tuple(function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))))
 
             given = [*args, *kwargs.values()]
+            if self._has_failed or threading.current_thread() is not thread or not _fits_a_graph(given):
+                return plainly(given)
             signature = [*kwargs, *((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in given)]
-            if threading.current_thread() is not thread or given[0].nbytes > _MOST_QUERY_BYTES:
-                return tuple(plainly(given))
-            if signature == known:
-                return (captured or plainly)(given)
-            expected, waits = graphs.with_waits(lambda: tuple(plainly(given)))
-            known, captured = signature, None if waits else self._faster(plainly, given, expected)
+            if self._last and signature == known:
+                return self._last(given)
+            expected, known = self._run_and_capture(plainly, given), signature
             return expected
 
         self._names[_NAME] = replayed
