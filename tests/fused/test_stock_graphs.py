@@ -60,6 +60,20 @@ def test_every_layer_gets_the_stock_bits(family, dtype, replays):
     assert names_of(model).torch_chunk_gated_delta_rule is function
 
 
+def test_a_result_outlives_the_next_replay():
+    """A user's cache may keep the tensor that it is handed."""
+    loaded = Engine(LoadedModel(model_of())).loaded
+    inputs = [[*torch.rand(3, 1, 5, 2, 16, device=DEVICE), *-torch.rand(2, 1, 5, 2, device=DEVICE)] for _ in range(3)]
+
+    def states():
+        function = names_of(loaded.model).torch_chunk_gated_delta_rule
+        return [function(*given, output_final_state=True)[1] for given in inputs]
+
+    expected = states()
+    with loaded.stock_calls():
+        assert have_same_bits(zip(states(), expected, strict=True))
+
+
 @pytest.mark.parametrize("fault", ["stale input", "out of memory"])
 def test_a_graph_that_fails_is_not_used(fault, monkeypatch):
     def faulty(self, given):

@@ -50,3 +50,11 @@ def test_the_tokens_are_those_of_the_whole_text(kind):
             assert tokens_of(some) == wholes
         shortened.append(bool(tokens_of.ends))
     assert any(shortened)
+
+
+def test_a_later_guess_may_merge_with_its_neighbour():
+    tokenizer, text = trained("no word boundaries"), f"{AROUND} The co{EXAMPLE} today. {AROUND}"
+    tokens_of = GuessTokens(tokenizer, text, EXAMPLE)
+    tokens_of(["123123", "321321"])
+    assert tokens_of.ends
+    assert tokens_of(["de is "]) == [tokenizer.encode(text.replace(EXAMPLE, "de is "), add_special_tokens=False)]
