@@ -193,3 +193,11 @@ def test_diff_names_the_layers_and_kinds_that_differ():
 def test_the_example_passes_the_whole_sweep():
     example = f"{ROOT}/examples/checkpoint.py:redact"
     assert vestige("audit", *QUICK, "--redaction", example, "--require", "erased").status == 0
+
+
+def test_a_replacement_that_is_no_token_ids_is_refused_in_prepare_too():
+    def prepare(request):
+        request.replacement = 1.5
+
+    with pytest.raises(api.VestigeError, match="replacement must be token ids"):
+        audit(lambda request: None, prepare=prepare)

@@ -180,7 +180,8 @@ class Request(BaseRequest):
             raise VestigeError(
                 "the layers with a sparse-attention indexer share one mask, so they must keep the same entries"
             )
+        replacement = self._declared()
         if not traced:
             return state
         rest = remainder(self.cache, tensors.values(), [self._loaded, self.model, self.tokenizer])
-        return replace(state, traces=(Trace(rest, replacement=self._declared()),))
+        return replace(state, traces=(Trace(rest, replacement=replacement),))
