@@ -20,6 +20,7 @@ TEXTS = [
     f"{AROUND} {EXAMPLE}. {AROUND} Again: {EXAMPLE}. {AROUND}",
     f"{AROUND} {'1' * 41}{EXAMPLE}{'1' * 41} {AROUND}",
     EXAMPLE,
+    AROUND,
 ]
 
 
