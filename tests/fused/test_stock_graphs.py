@@ -34,6 +34,19 @@ def model_of(family="qwen3_5"):
     return build(family, len(bundled_tokenizer()), num_hidden_layers=4, layer_types=kinds).to(DEVICE)
 
 
+def prepared(model, replays):
+    """Without the replays of its trial."""
+    loaded = Engine(LoadedModel(model)).loaded
+    replays.clear()
+    return loaded
+
+
+def findings_of(redaction, dtype=torch.float32):
+    settings = {"payloads": ["label"], "n": 1, "distances": [0], "probes": ["twin"], "shape": "5,3,4"}
+    model = model_of().to(dtype)
+    return vestige.audit(model=model, tokenizer=bundled_tokenizer(), redaction=redaction, **settings).summary.findings
+
+
 def after_calls(loaded):
     cache, start, found = new_cache(loaded.model), 0, []
     for ids in CALLS:
@@ -55,7 +68,7 @@ def names_of(model):
 def test_every_layer_gets_the_stock_bits(family, dtype, replays):
     model = model_of(family).to(dtype)
     function = names_of(model).torch_chunk_gated_delta_rule
-    assert gives_stock_bits(Engine(LoadedModel(model)).loaded)
+    assert gives_stock_bits(prepared(model, replays))
     assert len(replays) == 3 * sum(len(ids) > 1 for ids in CALLS)
     assert names_of(model).torch_chunk_gated_delta_rule is function
 
@@ -88,8 +101,36 @@ def test_a_graph_that_fails_is_not_used(fault, monkeypatch):
     assert tries == [fault]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_graph_that_loses_the_state_of_later_layers_hides_no_leak(dtype, monkeypatch):
+    """A span that never reached the state would look erased."""
+
+    def forgetful(self, given):
+        output, state = replay(self, given)
+        is_first, self.has_run = not hasattr(self, "has_run"), True
+        return output, state if is_first or state is None else torch.zeros_like(state)
+
+    def leaks_short_spans(request):
+        leaked = request.linear_state(2)["recurrent"].clone()
+        restore(request)
+        if len(request.span) < 4:
+            request.linear_state(2)["recurrent"].copy_(leaked)
+
+    replay, leaks_short_spans.prepare = stock_graphs._Captured.__call__, copied
+    monkeypatch.setattr(stock_graphs._Captured, "__call__", forgetful)
+    assert findings_of(leaks_short_spans, dtype).gone == "no"
+
+
+def test_a_tensor_inside_another_argument_gets_no_graph(replays):
+    loaded = prepared(model_of(), replays)
+    given = [*torch.rand(3, 1, 5, 2, 16, device=DEVICE), *-torch.rand(2, 1, 5, 2, device=DEVICE)]
+    with loaded.stock_calls():
+        names_of(loaded.model).torch_chunk_gated_delta_rule(*given, extra=(given[0],))
+    assert replays == []
+
+
 def test_a_users_patch_runs_in_every_layer(monkeypatch, replays):
-    loaded, calls = Engine(LoadedModel(model_of())).loaded, []
+    loaded, calls = prepared(model_of(), replays), []
     function = names_of(loaded.model).torch_chunk_gated_delta_rule
 
     @functools.wraps(function)
@@ -103,13 +144,17 @@ def test_a_users_patch_runs_in_every_layer(monkeypatch, replays):
 
 
 def test_another_thread_shares_no_graph(replays):
-    loaded, found = Engine(LoadedModel(model_of())).loaded, []
+    loaded, found = prepared(model_of(), replays), []
     thread = threading.Thread(target=lambda: found.extend(after_calls(LoadedModel(loaded.model))))
     with loaded.stock_calls():
         thread.start()
         thread.join()
     assert found
     assert replays == []
+
+
+def copied(request):
+    return copy.deepcopy(request.cache)
 
 
 def restore(request):
@@ -127,8 +172,7 @@ def restore_and_read_the_spans_end(request):
 )
 def test_findings_stay_as_they_are(redaction, gone, replays):
     if callable(redaction):
-        redaction.prepare = lambda request: copy.deepcopy(request.cache)
-    settings = {"payloads": ["label"], "n": 1, "distances": [0], "probes": ["twin"], "shape": "5,3,4"}
-    result = vestige.audit(model=model_of(), tokenizer=bundled_tokenizer(), redaction=redaction, **settings)
-    assert replays
-    assert (result.summary.findings.gone, result.summary.findings.intact == "yes") == (gone, gone == "yes")
+        redaction.prepare = copied
+    findings = findings_of(redaction)
+    assert len(replays) > 3  # The trial has one in each linear layer.
+    assert (findings.gone, findings.intact == "yes") == (gone, gone == "yes")

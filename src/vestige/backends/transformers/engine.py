@@ -15,7 +15,7 @@ from vestige.backends.transformers.graphs import can_capture
 from vestige.backends.transformers.model import LoadedModel, refusing
 from vestige.backends.transformers.rotation import Rotations
 from vestige.backends.transformers.state import State, sent_to
-from vestige.backends.transformers.stock_graphs import DeltaRuleGraph
+from vestige.backends.transformers.stock_graphs import speed_up_stock_calls
 from vestige.core.backend import Tokens
 
 # Bounds a call's attention mask, which has an element for each query and key.
@@ -80,8 +80,8 @@ class Engine:
             self.fusion.find_attention(set(filter(None, trial.head_shapes)))
         if captures and self.fusion.attention and can_capture(loaded.device):
             self.fusion.graphs = capture(self.fusion)
-        if captures and self.fusion.takes_padding and DeltaRuleGraph.is_worthwhile(loaded):
-            loaded.stock_calls = DeltaRuleGraph(loaded.model).active
+        if captures and self.fusion.takes_padding:
+            speed_up_stock_calls(loaded)
 
     @cached_property
     def rotations(self) -> Rotations:

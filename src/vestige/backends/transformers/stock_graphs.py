@@ -1,6 +1,6 @@
 """Replays the stock delta rule from a CUDA graph: the same kernels and the same bits, in far fewer launches.
 
-Without fla, transformers runs it as some eighty torch operations, which is half of a short call's time on the host.
+Without fla, transformers runs it as many small torch operations. A graph takes a third off a short call at 27B.
 It has no weights, so the graph that is captured in a call's first linear layer serves all the others.
 """
 
@@ -15,14 +15,16 @@ import torch
 from torch import Tensor
 
 from vestige.backends.transformers import graphs
+from vestige.backends.transformers.cache import tensors_of
 from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.sdpa import without_cudnn_attention
 from vestige.checks.bits import have_same_bits
 
 _NAME = "torch_chunk_gated_delta_rule"
 FEWEST_LAYERS = 8
-"""With fewer linear layers, a capture costs more than it saves."""
+"""An estimate of how many replays it takes to pay for a capture and its check."""
 _MOST_QUERY_BYTES = 16 * 2**20
-"""1,365 tokens at 27B. In longer calls the GPU is slower than the host, and a graph would only hold memory."""
+"""1,365 tokens at 27B. A graph still saves a fifth at 1,024 tokens, and at 2,200 only holds memory."""
 
 Outputs = tuple[Tensor | None, ...]
 Work = Callable[[list[Any]], Outputs]
@@ -67,19 +69,13 @@ def _is_from_transformers(function: object) -> bool:
     return home.startswith("transformers.") and "forward" not in vars(function)
 
 
-class DeltaRuleGraph:
+class _DeltaRuleGraph:
     """Each graph must first give the bits that the function itself has just given. After one fails, none is tried."""
 
     def __init__(self, model: Any) -> None:
         self._names = vars(sys.modules[type(model.get_decoder()).__module__])
         self._last: _Captured | None = None
         self._has_failed = False
-
-    @staticmethod
-    def is_worthwhile(loaded: LoadedModel) -> bool:
-        if not graphs.can_capture(loaded.device) or len(loaded.layout.linear_layers) < FEWEST_LAYERS:
-            return False
-        return all(weight.device == loaded.device for weight in loaded.model.parameters()) and not find_spec("fla")
 
     def _run_and_capture(self, work: Work, given: list[Any]) -> Outputs:
         expected, waits = graphs.with_waits(lambda: work(given))
@@ -119,3 +115,26 @@ class DeltaRuleGraph:
             yield
         finally:
             self._names[_NAME] = function
+
+
+def _is_worthwhile(loaded: LoadedModel) -> bool:
+    if not graphs.can_capture(loaded.device) or len(loaded.layout.linear_layers) < FEWEST_LAYERS:
+        return False
+    return all(weight.device == loaded.device for weight in loaded.model.parameters()) and not find_spec("fla")
+
+
+@without_cudnn_attention()
+def _after_a_call(loaded: LoadedModel) -> list[Tensor]:
+    """The logits and the cache, from a linear state that differs from layer to layer."""
+    tensors = {slot: blank + 0.01 * (1 + slot.layer) for slot, blank in loaded.layout.blank().items()}
+    cache = loaded.layout.assemble(tensors, 0)
+    return [loaded.feed(list(range(3, 10)), 0, cache), *tensors_of(cache).values()]
+
+
+def speed_up_stock_calls(loaded: LoadedModel) -> None:
+    """Only if every layer's state keeps its bits. A capture checks one layer, and the gates trust the stock model."""
+    if _is_worthwhile(loaded):
+        expected, active = _after_a_call(loaded), _DeltaRuleGraph(loaded.model).active
+        with active():
+            if have_same_bits(zip(_after_a_call(loaded), expected, strict=True)):
+                loaded.stock_calls = active
