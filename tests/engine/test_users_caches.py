@@ -3,6 +3,7 @@
 import copy
 import time
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -87,6 +88,16 @@ def test_a_quantised_cache_is_read_as_the_model_would_read_it():
     assert_as_in(EnginePrefill.deleted, "llama", refilling(fp8), tolerance=0.3)
     assert twins_after("llama", refilling(fp8)).identical
     assert twins_after("llama", refilling(fp8, with_span=True)).state
+
+
+@needs_fp8
+def test_a_helper_dequantises_only_the_layer_that_it_is_asked_for():
+    def look_at_the_first(request):
+        refilling(fp8)(request)
+        with patch.object(request.cache.layers[-1], "_dequantize", side_effect=AssertionError):
+            assert request.kv(0)[0].shape[2] == request.next_position
+
+    assert twins_after("llama", look_at_the_first).identical
 
 
 class Doubled(cache_utils.DynamicLayer):

@@ -89,10 +89,12 @@ def _conv_window(layer: Any, part: int, state: Any) -> Any:
     return pad(state, (layer.conv_kernel_size[part] - state.shape[-1], 0))
 
 
-def tensors_of(cache: Cache) -> dict[Slot, Tensor]:
+def tensors_of(cache: Cache, *, only_layer: int | None = None) -> dict[Slot, Tensor]:
     """The tensors that the model would read, live unless they are quantised. What is marked as absent is left out."""
     found = {}
     for index, layer in enumerate(cache.layers):
+        if only_layer not in (None, index):
+            continue
         if getattr(layer, "keys", None) is not None and getattr(layer, "is_initialized", False):
             found[Slot(index, "keys")], found[Slot(index, "values")] = _stored_kv(layer)
         for kind, name in LINEAR_FIELDS.items():

@@ -152,7 +152,7 @@ class Layout:
 
     def keep_entries(self, cache: Cache, layer: int, kept: Tensor) -> None:
         """Move the `kept` KV entries of a layer to fresh storage, with their indexer keys. Mutates `cache`."""
-        tensors = self.extract(cache) if layer in self.indexers else caches.tensors_of(cache)
+        tensors = self.extract(cache) if layer in self.indexers else caches.tensors_of(cache, only_layer=layer)
         own = {slot: tensor[:, :, kept] for slot, tensor in tensors.items() if slot.layer == layer and slot.is_kv}
         self._put_entries(cache, layer, own)
 

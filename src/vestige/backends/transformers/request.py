@@ -21,8 +21,8 @@ from vestige.errors import VestigeError
 _NOT_IN_INPUT = -1
 
 
-def _keys_of(cache: Cache) -> list[tuple[Slot, Tensor]]:
-    tensors = caches.tensors_of(cache) if hasattr(cache, "layers") else {}
+def _keys_of(cache: Cache, only_layer: int | None = None) -> list[tuple[Slot, Tensor]]:
+    tensors = caches.tensors_of(cache, only_layer=only_layer) if hasattr(cache, "layers") else {}
     return [(slot, tensor) for slot, tensor in tensors.items() if slot.kind == "keys" and tensor.ndim == 4]
 
 
@@ -64,7 +64,7 @@ class Request(BaseRequest):
 
     def kv(self, layer: int) -> tuple[Tensor, Tensor]:
         """The layer's live keys and values, each [1, heads, entries, size]."""
-        tensors = caches.tensors_of(self.cache)
+        tensors = caches.tensors_of(self.cache, only_layer=layer)
         if Slot(layer, "keys") not in tensors:
             raise VestigeError(
                 f"layer {layer} holds no KV entries. The attention layers: {list(self.attention_layers)}"
@@ -79,11 +79,11 @@ class Request(BaseRequest):
         """The layer's live `conv` and `recurrent` tensors (and `conv1`, ... if it has more), to change in place."""
         if layer not in self.linear_layers:
             raise VestigeError(f"layer {layer} holds no linear state. These do: {list(self.linear_layers)}")
-        own = ((slot, tensor) for slot, tensor in caches.tensors_of(self.cache).items() if slot.layer == layer)
+        own = caches.tensors_of(self.cache, only_layer=layer).items()
         return {f"{slot.kind}{slot.part or ''}": tensor for slot, tensor in own if slot.is_linear}
 
     def _entry_count(self, layer: int) -> int:
-        return next((keys.shape[2] for slot, keys in _keys_of(self.cache) if slot.layer == layer), 0)
+        return next((keys.shape[2] for _, keys in _keys_of(self.cache, layer)), 0)
 
     def _in_window(self, layer: int, indices: Sequence[int]) -> list[int]:
         window = self._loaded.layout.windows[layer]
