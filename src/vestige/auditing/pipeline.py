@@ -15,13 +15,13 @@ from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
-from vestige.core.arm import Layers
+from vestige.core.arm import ARMS, Layers
 from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Workload
 from vestige.core.batch import Batch
 from vestige.core.cell_rows import Key
 from vestige.core.conversation import GENERATE, strings_in
 from vestige.core.function import UserFunction, is_out_of_memory
-from vestige.core.probe import AnswerProbe, Probe
+from vestige.core.probe import PROBES, AnswerProbe, Probe
 from vestige.core.rendered import PLANTED, REPEAT, TWINS, Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.template import EMPTY_REASONING
@@ -51,6 +51,7 @@ class Pipeline:
     ) -> None:
         self.settings, self.materials = settings, materials
         functions = choice.load_functions(settings, given)
+        self.runs_outside_code = bool(functions) or any(kind.has_outside_plugins for kind in (ARMS, PROBES, BACKENDS))
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
         self.renderer.template.skip_reasoning()
         self.backend = backend_class(settings)(settings, self.renderer, model)
@@ -223,10 +224,13 @@ class Pipeline:
         ids = {rendered.item.id for rendered in items}
         yield from (row for row in scouted.values() if row.item in ids)
 
-    def _batches(self, waiting: list[RenderedItem], probes: list[Probe], *, mixed: bool = False) -> Iterator[list[Row]]:
+    def _next_batch(self, waiting: list[RenderedItem], probes: list[Probe], *, mixed: bool = False) -> int:
         is_slow = not self.settings.few_state_items and any(probe.is_slow for probe in probes)
+        return 1 if is_slow else self.backend.next_batch(waiting, mixed=mixed)
+
+    def _batches(self, waiting: list[RenderedItem], probes: list[Probe], *, mixed: bool = False) -> Iterator[list[Row]]:
         while waiting:
-            count = 1 if is_slow else self.backend.next_batch(waiting, mixed=mixed)
+            count = self._next_batch(waiting, probes, mixed=mixed)
             try:
                 rows = list(self._measure(waiting[:count], probes))
             except (RuntimeError, MemoryError) as error:
@@ -238,13 +242,13 @@ class Pipeline:
                     raise VestigeError(f"{error}. The same command resumes the run") from error
                 raise
             if rows is None:  # Outside the handler, whose traceback holds the batch's tensors.
-                self._forget_damage()
+                self.forget_damage()
                 self.backend.make_room(count)
                 continue
             waiting = waiting[count:]
             yield rows
 
-    def _forget_damage(self) -> None:
+    def forget_damage(self) -> None:
         """The row that showed it may not be stored."""
         if self.checks:
             self.checks.is_damaged = False
@@ -256,7 +260,7 @@ class Pipeline:
             return {}
         first = list(map(self._rendered, self.materials.first(1)))
         rows = [row for some in self._batches(first, [TWIN], mixed=True) for row in some]
-        self._forget_damage()
+        self.forget_damage()
         return {
             (row.payload, row.distance, row.arm): row
             for row in rows
@@ -273,12 +277,21 @@ class Pipeline:
             cells = len({item.payload for item in self.materials.items}) * len(self.settings.all_distances)
             if len(self._scouted) == cells * (len(self.arms) - 1):  # No more twins will be needed.
                 self.backend.plan_batches(self._workload(self._longest()[0], has_twins=False))
-        # Like lengths side by side make for fewer calls.
+        return self._batches(self._in_order(items), self.probes)
+
+    def _in_order(self, items: list[Item]) -> list[RenderedItem]:
+        """Like lengths side by side make for fewer calls."""
         order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
-        waiting = sorted(
-            map(self._rendered, items), key=lambda one: (order[one.item.payload], len(one.question.tokens))
-        )
-        return self._batches(waiting, self.probes)
+        return sorted(map(self._rendered, items), key=lambda one: (order[one.item.payload], len(one.question.tokens)))
+
+    def batches_of(self, items: list[Item]) -> list[list[Item]]:
+        """As `rows` would split them now."""
+        waiting, batches = self._in_order(items), []
+        while waiting:
+            count = self._next_batch(waiting, self.probes)
+            batches.append([rendered.item for rendered in waiting[:count]])
+            waiting = waiting[count:]
+        return batches
 
     def seconds_for(self, count: int) -> float | None:
         pace = self.backend.pace()

@@ -36,7 +36,7 @@ _LONG_RUN_SECONDS = 60
 
 
 class Source(Protocol):
-    """Where rows come from: a pipeline in this process, or one on each Ray worker."""
+    """Where rows come from: a pipeline in this process, or one in each child process or Ray worker."""
 
     setup: Setup
 

@@ -81,7 +81,7 @@ def audit(
     require_markdown_target(markdown)
     # What a user's redaction prints must not reach the JSON.
     with redirect_stdout(sys.stderr), fewer_warnings():
-        result = api.audit(**settings)
+        result = api._as_command(settings)
     present(result.summary, result.folder, as_json=as_json, markdown=markdown)
     if result.verdict == "invalid":
         raise typer.Exit(INVALID)

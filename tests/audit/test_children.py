@@ -1,0 +1,118 @@
+"""The command in child processes. Each test starts a process of its own, since the others run on one thread."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from commands import assert_same_rows, rows_of, vestige
+
+from vestige.auditing.children import CAN_FORK
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CAN_FORK, reason="needs Linux on x86")]
+
+AUDIT = ["audit", "--model", "carrier", "--payloads", "label", "--n", "6", "--distances", "0", "--batch-size", "2"]
+WATCHED = """
+import os, signal, time
+from pathlib import Path
+from types import SimpleNamespace
+import psutil, torch, vestige
+from vestige.auditing.pipeline import Pipeline
+from vestige.cli import main
+
+torch.set_num_threads(2)
+memory = psutil.virtual_memory()
+psutil.virtual_memory = lambda: SimpleNamespace(total=memory.total, available=2**34)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+parent, rows = os.getpid(), Pipeline.rows
+
+def watched(self, items, today=None):
+    if items and os.getpid() != parent:
+        Path(f"child-{{os.getpid()}}").touch()
+        {in_child}
+    return rows(self, items, today)
+
+Pipeline.rows = watched
+{start}
+"""
+
+
+def started(*options, in_child="pass", start="main()"):
+    command = [sys.executable, "-c", WATCHED.format(in_child=in_child, start=start), *AUDIT, *options, "--out", "run"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, process_group=0)
+
+
+def ended(process):
+    """Its children hold the pipe too, so this waits for them."""
+    errors = process.communicate(timeout=240)[1]
+    return process.returncode, errors
+
+
+def children():
+    return [int(path.name.removeprefix("child-")) for path in Path().glob("child-*")]
+
+
+def assert_as_in_one_process(*options):
+    assert vestige(*AUDIT, *options, "--out", "alone").status == 0
+    assert_same_rows("alone", "run")
+    alone, shared = rows_of("alone"), rows_of("run")
+    assert [row.get("twins", {}).keys() for row in alone.values()] == [
+        shared[key].get("twins", {}).keys() for key in alone
+    ]
+
+
+def test_children_give_the_rows_of_one_process():
+    assert ended(started("--arms", "replay"))[0] == 0
+    assert len(children()) == 2
+    assert_as_in_one_process("--arms", "replay")
+
+
+def test_the_parent_measures_what_a_killed_child_left():
+    dies = "if Path('run/rows.jsonl').stat().st_size: Path('killed').touch(); os.kill(os.getpid(), signal.SIGKILL)"
+    status, errors = ended(started("--batch-size", "1", in_child=dies))
+    assert status == 0 and "Traceback" not in errors and Path("killed").exists()
+    assert_as_in_one_process("--batch-size", "1")
+
+
+def test_an_error_in_a_child_is_the_commands_error():
+    status, errors = ended(started(in_child="raise vestige.VestigeError('planted')"))
+    assert status == 2 and errors.endswith("error: planted\n")
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGINT)])
+def test_children_end_with_the_command_and_the_run_resumes(send, number):
+    process = started(in_child="time.sleep(300)")
+    while len(children()) < 2 and process.poll() is None:
+        time.sleep(0.1)
+    own = list(map(psutil.Process, children()))
+    send(process.pid, number)
+    try:
+        assert len(own) == 2 and "Traceback" not in ended(process)[1]
+    finally:
+        for child in own:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+    assert vestige(*AUDIT, "--out", "run").status == 0
+
+
+def test_a_users_function_stays_in_one_process():
+    Path("own.py").write_text("def redact(request):\n    request.drop_rows(request.span)\n")
+    assert ended(started("--arms", "own.py:redact"))[0] == 0 and not children()
+
+
+def test_a_plug_in_stays_in_one_process():
+    Path("own.py").write_text("ARMS = []")
+    Path("own-1.dist-info").mkdir()
+    Path("own-1.dist-info/METADATA").write_text("Name: own\nVersion: 1\n")
+    Path("own-1.dist-info/entry_points.txt").write_text("[vestige.arms]\nown = own:ARMS\n")
+    assert ended(started())[0] == 0 and not children()
+
+
+def test_the_library_starts_no_process():
+    audit = "vestige.audit(model='carrier', payloads='label', n=6, distances=0, batch_size=2)"
+    assert ended(started(start=audit))[0] == 0 and not children()
