@@ -5,10 +5,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from commands import assert_same_rows, rows_of, vestige
 
@@ -49,7 +47,11 @@ def started(*options, in_child="pass", start="main()"):
 
 def ended(process):
     """Its children hold the pipe too, so this waits for them."""
-    errors = process.communicate(timeout=240)[1]
+    try:
+        errors = process.communicate(timeout=120)[1]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
     return process.returncode, errors
 
 
@@ -60,16 +62,26 @@ def children():
 def assert_as_in_one_process(*options):
     assert vestige(*AUDIT, *options, "--out", "alone").status == 0
     assert_same_rows("alone", "run")
-    alone, shared = rows_of("alone"), rows_of("run")
-    assert [row.get("twins", {}).keys() for row in alone.values()] == [
-        shared[key].get("twins", {}).keys() for key in alone
-    ]
+    alone, shared = (
+        {key: {name: twin["identical"] for name, twin in row.get("twins", {}).items()} for key, row in rows.items()}
+        for rows in map(rows_of, ("alone", "run"))
+    )
+    assert alone == shared and any(alone.values())
 
 
 def test_children_give_the_rows_of_one_process():
-    assert ended(started("--arms", "replay"))[0] == 0
+    one_batch_halved = ("--arms", "replay", "--n", "25", "--batch-size", "25")
+    assert ended(started(*one_batch_halved))[0] == 0
     assert len(children()) == 2
-    assert_as_in_one_process("--arms", "replay")
+    assert_as_in_one_process(*one_batch_halved)
+
+
+def test_a_batchs_rows_do_not_depend_on_what_its_child_measured_before():
+    """Damage in one item spares later ones the comparison with a fresh prefill."""
+    replay = ("--redaction", "replay", "--shape", "5,3,2")
+    pretend = "found = list(rows(self, items, today)); self.checks.is_damaged = True; return found"
+    assert ended(started(*replay, in_child=pretend))[0] == 0 and children()
+    assert sum("fresh" in row for row in rows_of("run").values()) == 6
 
 
 def test_the_parent_measures_what_a_killed_child_left():
@@ -89,14 +101,8 @@ def test_children_end_with_the_command_and_the_run_resumes(send, number):
     process = started(in_child="time.sleep(300)")
     while len(children()) < 2 and process.poll() is None:
         time.sleep(0.1)
-    own = list(map(psutil.Process, children()))
     send(process.pid, number)
-    try:
-        assert len(own) == 2 and "Traceback" not in ended(process)[1]
-    finally:
-        for child in own:
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+    assert "Traceback" not in ended(process)[1] and len(children()) == 2
     assert vestige(*AUDIT, "--out", "run").status == 0
 
 

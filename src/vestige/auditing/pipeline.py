@@ -51,7 +51,8 @@ class Pipeline:
     ) -> None:
         self.settings, self.materials = settings, materials
         functions = choice.load_functions(settings, given)
-        self.runs_outside_code = bool(functions) or any(kind.has_outside_plugins for kind in (ARMS, PROBES, BACKENDS))
+        has_plugins = any(kind.has_outside_plugins for kind in (ARMS, PROBES, BACKENDS))
+        self.runs_outside_code = bool(functions) or has_plugins or settings.trust_remote_code
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
         self.renderer.template.skip_reasoning()
         self.backend = backend_class(settings)(settings, self.renderer, model)
