@@ -112,5 +112,5 @@ def audit(
             if _is_command.get():
                 from vestige.auditing.children import in_children_if_faster
 
-                source = stack.enter_context(in_children_if_faster(source))
+                source = in_children_if_faster(source, stack)
         return run(chosen, materials, source, registered, console)

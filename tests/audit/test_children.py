@@ -91,6 +91,12 @@ def test_the_parent_measures_what_a_killed_child_left():
     assert_as_in_one_process("--batch-size", "1")
 
 
+def test_the_command_goes_on_alone_if_only_one_child_can_start():
+    limited = "from unittest.mock import Mock, DEFAULT; os.fork = Mock(wraps=os.fork, side_effect=[DEFAULT, OSError])"
+    assert ended(started(start=f"{limited}; main()"))[0] == 0 and not children()
+    assert rows_of("run")
+
+
 def test_an_error_in_a_child_is_the_commands_error():
     status, errors = ended(started(in_child="raise vestige.VestigeError('planted')"))
     assert status == 2 and errors.endswith("error: planted\n")

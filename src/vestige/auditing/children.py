@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 
 import torch
@@ -87,11 +87,7 @@ def _child_count(pipeline: Pipeline) -> int:
 
 
 @contextmanager
-def in_children_if_faster(pipeline: Pipeline) -> Iterator[Source]:
-    """Starts them at once: later, they would inherit the run folder's lock, and the progress bar's."""
-    if (count := _child_count(pipeline)) < 2:
-        yield pipeline
-        return
+def _children(pipeline: Pipeline, count: int) -> Iterator[ChildSource]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     gc.freeze()  # A collection would copy shared pages into each child, and takes seconds as the command ends.
     others = set(multiprocessing.active_children())
@@ -102,3 +98,11 @@ def in_children_if_faster(pipeline: Pipeline) -> Iterator[Source]:
         finally:
             for child in set(multiprocessing.active_children()) - others:
                 child.kill()
+
+
+def in_children_if_faster(pipeline: Pipeline, stack: ExitStack) -> Source:
+    """Starts them at once: later, they would inherit the run folder's lock, and the progress bar's."""
+    if (count := _child_count(pipeline)) > 1:
+        with suppress(OSError):  # A container may have no /dev/shm, or allow no more processes.
+            return stack.enter_context(_children(pipeline, count))
+    return pipeline
