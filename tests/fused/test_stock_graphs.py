@@ -1,6 +1,5 @@
 """The stock delta rule gives the same bits from a graph, and is left alone where a graph might not."""
 
-import copy
 import functools
 import sys
 import threading
@@ -9,6 +8,8 @@ import pytest
 import replayed_ops
 import torch
 from tiny import build, bundled_tokenizer, random_ids
+from zoo.parts import checkpointed, rewind
+from zoo.right import restores_a_checkpoint
 
 import vestige
 from vestige.backends.transformers import stock_graphs
@@ -110,13 +111,14 @@ def test_a_graph_that_loses_the_state_of_later_layers_hides_no_leak(dtype, monke
         is_first, self.has_run = not hasattr(self, "has_run"), True
         return output, state if is_first or state is None else torch.zeros_like(state)
 
+    @checkpointed
     def leaks_short_spans(request):
         leaked = request.linear_state(2)["recurrent"].clone()
-        restore(request)
+        restores_a_checkpoint(request)
         if len(request.span) < 4:
             request.linear_state(2)["recurrent"].copy_(leaked)
 
-    replay, leaks_short_spans.prepare = stock_graphs._Captured.__call__, copied
+    replay = stock_graphs._Captured.__call__
     monkeypatch.setattr(stock_graphs._Captured, "__call__", forgetful)
     assert findings_of(leaks_short_spans, dtype).gone == "no"
 
@@ -153,26 +155,16 @@ def test_another_thread_shares_no_graph(replays):
     assert replays == []
 
 
-def copied(request):
-    return copy.deepcopy(request.cache)
-
-
-def restore(request):
-    request.cache, request.next_position = request.saved, request.span.start
-    request.read(request.input_ids[0, request.span.stop :])
-
-
+@checkpointed
 def restore_and_read_the_spans_end(request):
-    request.cache, request.next_position = request.saved, request.span.start
+    rewind(request)
     request.read(request.input_ids[0, request.span.stop - 1 :])
 
 
 @pytest.mark.parametrize(
-    ("redaction", "gone"), [("replay", "yes"), (restore, "yes"), (restore_and_read_the_spans_end, "no")]
+    ("redaction", "gone"), [("replay", "yes"), (restores_a_checkpoint, "yes"), (restore_and_read_the_spans_end, "no")]
 )
 def test_findings_stay_as_they_are(redaction, gone, replays):
-    if callable(redaction):
-        redaction.prepare = copied
     findings = findings_of(redaction)
     assert len(replays) > 3  # The trial has one in each linear layer.
     assert (findings.gone, findings.intact == "yes") == (gone, gone == "yes")
