@@ -160,7 +160,7 @@ def long_distance(model, tokenizer, floor: float) -> None:
 
 
 def stock_prefills(model, floor: float) -> None:
-    """The sweep's tokens go through such calls, so it can be no nearer to its floor than they are."""
+    """Four fifths of the sweep's tokens go through such calls, and three calls in four have at most 256."""
     loaded = LoadedModel(model)
     speed_up_stock_calls(loaded)
 
