@@ -84,6 +84,15 @@ def test_a_batchs_rows_do_not_depend_on_what_its_child_measured_before():
     assert sum("fresh" in row for row in rows_of("run").values()) == 6
 
 
+def test_nothing_is_erased_if_a_child_leaves_out_an_items_twins():
+    """A child skips twins where its own first look saw them differ, and another child may hold that row."""
+    lost = "row.probe == 'twin' and row.item.endswith('3')"
+    skips = f"return [[row for row in some if not ({lost})] for some in rows(self, items, today)]"
+    status, errors = ended(started("--redaction", "replay", "--shape", "5,3,2", in_child=skips))
+    assert status == 3 and "The requirement is not met" in errors
+    assert sum(arm == "replay" and probe == "twin" for _, _, arm, probe in rows_of("run")) == 5
+
+
 def test_the_parent_measures_what_a_killed_child_left():
     dies = "if Path('run/rows.jsonl').stat().st_size: Path('killed').touch(); os.kill(os.getpid(), signal.SIGKILL)"
     status, errors = ended(started("--batch-size", "1", in_child=dies))
@@ -112,9 +121,12 @@ def test_children_end_with_the_command_and_the_run_resumes(send, number):
     assert vestige(*AUDIT, "--out", "run").status == 0
 
 
-def test_a_users_function_stays_in_one_process():
-    Path("own.py").write_text("def redact(request):\n    request.drop_rows(request.span)\n")
-    assert ended(started("--arms", "own.py:redact"))[0] == 0 and not children()
+@pytest.mark.parametrize(
+    "option", ["--arms=own.py:redact", "--redaction=own.py:redact", "--scrubber=own.py:scrub", "--trust-remote-code"]
+)
+def test_a_users_code_stays_in_one_process(option):
+    Path("own.py").write_text("def redact(request): request.drop_rows(request.span)\ndef scrub(messages): pass\n")
+    assert ended(started(option))[0] == 0 and not children()
 
 
 def test_a_plug_in_stays_in_one_process():

@@ -20,8 +20,12 @@ import torch
 
 from vestige.auditing.pipeline import Pipeline
 from vestige.auditing.run import Source
+from vestige.core.arm import ARMS, is_function
+from vestige.core.backend import BACKENDS
+from vestige.core.probe import PROBES
 from vestige.store.item import Item
 from vestige.store.records import Row, Sweep
+from vestige.store.settings import Settings
 
 CAN_FORK = (sys.platform, platform.machine()) == ("linux", "x86_64")
 """Elsewhere, torch's kernels may keep thread pools that a child would wait for."""
@@ -77,10 +81,16 @@ class ChildSource:
         return self.pipeline.sweep(advance)
 
 
+def _runs_outside_code(settings: Settings) -> bool:
+    """Such code may keep state from call to call, and that must show: it stays in one process."""
+    has_functions = any(map(is_function, (settings.audited_arm, *settings.arms)))
+    has_plugins = any(kind.has_outside_plugins for kind in (ARMS, PROBES, BACKENDS))
+    return has_functions or has_plugins or settings.trust_remote_code
+
+
 def _child_count(pipeline: Pipeline) -> int:
-    """Code from elsewhere may keep state from call to call, and that must show: it stays in one process."""
     most = pipeline.backend.most_processes()
-    if most < 2 or not CAN_FORK or pipeline.runs_outside_code:
+    if most < 2 or not CAN_FORK or _runs_outside_code(pipeline.settings):
         return 1
     items = pipeline.materials.first(pipeline.materials.least)
     return min(most, len(_balanced(pipeline.batches_of(items), most)))

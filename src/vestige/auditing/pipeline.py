@@ -15,13 +15,13 @@ from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
-from vestige.core.arm import ARMS, Layers
+from vestige.core.arm import Layers
 from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Workload
 from vestige.core.batch import Batch
 from vestige.core.cell_rows import Key
 from vestige.core.conversation import GENERATE, strings_in
 from vestige.core.function import UserFunction, is_out_of_memory
-from vestige.core.probe import PROBES, AnswerProbe, Probe
+from vestige.core.probe import AnswerProbe, Probe
 from vestige.core.rendered import PLANTED, REPEAT, TWINS, Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.template import EMPTY_REASONING
@@ -51,8 +51,6 @@ class Pipeline:
     ) -> None:
         self.settings, self.materials = settings, materials
         functions = choice.load_functions(settings, given)
-        has_plugins = any(kind.has_outside_plugins for kind in (ARMS, PROBES, BACKENDS))
-        self.runs_outside_code = bool(functions) or has_plugins or settings.trust_remote_code
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
         self.renderer.template.skip_reasoning()
         self.backend = backend_class(settings)(settings, self.renderer, model)
