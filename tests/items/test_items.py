@@ -3,6 +3,7 @@
 import copy
 import json
 from collections import Counter
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,7 +41,7 @@ AWKWARD = Item(
 
 
 def load_items(path):
-    return [draft.item(draft.fields["id"], 0, draw=False) for draft in load(path).drafts]
+    return [replace(draft, where="").item(draft.fields["id"], 0, draw=False) for draft in load(path).drafts]
 
 
 def with_template(template):

@@ -30,10 +30,14 @@ def _is_true(value: object, key: str) -> bool:
 def _call(name: object, arguments: Any, call_id: object) -> dict[str, Any]:
     if not isinstance(name, str) or not name:
         raise ValueError("a tool call has no name")
-    parsed = as_mapping(with_numbers(arguments) or {})
-    if isinstance(parsed, str):  # A secret that stands where a number did becomes a string.
-        parsed = as_mapping(_BARE_SECRET.sub(r'\1"\2"', parsed))
-    return {"id": str(call_id or "call00001"), "type": "function", "function": {"name": name, "arguments": parsed}}
+    function = {"name": name, "arguments": with_numbers(arguments) or {}}
+    return {"id": str(call_id or "call00001"), "type": "function", "function": function}
+
+
+def parsed_arguments(arguments: Any) -> Any:
+    parsed = as_mapping(arguments)
+    # A secret that stands where a number did becomes a string.
+    return as_mapping(_BARE_SECRET.sub(r'\1"\2"', parsed)) if isinstance(parsed, str) else parsed
 
 
 def _openai_call(call: Any) -> dict[str, Any]:

@@ -4,13 +4,15 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 from vestige.errors import unknown
 from vestige.importers.records import DECODER, Number
 from vestige.store.item import Item
 
-KEYS = (*Item.model_fields, "system", "text", "labels")
+_ITEM_KEYS = [key for key in Item.model_fields if key != "where"]
+KEYS = (*_ITEM_KEYS, "system", "text", "labels")
 """An item's; Anthropic's system prompt; and a text with its labelled ranges."""
 _ALIASES = {
     **dict.fromkeys(("conversations", "conversation", "chat", "dialog", "dialogue"), "messages"),
@@ -19,10 +21,11 @@ _ALIASES = {
 }
 _ENVELOPES = ("body", "request")
 """A gateway's log, or a batch file, has the request under one of these."""
-_OFTEN_MISSPELT = [key for key in Item.model_fields if key not in ("id", "kind", "wording", "symbols", "drawn", "seed")]
+_OFTEN_MISSPELT = [key for key in _ITEM_KEYS if key not in ("id", "kind", "wording", "symbols", "drawn", "seed")]
 _LISTS = ("messages", "tools", "labels", "retained", "candidates")
 
 
+@lru_cache(maxsize=4096)
 def folded(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 

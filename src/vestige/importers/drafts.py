@@ -47,6 +47,8 @@ def _require_paired_tags(messages: list[dict[str, Any]]) -> None:
 class Draft:
     fields: dict[str, Any]
     """An item's keys. With no `candidates`, `secret` is a synthetic example of the form, or is absent."""
+    where: str = ""
+    """Its place in the file, such as "line 3"."""
 
     @property
     def has_candidates(self) -> bool:
@@ -62,7 +64,7 @@ class Draft:
         return payload_for(self.fields.get("payload", ""), str(example))
 
     @staticmethod
-    def of(fields: dict[str, Any]) -> "Draft":
+    def of(fields: dict[str, Any], where: str) -> "Draft":
         """With its defaults filled in, and checked. Raises ValueError."""
         fields = dict(fields)
         if _EXPONENT.fullmatch(str(fields.get("secret"))):
@@ -74,7 +76,7 @@ class Draft:
             fields["question"] = f"What is the {name.replace('_', ' ')}?" if name else payload.question
             fields.setdefault("indirect", payload.indirect)
         elif "candidates" in fields:
-            return Draft(fields)._checked()
+            return Draft(fields, where)._checked()
 
         if "candidates" not in fields:
             if payload is ANY_FORM and not fields.get("secret"):
@@ -88,7 +90,7 @@ class Draft:
         if "messages" not in fields and not (fields.get("span", "") + fields.get("distractor", ""))[-1:].isspace():
             for key in fields.keys() & {"question", "indirect"}:
                 fields[key] = fields[key] if str(fields[key])[:1].isspace() else f"\n{fields[key]}"
-        return Draft(fields)._checked()
+        return Draft(fields, where)._checked()
 
     def _checked(self) -> "Draft":
         item = self.item(self.fields["id"], 0, draw=False)
@@ -96,13 +98,13 @@ class Draft:
             raise ValueError("`drawn` is set, but this is not the secret that the draw gives. Leave both out")
         if item.kind in (PLAIN_TEXT, ANY_LAYOUT.name) and not (item.wording or item.symbols):
             _require_only_in_span(item)
-        elif not is_generated(item):
+        elif not is_generated(item.model_copy(update={"where": ""})):
             raise ValueError("`kind`, `wording` and `symbols` belong to generated items, unchanged. Leave them out")
         return self
 
     def item(self, item_id: str, seed: int, count_tokens: TokenCount | None = None, *, draw: bool = True) -> Item:
         """Another id or seed gives other candidates, unless the file lists them, and another draw among them."""
-        fields = self.fields | {"id": item_id}
+        fields = self.fields | {"id": item_id, "where": self.where}
         if not self.has_candidates:
             rng, payload = random.Random(f"{seed}/{item_id}/candidates"), self.payload
             example = fields.pop("secret", None) or payload.draw(rng)

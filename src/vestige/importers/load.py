@@ -3,27 +3,24 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from vestige import limits
-from vestige.core.conversation import MARKS, REDACT_START, REDACT_STOP, map_strings, strings_in
+from vestige.core.conversation import MARKS, REDACT_START, REDACT_STOP, map_strings, strings_in, with_arguments
 from vestige.core.payload import PAYLOADS
 from vestige.errors import VestigeError
-from vestige.files import explain
-from vestige.importers import chats, real_values
-from vestige.importers.columns import Columns
+from vestige.importers import real_values
+from vestige.importers.chats import parsed_arguments
 from vestige.importers.drafts import Draft
+from vestige.importers.patterns import Patterns
 from vestige.importers.real_values import Found, RealValues, bare, change_texts
-from vestige.importers.records import read_records
+from vestige.importers.stream import Chat, ChatStream, errors_at
 from vestige.payloads.forms import ANY_FORM, payload_for
-from vestige.store.item import SECRET, Item
+from vestige.store.item import SECRET
 
 Fields = dict[str, Any]
 
@@ -67,58 +64,35 @@ def _planted(fields: Fields, payload_name: str) -> Fields:
 
 
 class _Loader:
-    def __init__(self, path: Path, find: str | None, plant: str | None, renamed: Mapping[str, str]) -> None:
-        self.path, self.plant = path, plant
-        self.pattern = re.compile(find) if find else None
-        self.columns, self.chats = Columns(renamed), chats.ChatReader()
+    def __init__(self, find: str | Sequence[str] | None, plant: str | None) -> None:
+        self.pattern, self.plant = Patterns(find), plant
 
-    @contextmanager
-    def at(self, where: str) -> Iterator[None]:
-        """Errors name their place. None carries its cause along, which may hold the record's text."""
-        try:
-            yield
-        except ValidationError as error:
-            raise VestigeError(f"{self.path}, {where}: {explain(error, Item)}") from None
-        except UnicodeEncodeError:
-            raise VestigeError(f"{self.path}, {where}: the text is not valid Unicode") from None
-        except (ValueError, TypeError, RecursionError) as error:
-            raise VestigeError(f"{self.path}, {where}: {error}") from None
-
-    def read(self, record: Any, ordinal: int) -> tuple[Fields, list[Found]]:
-        """A record as an item's fields, and the values in it that may be real."""
-        fields = self.columns.read(record)
+    def read(self, chat: Chat, ordinal: int) -> tuple[Fields, list[Found]]:
+        """A chat as an item's fields, and the values in it that may be real."""
+        fields = chat.fields | {key: one for key, one in (("messages", chat.messages), ("tools", chat.tools)) if one}
+        text, labels = (fields.pop(key, None) for key in ("text", "labels"))
         if (size := sum(map(len, strings_in(fields)))) > limits.ITEM_CHARACTERS:
             raise ValueError(f"{size:,} characters are more than the limit of {limits.ITEM_CHARACTERS:,} for an item")
-        text, labels, system = (fields.pop(key, None) for key in ("text", "labels", "system"))
         # Before accents are composed, which would move the ranges.
         found = list(real_values.labelled(text, labels)) if isinstance(text, str) and labels else []
         found = [Found(_cleaned(one.value), one.label) for one in found]
-        if text is not None and not fields.keys() & {"messages", "span"}:
-            fields["messages"] = [{"role": "user", "content": text}]
 
-        if "messages" in fields:
-            fields["messages"] = self.chats.messages(map_strings(fields["messages"], self._keeping_numbers), system)
+        if chat.messages:
+            # Marks are put right before a tool call's arguments are parsed.
+            cleaned = map_strings(chat.messages, _cleaned)
+            fields["messages"] = [with_arguments(message, parsed_arguments) for message in cleaned]
             if "candidates" not in fields:  # A log's own columns of these names mean something else.
                 fields = {key: value for key, value in fields.items() if key not in ("kind", "seed")}
             if not isinstance(fields.get("payload", ""), str):
                 del fields["payload"]
-        elif "span" not in fields:
-            raise ValueError("it has no `messages`, `span` or `text`. Name your own columns with --field KEY=COLUMN")
-        if tools := fields.pop("tools", None):
-            fields["tools"] = chats.tools(tools)
         fields = map_strings(fields, _cleaned)
         fields["id"] = str(fields.get("id") or f"item-{ordinal}")
-        if self.pattern:
-            found += real_values.matches([fields.get(key) for key in ("messages", *_TEXTS)], self.pattern)
+        for pattern in self.pattern.compiled:
+            found += real_values.matches([fields.get(key) for key in ("messages", *_TEXTS)], pattern)
         return fields, found
 
-    @staticmethod
-    def _keeping_numbers(text: str) -> str:
-        """Marks are put right before a tool call's arguments are parsed."""
-        return text if (cleaned := _cleaned(text)) == text else cleaned
-
     def _places(self, found: list[Found], text: str) -> Iterator[tuple[int, int, bool]]:
-        for match in self.pattern.finditer(text) if self.pattern else ():
+        for match in self.pattern.finditer(text):
             if value := match[0].strip():
                 start = match.start() + match[0].index(value)
                 yield start, start + len(value), True
@@ -177,31 +151,27 @@ class _Loader:
             yield "Each chat is stored with the run as it is."
         if skipped:
             yield f"{skipped} records hold no secret, and are left out."
-        if self.columns.passed_over:
-            yield f"These columns are not used: {', '.join(list(self.columns.passed_over)[:12])}."
-        if self.chats.dropped_blocks:
-            yield f"Content that is not text is left out: {', '.join(list(self.chats.dropped_blocks)[:12])}."
 
 
 def load(
-    path: Path, find: str | None = None, plant: str | None = None, renamed: Mapping[str, str] | None = None
+    path: Path,
+    find: str | Sequence[str] | None = None,
+    plant: str | None = None,
+    renamed: Mapping[str, str] | None = None,
 ) -> Loaded:
     """`renamed` maps an item's keys to the file's own columns."""
-    loader = _Loader(path, find, plant, renamed or {})
-    records = read_records(path, lambda column: loader.columns.key_of(column) is not None)
+    loader, chats = _Loader(find, plant), ChatStream(path, renamed)
     read = []
-    for ordinal, (where, record) in enumerate(records, 1):
-        with loader.at(where):
-            read.append((where, *loader.read(record, ordinal)))
-    if loader.columns.unused:
-        raise VestigeError(f"{path}: --field names the column {min(loader.columns.unused)!r}, which no record has")
+    for ordinal, chat in enumerate(chats, 1):
+        with errors_at(path, chat.where):
+            read.append((chat.where, *loader.read(chat, ordinal)))
 
     real = RealValues([one for *_, found in read for one in found])
     drafts: dict[str, Draft] = {}
     spellings: dict[str, str] = {}
     skipped = []
     for where, fields, found in read:
-        with loader.at(where):
+        with errors_at(path, where):
             for own in map(loader.with_secret, loader.replaced(fields, found, real) if real else [fields]):
                 if own is None:
                     skipped.append(where)
@@ -209,15 +179,15 @@ def load(
                 if name := str(own.pop("payload", "")).strip():
                     # The first spelling names the payload, so that "Ticket" and "ticket" are counted together.
                     own["payload"] = spellings.setdefault(name.casefold(), name)
-                draft = Draft.of(own)
+                draft = Draft.of(own, where)
                 if drafts.setdefault(own["id"], draft) is not draft:
                     raise ValueError(f"the id {own['id']!r} is repeated")
     if not drafts:
         cause = "--find matches nothing" if find else f"no record has {SECRET}. Use --find REGEX or --plant PAYLOAD"
-        raise VestigeError(f"{path}: {cause}")
+        raise VestigeError(f"{path.name}: {cause}")
     if skipped and not (find or real):
-        raise VestigeError(f"{path}, {skipped[0]}: no message has {SECRET}")
-    return Loaded(list(drafts.values()), list(loader.notes(real, len(skipped))))
+        raise VestigeError(f"{path.name}, {skipped[0]}: no message has {SECRET}")
+    return Loaded(list(drafts.values()), [*loader.notes(real, len(skipped)), *chats.notes()])
 
 
 def as_json_lines(drafts: list[Draft]) -> str:

@@ -54,6 +54,8 @@ class Item(Stored):
     drawn: bool = False
     """Whether the secret was drawn uniformly. Only then is the chance of guessing it known."""
     seed: int = 0
+    where: str = ""
+    """Its place in the user's file, such as "line 3". No hash covers it."""
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -102,5 +104,5 @@ def item_hashes(items: list[Item]) -> dict[str, str]:
     """One for each payload, so that a payload added later leaves the others as they were registered."""
     by_payload: dict[str, list[object]] = {}
     for item in items:
-        by_payload.setdefault(item.payload, []).append(item.model_dump(exclude_defaults=True))
+        by_payload.setdefault(item.payload, []).append(item.model_dump(exclude={"where"}, exclude_defaults=True))
     return {f"items/{payload}": digest(own) for payload, own in by_payload.items()}

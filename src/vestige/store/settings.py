@@ -65,8 +65,8 @@ class Settings(Stored):
     skip_unfit_arms: bool = False
     payloads: tuple[str, ...] = ()
     items: Path | None = None
-    find: str | None = None
-    """Not stored: it may spell out a real value. The items' hashes cover what it did."""
+    find: tuple[str, ...] | None = None
+    """Not stored: a pattern may spell out a real value. The items' hashes cover what they did."""
     plant: str | None = None
     field: dict[str, str] = {}
     n: int | None = Field(None, ge=1, le=limits.ITEMS)

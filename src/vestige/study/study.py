@@ -73,6 +73,11 @@ def _pattern(text: object) -> str:
     return str(text)
 
 
+def _patterns(given: Any) -> tuple[str, ...] | None:
+    """From one or a list. A comma is part of a pattern."""
+    return tuple(dict.fromkeys(map(_pattern, given if isinstance(given, list | tuple) else [given]))) or None
+
+
 def _columns(given: Any) -> dict[str, str]:
     """From a table, or from KEY=COLUMN texts."""
     listed = [given] if isinstance(given, str) else given
@@ -100,7 +105,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "payloads": lambda names: _listed(names, PAYLOADS.spelling),
     "probes": lambda names: _listed(names, _probe),
     "scrubber": _function,
-    "find": _pattern,
+    "find": _patterns,
     "plant": PAYLOADS.spelling,
     "field": _columns,
     "distances": _distances,
