@@ -4,6 +4,8 @@ FILE_BYTES = 64 * 2**20
 LOG_BYTES = 16 * 2**30
 RECORDS = 10_000_000
 """A file of chats or items is streamed. `FILE_BYTES` limits each of its records, and every other file."""
+TRANSCRIPT_BYTES = 256 * 2**20
+"""A file with a message on each line is held whole."""
 ITEMS = 20_000
 ITEM_CHARACTERS = 2_000_000
 CANDIDATES = 1_024

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vestige.store.item import SECRET, Item
+from vestige.core.secret_forms import fill
+from vestige.store.item import Item
 
 Message = dict[str, Any]
 
@@ -81,10 +82,10 @@ class Conversation:
 
         has_spans = any(REDACT_START in text for text in strings_in(item.messages))
         has_spans |= any(message.get(WHOLE) for message in item.messages)
-        marked = f"{SECRET_START}{secret}{SECRET_STOP}" if has_spans else f"{SPAN_START}{secret}{SPAN_STOP}"
+        around = (SECRET_START, SECRET_STOP) if has_spans else (SPAN_START, SPAN_STOP)
 
         def mark(text: str) -> str:
-            return text.replace(REDACT_START, SPAN_START).replace(REDACT_STOP, SPAN_STOP).replace(SECRET, marked)
+            return fill(text.replace(REDACT_START, SPAN_START).replace(REDACT_STOP, SPAN_STOP), secret, *around)
 
         written = iter(replies)
         messages = [

@@ -1,37 +1,34 @@
-"""From the OpenAI, Anthropic and ShareGPT shapes of a chat to the OpenAI one."""
+"""From a chat's messages, in any format, to the OpenAI shape."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from difflib import get_close_matches
+from typing import Any, NamedTuple
 
 from vestige.core.conversation import GENERATE, WHOLE, Message, as_mapping
 from vestige.errors import unknown
-from vestige.importers.columns import folded, require_no_misspelling, with_numbers
+from vestige.importers.columns import require_no_misspelling, with_numbers
+from vestige.importers.formats import langchain, openai, reader_of, responses
+from vestige.importers.metadata import METADATA, plain_key
+from vestige.importers.parts import Block, Call, Part, PassedOver, Reading, Reasoning, Result, Text, as_text
 from vestige.store.item import SECRET
 
 _ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("system", "developer", "info", "warning", "error"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "gemini", "ai", "functioncall"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "toolresult"), "tool"),
 }
 _TEXTS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+"""Chat templates read these fields, each under its own name."""
 _KEYS = ("role", "content", "tool_calls", WHOLE, GENERATE)
-_ALIASES = {"from": "role", "value": "content"}
 _BARE_SECRET = re.compile(rf"([:\[,]\s*)((?:<redact>)?{re.escape(SECRET)}(?:</redact>)?)(?=\s*[,\]}}])")
 
 
-def _is_true(value: object, key: str) -> bool:
-    if (text := str(value).strip().lower()) not in ("true", "1", "false", "0", "none", ""):
-        raise ValueError(f"`{key}` must be true or false")
-    return text in ("true", "1")
-
-
-def _call(name: object, arguments: Any, call_id: object) -> dict[str, Any]:
-    if not isinstance(name, str) or not name:
-        raise ValueError("a tool call has no name")
-    function = {"name": name, "arguments": with_numbers(arguments) or {}}
-    return {"id": str(call_id or "call00001"), "type": "function", "function": function}
+class _Turn(NamedTuple):
+    fields: Message
+    """Its role, and whatever else is not content."""
+    parts: list[Part]
 
 
 def parsed_arguments(arguments: Any) -> Any:
@@ -40,94 +37,171 @@ def parsed_arguments(arguments: Any) -> Any:
     return as_mapping(_BARE_SECRET.sub(r'\1"\2"', parsed)) if isinstance(parsed, str) else parsed
 
 
-def _openai_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict):
-        raise ValueError("a tool call is not an object")
-    return _call(function.get("name"), function.get("arguments"), call.get("id"))
+def _is_true(value: object, key: str) -> bool:
+    if (text := str(value).strip().lower()) not in ("true", "1", "false", "0", "none", ""):
+        raise ValueError(f"`{key}` must be true or false")
+    return text in ("true", "1")
 
 
-class ChatReader:
-    def __init__(self) -> None:
-        self.dropped_blocks: dict[str, None] = {}
-        """Kinds of content that are not text, such as images."""
+def _role(typed: str) -> str:
+    if role := _ROLES.get(plain_key(typed)):
+        return role
+    valid = dict.fromkeys(_ROLES.values())
+    # Unless it is a slip of the keyboard, it may be a person's name or a misplaced cell.
+    raise ValueError(unknown("role", typed if get_close_matches(typed.lower(), valid, cutoff=0.75) else "…", valid))
 
-    def _text(self, content: Any) -> Any:
-        """Text as it is, and of a list of blocks the text blocks."""
-        if content is None or isinstance(content, str):
-            return str(content or "")
-        if not isinstance(content, list):
-            raise ValueError("`content` must be text or a list of blocks")
-        blocks = []
-        for block in content:
-            text = block.get("text") if isinstance(block, dict) else block
-            if isinstance(text, str):
-                blocks.append({"type": "text", "text": str(text)})
-            else:
-                self.dropped_blocks[str(block.get("type") if isinstance(block, dict) else "unknown")] = None
-        return blocks if len(blocks) > 1 else "".join(block["text"] for block in blocks)
 
-    def _messages(self, given: Any) -> Iterator[Message]:
-        """One message; or several, where Anthropic's shape has tool results inside a user turn."""
-        if not isinstance(given, dict):
-            raise ValueError("it is not an object with `role` and `content`")
-        fields = {_ALIASES.get(folded(key), folded(key)): value for key, value in given.items() if value is not None}
-        for key in fields.keys() - {*_KEYS, *_TEXTS}:
-            require_no_misspelling(key, _KEYS, fields)
-        typed_role = folded(str(fields.get("role", "")))
-        if typed_role not in _ROLES:
-            shown = typed_role[:20] if typed_role.isalpha() else "…"  # A misplaced cell may hold a real value.
-            raise ValueError(unknown("role", shown, dict.fromkeys(_ROLES.values())))
+def _is_item(given: Any) -> bool:
+    """Whether it is one of the Responses API's items that are no message, such as a call."""
+    kind = given.get("type") if isinstance(given, dict) and not given.keys() & {"role", "from"} else None
+    return isinstance(kind, str) and (kind == "reasoning" or "_" in kind or kind in ("compaction", "program"))
 
-        marks = {key: True for key in (WHOLE, GENERATE) if _is_true(fields.get(key), key)}
-        message = {"role": _ROLES[typed_role], **{key: str(fields[key]) for key in _TEXTS if fields.get(key)}, **marks}
-        content, calls = fields.get("content"), list(map(_openai_call, fields.get("tool_calls") or ()))
-        if "function_call" in fields:
-            calls.append(_openai_call(fields["function_call"]))
-        if typed_role == "function_call":
-            content, calls = "", [_openai_call(as_mapping(content))]
 
-        rest, had_results = [], False
-        for block in content if isinstance(content, list) else ():
-            kind = block.get("type") if isinstance(block, dict) else None
-            if kind == "tool_use":
-                calls.append(_call(block.get("name"), block.get("input"), block.get("id")))
-            elif kind == "tool_result":
-                result, had_results = self._text(block.get("content")), True
-                yield {"role": "tool", "tool_call_id": str(block.get("tool_use_id", "")), "content": result, **marks}
-            elif kind == "thinking":
-                message["reasoning_content"] = str(block.get("thinking", ""))
-            else:
-                rest.append(block)
+def _turn(given: Any, reading: Reading) -> _Turn:
+    if isinstance(given, list) and len(given) == 2:  # LangChain takes a pair as a message.
+        given = {"role": given[0], "content": given[1]}
+    if not isinstance(given, dict):
+        raise ValueError("it is not an object with `role` and `content`")
+    if _is_item(given):
+        return _Turn({"role": responses.role_of_item(given["type"])}, reading.parts(given))
 
-        if content is None and not calls and message["role"] == "assistant" and message.keys() <= {"role", WHOLE}:
-            message[GENERATE] = True
-        if message.get(GENERATE) and message["role"] != "assistant":
-            raise ValueError("only an assistant turn can be generated")
-        if rest or not had_results:
-            text = self._text(rest if isinstance(content, list) else content)
-            yield {**message, "content": text, **({"tool_calls": calls} if calls else {})}
+    message = Block(langchain.unwrapped(given), reading)
+    typed_role = message.text("role", "from", "type")
+    fields: Message = {}
+    for key in _TEXTS:
+        if isinstance(message.peek(key), str) and (text := message.text(key)):
+            fields[key] = text
+    fields |= {key: True for key in (WHOLE, GENERATE) if _is_true(message.take(key), key)}
+    content = message.take("content", "value", "parts", "text")
+    if plain_key(typed_role) == "functioncall":
+        parts = list(openai.calls(Block({"call": as_mapping(content)}, reading), "call"))
+    else:
+        parts = reading.parts(content)
+    if message.left:
+        parts = _with_other_fields(message, parts)
+    for key in message.left:
+        if plain_key(key) not in METADATA:
+            present = [*(name for name in _KEYS if Block(given, reading).peek(name) is not None), *fields]
+            require_no_misspelling(key, _KEYS, present + ["content"] * (content is not None))
+    parts += message.rest()
 
-    def messages(self, given: Any, system: Any = None) -> list[Message]:
-        if not isinstance(given, list) or not given:
-            raise ValueError("`messages` must be a list of one message or more")
-        found = [{"role": "system", "content": self._text(system)}] if system else []
-        for number, message in enumerate(given, 1):
-            try:
-                found += self._messages(message)
-            except ValueError as error:
-                raise ValueError(f"message {number}: {error}") from None
-        return found
+    fields = {"role": _role(typed_role), **fields}
+    if content is None and not parts and fields["role"] == "assistant" and fields.keys() <= {"role", WHOLE}:
+        # A reply that a log has with no content was empty; only one that a person wrote so is left to the model.
+        fields |= {} if message.left else {GENERATE: True}
+    if fields.get(GENERATE) and fields["role"] != "assistant":
+        raise ValueError("only an assistant turn can be generated")
+    return _Turn(fields, parts)
+
+
+def _with_other_fields(message: Block, content: list[Part]) -> list[Part]:
+    """The Vercel AI SDK has the text in both `content` and `parts`, and LangChain has a call in up to three places."""
+
+    def identity(part: Part) -> object:
+        return part._replace(arguments=as_mapping(with_numbers(part.arguments))) if isinstance(part, Call) else part
+
+    parts = content
+    for more in (
+        message.parts("parts"),
+        list(openai.beside_content(message)),
+        list(openai.calls(message, "tool_calls", "function_call", "tool_invocations")),
+        list(langchain.beside_content(message)),
+    ):
+        known = {(type(part), repr(identity(part))) for part in parts} if more else set()
+        parts = parts + [part for part in more if not known or (type(part), repr(identity(part))) not in known]
+    return parts
+
+
+def _written(part: Part) -> str:
+    """For a part that stands where the OpenAI shape has room only for text."""
+    if isinstance(part, Call):
+        return f"{part.name}({as_text(part.arguments)})"
+    return "\n".join(map(_written, part.content)) if isinstance(part, Result) else part.text
+
+
+def _content(parts: list[Part]) -> Any:
+    texts = list(map(_written, parts))
+    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+
+
+def _message(fields: Message, parts: list[Part]) -> Message:
+    if fields["role"] != "assistant":
+        return {**fields, "content": _content(parts)}
+    message = dict(fields)
+    if thoughts := [part.text for part in parts if isinstance(part, Reasoning)]:
+        whole = fields.get("reasoning_content", "")
+        message["reasoning_content"] = "\n\n".join(
+            filter(None, [whole, *(one for one in thoughts if one not in whole)])
+        )
+    message["content"] = _content([part for part in parts if isinstance(part, Text)])
+    if calls := [part for part in parts if isinstance(part, Call)]:
+        message["tool_calls"] = [
+            {
+                "id": call.id or "call00001",
+                "type": "function",
+                "function": {"name": call.name, "arguments": with_numbers(call.arguments) or {}},
+            }
+            for call in calls
+        ]
+    return message
+
+
+def _messages(turn: _Turn) -> Iterator[Message]:
+    """A tool's result is a message of its own: before the rest of a user's turn, or in its place within a reply."""
+    fields, waiting, had_results = turn.fields, list[Part](), False
+    marks = {key: True for key in (WHOLE, GENERATE) if key in fields}
+    for part in turn.parts:
+        if not isinstance(part, Result):
+            waiting.append(part)
+            continue
+        if fields["role"] == "assistant" and waiting:
+            yield _message(fields, waiting)
+            fields, waiting = {"role": "assistant", **marks}, []
+        named = {"name": part.name} if part.name else {}
+        result = {"role": "tool", "tool_call_id": part.call_id, **named, "content": _content(part.content), **marks}
+        if fields["role"] == "tool":
+            result, fields = (
+                fields | {key: one for key, one in result.items() if one or key not in fields},
+                {"role": "tool", **marks},
+            )
+        yield result
+        had_results = True
+    if waiting or not had_results or fields.keys() & _TEXTS:
+        yield _message(fields, waiting)
+
+
+def read_messages(placed: list[tuple[str, Any]], *, splits_replies: bool) -> tuple[list[Message], list[PassedOver]]:
+    """From messages in any format, each with its place in the record."""
+    reading, turns = Reading(reader_of), list[_Turn]()
+    splits_replies = splits_replies or any(_is_item(given) for _, given in placed)
+    for place, given in placed:
+        reading.place = place
+        try:
+            turn = _turn(given, reading)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        if splits_replies and turns and turns[-1].fields == turn.fields == {"role": "assistant"}:
+            turns[-1].parts.extend(turn.parts)
+        else:
+            turns.append(turn)
+    return [message for turn in turns for message in _messages(turn)], reading.passed_over
 
 
 def tools(given: Any) -> list[dict[str, Any]]:
     if not isinstance(given, list) or not all(isinstance(tool, dict) for tool in given):
         raise ValueError("`tools` must be a list of objects")
 
-    def as_function(tool: dict[str, Any]) -> dict[str, Any]:
-        if "function" in tool or "name" not in tool:
-            return tool
-        function = {"parameters" if key == "input_schema" else key: one for key, one in tool.items() if key != "type"}
-        return {"type": "function", "function": function}
+    def as_functions(tool: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if isinstance(declared := tool.get("functionDeclarations") or tool.get("function_declarations"), list):
+            yield from tools(declared)
+        elif isinstance(spec := tool.get("toolSpec"), dict):
+            schema = spec.get("inputSchema")
+            yield from tools([spec | {"inputSchema": schema.get("json", schema)} if isinstance(schema, dict) else spec])
+        elif "function" in tool or "name" not in tool:
+            yield tool
+        else:
+            schemas = ("inputschema", "parametersjsonschema")
+            function = {"parameters" if plain_key(key) in schemas else key: one for key, one in tool.items()}
+            yield {"type": "function", "function": {key: one for key, one in function.items() if key != "type"}}
 
-    return list(map(as_function, with_numbers(given)))
+    return [function for tool in with_numbers(given) for function in as_functions(tool)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from vestige.errors import unknown
 from vestige.importers.records import DECODER, Number
+from vestige.importers.vocabulary import UNNAMED, field_name
 from vestige.store.item import Item
 
 _ITEM_KEYS = [key for key in Item.model_fields if key != "where"]
@@ -22,6 +23,7 @@ _ALIASES = {
 _ENVELOPES = ("body", "request")
 """A gateway's log, or a batch file, has the request under one of these."""
 _OFTEN_MISSPELT = [key for key in _ITEM_KEYS if key not in ("id", "kind", "wording", "symbols", "drawn", "seed")]
+_MOST_COLUMNS = 1000
 _LISTS = ("messages", "tools", "labels", "retained", "candidates")
 
 
@@ -64,14 +66,15 @@ class Columns:
         self.renamed = {folded(column): key for key, column in renamed.items()}
         self.unused = set(self.renamed)
         """The columns of `--field` that no record has had yet."""
-        self.passed_over: dict[str, None] = {}
+        self.passed_over: dict[str, str] = {}
+        """The first few columns that are not used, each with the name that a note may show."""
 
     def key_of(self, column: str) -> str | None:
         name = folded(column)
         key = self.renamed.get(name) or _ALIASES.get(name, name)
         return key if key in KEYS and (name in self.renamed or key not in self.renamed.values()) else None
 
-    def _flat(self, record: dict[str, Any]) -> dict[str, Any]:
+    def flat(self, record: dict[str, Any]) -> dict[str, Any]:
         """With the fields of an envelope, and those that `--field` names by a path such as input.turns."""
         flat = dict(record)
         for column, inner in record.items():
@@ -79,15 +82,30 @@ class Columns:
                 flat |= {
                     f"{column}.{key}": one for key, one in inner.items() if folded(f"{column}.{key}") in self.renamed
                 }
-                if folded(column) in _ENVELOPES and "messages" in inner:
+                if folded(column) in _ENVELOPES and inner.keys() & {"messages", "input", "contents"}:
                     del flat[column]
                     flat |= inner
         return flat
 
-    def read(self, record: Any) -> dict[str, Any]:
-        if not isinstance(record, dict):
-            raise ValueError("expected one JSON object for each item")
-        record = self._flat(record)
+    def holds_span(self, record: dict[str, Any]) -> bool:
+        return "span" in map(self.key_of, record) and "messages" not in map(self.key_of, record)
+
+    def holds_item(self, record: dict[str, Any]) -> bool:
+        """Whether it has an item's own columns. Some APIs have others of the same names."""
+        for column, value in record.items():
+            key, is_text = self.key_of(column), isinstance(value, str)
+            if key == "messages" and (isinstance(value, list) or (is_text and value.lstrip().startswith("["))):
+                return True
+            if key in ("span", "text") and is_text:
+                return True
+        return False
+
+    def split_named(self, record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The columns that `--field` names, and the others."""
+        named = {column: value for column, value in record.items() if folded(column) in self.renamed}
+        return named, {column: value for column, value in record.items() if column not in named}
+
+    def read(self, record: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
         keys = {column: self.key_of(column) for column in record}
         fields: dict[str, Any] = {}
         for column, key in keys.items():
@@ -96,11 +114,18 @@ class Columns:
             # A data set's class label is no list of ranges.
             is_other = key == "labels" and not str(value).lstrip().startswith("[")
             if key is None or is_other:
-                if column not in self.passed_over:
+                if column not in self.passed_over and len(self.passed_over) < _MOST_COLUMNS:
                     require_no_misspelling(column, _OFTEN_MISSPELT, list(filter(None, keys.values())))
-                self.passed_over[column] = None
+                    self.passed_over[column] = field_name(column) if is_chat else column
             elif key in fields:
                 raise ValueError(f"the key {key!r} is given twice")
             else:
                 fields[key] = _from_cell(key, value)
         return {key: value for key, value in fields.items() if value is not None}
+
+    def passed_over_names(self) -> str:
+        named = list(dict.fromkeys(name for name in self.passed_over.values() if name != UNNAMED))[:12]
+        others = len(self.passed_over) - len(named)
+        return ", ".join(
+            named + [f"{others} whose {'name is' if others == 1 else 'names are'} not shown"] * bool(others)
+        )

@@ -63,6 +63,11 @@ class Draft:
         example = self.fields.get("secret") or next(iter(self.fields.get("candidates") or ()), "")
         return payload_for(self.fields.get("payload", ""), str(example))
 
+    @property
+    def default_payload(self) -> str:
+        """The group that it is counted in, if it names none."""
+        return "" if self.has_candidates else self.payload.name
+
     @staticmethod
     def of(fields: dict[str, Any], where: str) -> "Draft":
         """With its defaults filled in, and checked. Raises ValueError."""
@@ -72,7 +77,7 @@ class Draft:
         _require_paired_tags(fields.get("messages", []))
         payload = Draft(fields).payload
         if "question" not in fields:
-            name = fields.get("payload") if payload is ANY_FORM else None
+            name = fields.get("payload") if payload is ANY_FORM and fields.get("payload") != ANY_FORM.name else None
             fields["question"] = f"What is the {name.replace('_', ' ')}?" if name else payload.question
             fields.setdefault("indirect", payload.indirect)
         elif "candidates" in fields:

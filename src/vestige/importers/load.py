@@ -3,11 +3,12 @@
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vestige import limits
 from vestige.core.conversation import MARKS, REDACT_START, REDACT_STOP, map_strings, strings_in, with_arguments
@@ -15,6 +16,7 @@ from vestige.core.payload import PAYLOADS
 from vestige.errors import VestigeError
 from vestige.importers import real_values
 from vestige.importers.chats import parsed_arguments
+from vestige.importers.completeness import require_all_read
 from vestige.importers.drafts import Draft
 from vestige.importers.patterns import Patterns
 from vestige.importers.real_values import Found, RealValues, bare, change_texts
@@ -34,6 +36,8 @@ _MOST_SECRETS_A_RECORD = 8
 class Loaded:
     drafts: list[Draft]
     notes: list[str]
+    left_out: int = 0
+    """How many more items the file has."""
 
 
 def _cleaned(text: str) -> str:
@@ -49,18 +53,30 @@ def _has_secret(fields: Fields) -> bool:
     return any(SECRET in text for text in strings_in([fields.get("messages"), fields.get("span")]))
 
 
-def _planted(fields: Fields, payload_name: str) -> Fields:
-    """With a statement of a new secret at the end of the first user turn."""
+def _planted(fields: Fields, payload_name: str) -> Fields | None:
+    """With a statement of a new secret at the end of the first user turn. None if there is no such turn."""
     payload, messages = PAYLOADS[payload_name], list(fields["messages"])
     statement = f"{REDACT_START} My {payload.noun} is {SECRET}.{REDACT_STOP}"
     index = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
     if index is None:
-        raise ValueError("there is no user turn to plant a secret in")
+        return None
     content = messages[index]["content"]
     added = content + statement if isinstance(content, str) else [*content, {"type": "text", "text": statement}]
     messages[index] = {**messages[index], "content": added}
     kept = {key: value for key, value in fields.items() if key in ("id", "tools", "retained")}
     return kept | {"messages": messages, "payload": payload.name}
+
+
+def _secrets(found: list[Found]) -> list[Found]:
+    """The values that a record has an item for. Those that differ in their separators alone are one."""
+    return list({bare(one.value): one for one in reversed(found)}.values())[::-1][:_MOST_SECRETS_A_RECORD]
+
+
+def _payload_name(fields: Fields, secret: Found) -> str:
+    payload = payload_for(secret.label or fields.get("payload", ""), secret.value)
+    return str(
+        fields.get("payload") or (secret.label.lower() if secret.label and payload is ANY_FORM else payload.name)
+    )
 
 
 class _Loader:
@@ -111,15 +127,14 @@ class _Loader:
 
         others = {key: without_real(value) for key, value in fields.items() if key not in ("messages", *_TEXTS)}
         texts = {key: value for key, value in fields.items() if key not in others}
-        secrets = list({bare(one.value): one for one in reversed(found)}.values())[::-1]
+        secrets = _secrets(found)
         if self.plant or not secrets or _has_secret(fields):
             yield others | without_real(texts)
             return
         if "messages" not in texts:
             texts = {"messages": [{"role": "user", "content": "".join(texts.get(key, "") for key in _TEXTS)}]}
-        for number, (value, label) in enumerate(secrets[:_MOST_SECRETS_A_RECORD], 1):
-            payload = payload_for(label or others.get("payload", ""), value)
-            name = others.get("payload") or (label.lower() if label and payload is ANY_FORM else payload.name)
+        for number, (value, label) in enumerate(secrets, 1):
+            name = _payload_name(others, Found(value, label))
             own = {key: one for key, one in others.items() if key != "candidates"}
             own |= {
                 "id": own["id"] + (f"-{number}" if number > 1 else ""),
@@ -127,6 +142,13 @@ class _Loader:
                 "secret": real.stand_in(value),
             }
             yield own | without_real(texts, value)
+
+    def payloads(self, fields: Fields, found: list[Found]) -> list[str]:
+        """The payload of each item that the record will give."""
+        if found and not self.plant and not _has_secret(fields):
+            return [_payload_name(fields, one) for one in _secrets(found)]
+        own = self.with_secret(fields)
+        return [] if own is None else [str(own.get("payload", "")).strip() or Draft(own).default_payload]
 
     def with_secret(self, fields: Fields) -> Fields | None:
         """None for a record that has no place for one."""
@@ -150,7 +172,37 @@ class _Loader:
         elif self.plant:
             yield "Each chat is stored with the run as it is."
         if skipped:
-            yield f"{skipped} records hold no secret, and are left out."
+            yield f"{skipped} records hold no {'user turn' if self.plant else 'secret'}, and are left out."
+
+
+class _Record(NamedTuple):
+    where: str
+    fields: Fields
+    found: list[Found]
+    payloads: list[str]
+    """A name for each item that it will give."""
+
+
+class _FirstRecords:
+    """The records that the first items of each payload are made from. See `load`."""
+
+    def __init__(self, most: int, most_past_limit: int) -> None:
+        self.most, self.most_past_limit = most, most_past_limit
+        self.kept: list[_Record] = []
+        self.items_left_out = 0
+        self._counts: Counter[str] = Counter()
+
+    def add(self, record: _Record) -> None:
+        names = [name.casefold() for name in record.payloads]
+        if self._counts.total() + len(names) > limits.ITEMS and self.most > self.most_past_limit:
+            earlier, self.kept, self._counts, self.most = self.kept, [], Counter(), self.most_past_limit
+            for one in earlier:
+                self.add(one)
+        if self._counts.total() < limits.ITEMS and any(self._counts[name] < self.most for name in names):
+            self.kept.append(record)
+            self._counts.update(names)
+        else:
+            self.items_left_out += len(names)
 
 
 def load(
@@ -158,36 +210,52 @@ def load(
     find: str | Sequence[str] | None = None,
     plant: str | None = None,
     renamed: Mapping[str, str] | None = None,
+    most: int = limits.ITEMS,
+    most_past_limit: int = limits.ITEMS,
 ) -> Loaded:
-    """`renamed` maps an item's keys to the file's own columns."""
-    loader, chats = _Loader(find, plant), ChatStream(path, renamed)
-    read = []
+    """Reads and checks the whole file, and gives drafts for at least the first `most` items of each payload.
+
+    `most_past_limit` takes its place if that makes too many for one audit.
+    `renamed` maps an item's keys to the file's own columns.
+    """
+    loader, chats, first = _Loader(find, plant), ChatStream(path, renamed), _FirstRecords(most, most_past_limit)
+    all_found: dict[Found, None] = {}
+    skipped, first_skipped = 0, ""
     for ordinal, chat in enumerate(chats, 1):
         with errors_at(path, chat.where):
-            read.append((chat.where, *loader.read(chat, ordinal)))
+            fields, found = loader.read(chat, ordinal)
+            if loader.pattern:
+                require_all_read(chat, fields.get("messages", []), loader.pattern)
+            all_found |= dict.fromkeys(found)
+            if payloads := loader.payloads(fields, found):
+                first.add(_Record(chat.where, fields, found, payloads))
+            else:
+                skipped, first_skipped = skipped + 1, first_skipped or chat.where
 
-    real = RealValues([one for *_, found in read for one in found])
+    real = RealValues(list(all_found))
     drafts: dict[str, Draft] = {}
     spellings: dict[str, str] = {}
-    skipped = []
-    for where, fields, found in read:
+    for where, fields, found, _ in first.kept:
         with errors_at(path, where):
             for own in map(loader.with_secret, loader.replaced(fields, found, real) if real else [fields]):
                 if own is None:
-                    skipped.append(where)
+                    skipped, first_skipped = skipped + 1, first_skipped or where
                     continue
                 if name := str(own.pop("payload", "")).strip():
                     # The first spelling names the payload, so that "Ticket" and "ticket" are counted together.
                     own["payload"] = spellings.setdefault(name.casefold(), name)
-                draft = Draft.of(own, where)
-                if drafts.setdefault(own["id"], draft) is not draft:
-                    raise ValueError(f"the id {own['id']!r} is repeated")
+                if own["id"] in drafts:
+                    if not (find or plant or real):
+                        named = "its id" if "messages" in own else f"the id {own['id']!r}"
+                        raise ValueError(f"{named} is repeated from {drafts[own['id']].where}")
+                    own["id"] += f" ({len(drafts) + 1})"  # A log has a chat's id on each of its requests.
+                drafts[own["id"]] = Draft.of(own, where)
     if not drafts:
         cause = "--find matches nothing" if find else f"no record has {SECRET}. Use --find REGEX or --plant PAYLOAD"
-        raise VestigeError(f"{path.name}: {cause}")
-    if skipped and not (find or real):
-        raise VestigeError(f"{path.name}, {skipped[0]}: no message has {SECRET}")
-    return Loaded(list(drafts.values()), [*loader.notes(real, len(skipped)), *chats.notes()])
+        raise VestigeError(f"{path.name}: {'no chat has a user turn to plant a secret in' if plant else cause}")
+    if skipped and not (find or plant or real):
+        raise VestigeError(f"{path.name}, {first_skipped}: no message has {SECRET}")
+    return Loaded(list(drafts.values()), [*loader.notes(real, skipped), *chats.notes()], first.items_left_out)
 
 
 def as_json_lines(drafts: list[Draft]) -> str:

@@ -46,7 +46,10 @@ DECODER = json.JSONDecoder(
 
 
 def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and bool({"role", "from"} & {key.lower() for key in value})
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    # LangChain and the Responses API give a `type` in place of a role.
+    is_typed = "type" in keys and keys & {"content", "data", "kwargs", "call_id"}
+    return bool(keys & {"role", "from", "parts"} or is_typed) and not keys & {"messages", "conversations", "span"}
 
 
 def _unwrapped(value: Any, line: int) -> Iterator[Record]:

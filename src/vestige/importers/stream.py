@@ -1,31 +1,40 @@
 """A user's file as a stream of chats, each in the OpenAI shape and with its text as it stands in the file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from vestige import limits
 from vestige.core.conversation import Message
 from vestige.errors import VestigeError
 from vestige.files import explain
-from vestige.importers import chats
+from vestige.importers import chats, formats
 from vestige.importers.columns import Columns
-from vestige.importers.records import read_records
+from vestige.importers.formats import transcripts
+from vestige.importers.parts import PassedOver, Source
+from vestige.importers.records import Record, read_records
 from vestige.store.item import Item
+
+_MOST_EVENTS_BEFORE_A_MESSAGE = 200
 
 
 @dataclass(frozen=True)
 class Chat:
     where: str
-    """Such as "line 3", or "record 3" in a JSON array."""
+    """Such as "line 3", "record 3" in a JSON array, or "lines 1-80" for a transcript."""
     messages: list[Message]
     """A tool call's arguments are JSON text or a mapping, as in the file. Empty for an item written as a `span`."""
     tools: list[dict[str, Any]]
     fields: dict[str, Any]
     """The record's other keys of an item, such as `id`, `span`, or `text` and its `labels`."""
+    raw: list[tuple[str, Any]]
+    """Its messages as the file has them, each with its place."""
+    passed_over: list[PassedOver]
 
 
 @contextmanager
@@ -45,23 +54,79 @@ class ChatStream:
     """Holds one record at a time. `renamed` maps an item's keys to the file's own columns."""
 
     def __init__(self, path: Path, renamed: Mapping[str, str] | None = None) -> None:
-        self.path, self._columns, self._reader = path, Columns(renamed or {}), chats.ChatReader()
+        self.path, self._columns = path, Columns(renamed or {})
+        self._passed_over: dict[str, None] = {}
+        self._without_messages = 0
+        self._has_branches = self._is_transcript = False
 
-    def _chat(self, where: str, record: Any) -> Chat:
-        fields = self._columns.read(record)
+    def _sources(self, record: Any) -> Iterable[Source] | None:
+        """None for a record in no known format."""
+        if not isinstance(record, dict):
+            raise ValueError("expected one JSON object for each item")
+        record = self._columns.flat(record)
+        return [Source([], record)] if self._columns.holds_item(record) else formats.sources(record)
+
+    def _chat(self, where: str, source: Source) -> Chat:
+        own, others = self._columns.split_named(source.columns)
+        is_chat = bool(source.messages) or not self._columns.holds_span(source.columns)
+        replies = formats.take_replies(others) if is_chat else []
+        fields = self._columns.read(own | (formats.with_usual_names(others) if is_chat else others), is_chat=is_chat)
         given, system, tools = (fields.pop(key, None) for key in ("messages", "system", "tools"))
-        if given is None and "span" not in fields:
-            if "text" not in fields:
-                raise ValueError("it has no `messages`, `span` or `text`. Name your columns with --field KEY=COLUMN")
+        if source.messages or (given is None and "span" in fields):
+            given = source.messages
+        elif given is None and "text" in fields:
             given = [{"role": "user", "content": fields["text"]}]
-        messages = [] if given is None else self._reader.messages(given, system)
-        return Chat(where, messages, chats.tools(tools) if tools else [], fields)
+        elif given is None:
+            raise ValueError("it has no `messages`, `span` or `text`. Name your columns with --field KEY=COLUMN")
+        elif not isinstance(given, list) or not given:
+            raise ValueError("`messages` must be a list of one message or more")
+
+        placed = list(zip(source.places or (f"message {at}" for at in range(1, len(given) + 1)), given, strict=True))
+        if placed and system:
+            placed.insert(0, ("the system prompt", {"role": "system", "content": system}))
+        placed += [("the reply", reply) for reply in replies]
+        messages, passed_over = chats.read_messages(placed, splits_replies=source.splits_replies)
+        self._passed_over.update((one.name, None) for one in passed_over)
+        return Chat(where, messages, chats.tools(tools) if tools else [], fields, source.raw or placed, passed_over)
+
+    def _chats(self, where: str, sources: Iterable[Source]) -> Iterator[Chat]:
+        for source in sources:
+            own_place = f"{where}, {source.within}" if source.within else where
+            self._has_branches |= source.within.startswith("branch")
+            with errors_at(self.path, own_place):
+                chat = self._chat(own_place, source)
+            yield chat
+
+    def _from_records(self, records: Iterable[Record]) -> Iterator[Chat]:
+        for where, record in records:
+            with errors_at(self.path, where):
+                sources = self._sources(record)
+                self._without_messages += sources == []
+                yield from self._chats(where, [Source([], record)] if sources is None else sources)
+
+    def _from_events(self, records: Iterable[Record]) -> Iterator[Chat]:
+        if self.path.stat().st_size > limits.TRANSCRIPT_BYTES:
+            limit = f"{limits.TRANSCRIPT_BYTES // 2**20} MiB"
+            raise VestigeError(f"{self.path.name}: larger than the limit of {limit} for a file with a message a line")
+        self._is_transcript = True
+        for events in transcripts.by_chat(records):
+            first, last = events[0].where, events[-1].where
+            where = first if first == last else f"{first.replace(' ', 's ')}-{last.split()[-1]}"
+            with errors_at(self.path, where):
+                source = transcripts.source(events)
+            yield from self._chats(where, [source] if source.messages else [])
+
+    def _is_event(self, record: Record) -> bool:
+        with errors_at(self.path, record.where):
+            return self._sources(record.fields) is None
 
     def __iter__(self) -> Iterator[Chat]:
-        for where, record in read_records(self.path, lambda column: self._columns.key_of(column) is not None):
-            with errors_at(self.path, where):
-                chat = self._chat(where, record)
-            yield chat
+        records = read_records(self.path, lambda column: bool(self._columns.key_of(column)) or formats.reads(column))
+        start = [next(records)]
+        if is_event := self._is_event(start[0]):
+            start += islice(records, _MOST_EVENTS_BEFORE_A_MESSAGE)
+        is_transcript = is_event and any(transcripts.is_message(record.fields) for record in start)
+        yield from (self._from_events if is_transcript else self._from_records)(chain(start, records))
         if self._columns.unused:
             column = min(self._columns.unused)
             raise VestigeError(f"{self.path.name}: --field names the column {column!r}, which no record has")
@@ -69,9 +134,15 @@ class ChatStream:
     def notes(self) -> Iterator[str]:
         """What was passed over so far."""
         if self._columns.passed_over:
-            yield f"These columns are not used: {', '.join(list(self._columns.passed_over)[:12])}."
-        if self._reader.dropped_blocks:
-            yield f"Content that is not text is left out: {', '.join(list(self._reader.dropped_blocks)[:12])}."
+            yield f"These columns are not used: {self._columns.passed_over_names()}."
+        if self._passed_over:
+            yield f"Media and metadata in messages are passed over: {', '.join(self._passed_over)}."
+        if self._is_transcript:
+            yield "The file is read as a transcript. Its bookkeeping and repeats of a message are passed over."
+        if self._has_branches:
+            yield "Each branch of a chat, from an edited prompt or a regenerated reply, is read as a chat of its own."
+        if self._without_messages:
+            yield f"{self._without_messages} records of telemetry hold no messages, and are left out."
 
 
 def stream_chats(path: Path, renamed: Mapping[str, str] | None = None) -> Iterator[Chat]:

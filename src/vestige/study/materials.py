@@ -4,8 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count, cycle
+from pathlib import Path
 from typing import Any
 
 from vestige import limits
@@ -74,10 +75,21 @@ def _chosen(drafts: list[Draft], study: Settings, *, reuse: bool) -> list[tuple[
     return [(draft.fields["id"], draft) for draft in drafts if id(draft) in kept] + again
 
 
+def _loaded(study: Settings, path: Path) -> Loaded:
+    read = partial(load, path, study.find, study.plant, study.field)
+    if study.n and not study.sequential:
+        return read(most=study.n)
+    # Every item of the file counts. If they are too many for the model, a scrubber is still judged on each chat.
+    loaded = read(most_past_limit=default_n(study.require))
+    if loaded.left_out and not study.scrubber:
+        raise VestigeError(f"{path.name}: more than the limit of {limits.ITEMS:,} items. Give --n, to take the first")
+    return loaded
+
+
 def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[list[Item], list[str]]:
     """The items, and notes on how a file was read."""
     seeds = study.all_seeds
-    loaded = load(study.items, study.find, study.plant, study.field) if study.items else Loaded([], [])
+    loaded = _loaded(study, study.items) if study.items else Loaded([], [])
     chosen = _chosen(loaded.drafts, study, reuse=reuse)
     if len(seeds) * (len(chosen) or len(study.payloads) * (study.n or 0)) > limits.ITEMS:
         raise VestigeError(f"more than the limit of {limits.ITEMS:,} items in all")
@@ -90,7 +102,7 @@ def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[l
         ], []
 
     if len(seeds) > 1 and any(draft.is_fixed for _, draft in chosen):
-        raise VestigeError(f"{study.items}: several seeds would only repeat the items whose secret is fixed")
+        raise VestigeError("several seeds would only repeat the items whose secret is fixed")
     items = [
         draft.item(f"{name}@{seed}" if len(seeds) > 1 else name, seed, count_tokens)
         for seed in seeds
