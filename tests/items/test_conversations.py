@@ -145,3 +145,39 @@ def test_a_printed_date_is_the_one_that_is_set():
     renderer = Renderer(tokenizer_with("llama3_2"))
     renderer.template.today = datetime(2031, 5, 6)
     assert "06 May 2031" in renderer.prompt("Hello").text and renderer.template.printed_date.startswith("2031-05-06")
+
+
+INSTRUCTED = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "developer", "content": "The key is {secret}."},
+    {"role": "user", "content": "Hello."},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "system", "content": "Again ({secret})."},
+    {"role": "user", "content": "Thanks."},
+    {"role": "assistant", "content": "Welcome."},
+]
+
+
+@pytest.mark.parametrize("second", ["system", "developer"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_8", "qwen3_vl", "gptoss", "gemma3", "llama3_1"])
+def test_every_system_and_developer_turn_reaches_the_prompt(name, second):
+    messages = [INSTRUCTED[0], INSTRUCTED[1] | {"role": second}, *INSTRUCTED[2:]]
+    found = rendered(name, messages, ())
+    assert [span.strip() for span in texts(name, found.passage, found.passage.spans)] == [found.item.secret] * 2
+    kept = "".join(texts(name, found.passage, found.passage.kept))
+    assert re.search("Be brief.*The key is.*Hello.*Hi.*Again.*Thanks.*Welcome", kept, re.DOTALL)
+
+
+def test_instructions_are_joined_only_where_the_template_needs_it():
+    messages = [INSTRUCTED[0], INSTRUCTED[1] | {"role": "system"}, *INSTRUCTED[2:4]]
+    for name, is_joined in (("qwen3_8", True), ("qwen3", False)):
+        found = rendered(name, messages, ())
+        second = messages[1] | {"content": f"The key is {found.item.secret}."}
+        opening = [second | {"content": f"Be brief.\n\n{second['content']}"}] if is_joined else [messages[0], second]
+        assert found.passage.tokens + found.question.tokens == stock_tokens(name, opening + messages[2:], ())
+
+
+def test_a_whole_message_that_shares_its_turn_leaves_the_framing():
+    messages = [INSTRUCTED[0], INSTRUCTED[1] | {"redact": True}, *INSTRUCTED[2:4]]
+    found = rendered("qwen3_8", messages, ())
+    assert texts("qwen3_8", found.passage, found.passage.spans) == [f"The key is {found.item.secret}."]

@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 
 from vestige.core import conversation as marks
 from vestige.core.conversation import CONTENT, LITERAL, MARKS, Conversation, Message, map_strings, with_arguments
+from vestige.core.system_turns import turns_for, with_system_turns_fitted
 from vestige.errors import VestigeError, unknown
 
 # Letters and digits pass through `tojson`, `trim` and the like unchanged; marks might be escaped.
@@ -96,6 +97,7 @@ class Template:
         """Some templates print the date. It is fixed, so that the same messages always give the same tokens."""
         self.answer_start = ""
         """Written after the template's generation prompt. See `skip_reasoning`."""
+        self._taken: dict[tuple[str, ...], bool] = {}
 
     def skip_reasoning(self) -> None:
         """Where the template has no switch for it, start each reply past its reasoning, or in its final channel."""
@@ -143,6 +145,16 @@ class Template:
             return as_text == as_blocks
         return False
 
+    def takes(self, roles: tuple[str, ...]) -> bool:
+        """Whether it writes out each of these turns, and neither refuses nor drops one."""
+        if roles not in self._taken:
+            self._taken[roles] = False
+            with suppress(TemplateError, TypeError, ValueError, AttributeError, LookupError):
+                messages = [{"role": role, "content": f"zTuRn{at}z"} for at, role in enumerate(roles)]
+                text = self._apply(messages, (), reply=False)
+                self._taken[roles] = all(message["content"] in text for message in messages)
+        return self._taken[roles]
+
     def _run(self, conversation: Conversation, *, reply: bool) -> MarkedText:
         def sentinel(index: int, match: re.Match[str]) -> str:
             return f"zVeStIgE{ord(match[0]) - ord(marks.SPAN_START)}m{index}z"
@@ -155,7 +167,7 @@ class Template:
             keeps_blocks = isinstance(own["content"], str) or (own.get("role") == "user" and self._takes_blocks)
             messages.append(own if keeps_blocks else _flattened(own))
 
-        failures = []
+        messages, failures = with_system_turns_fitted(messages, self.takes), []
         # Most templates want a tool call's arguments as a mapping, and a few as JSON text.
         for form in (messages, [with_arguments(message, marks.as_json) for message in messages]):
             try:
@@ -225,7 +237,9 @@ class Template:
         return len(commonprefix([self.text(earlier, reply=False).text, text])) if index else 0
 
     def extent(self, conversation: Conversation, index: int, text: str) -> range | None:
-        """The characters of a message and its framing. None if it shares its framing with the template's own text."""
+        """The characters of a message and its framing. None if other text shares that framing."""
+        if any(index in own and len(own) > 1 for _, own in turns_for(conversation.messages, self.takes)):
+            return None
         if index or conversation.messages[0].get("role") != "system":
             return range(self._boundary(conversation, index, text), self._boundary(conversation, index + 1, text))
         without = self.text(Conversation(conversation.messages[1:], conversation.tools), reply=True).text

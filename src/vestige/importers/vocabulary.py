@@ -6,7 +6,7 @@ UNNAMED = "…"
 _KNOWN = METADATA | by_plain_key("""
     role from value content parts text name author recipient message payload data source url title result output input
     tool_calls function arguments args additional_kwargs reasoning thinking summary attachments citations annotations
-    tool_use_result stdout stderr original_file file_path command cwd git_branch snapshot
+    refusal tool_use_result stdout stderr original_file file_path command cwd git_branch snapshot
     temperature top_p top_k max_tokens max_completion_tokens max_output_tokens n stop stream stream_options store
     tool_choice parallel_tool_calls response_format frequency_penalty presence_penalty reasoning_effort service_tier
     config generation_config safety_settings inference_config model_id tool_config previous_response_id truncation

@@ -1,11 +1,14 @@
 """Freezes a study, its items and its rules by hash before there is any data."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from vestige.errors import VestigeError
 from vestige.files import parse, read_text, write_atomically
+from vestige.payloads.forms import ANY_FORM
+from vestige.store.item import item_hashes
 from vestige.store.settings import Registration, Settings
 from vestige.study.materials import Materials, gather
 from vestige.study.study import make_study
@@ -24,16 +27,27 @@ def find(study_file: Path | None) -> Registration | None:
     return registration
 
 
+def _asked_as_in_format_2(materials: Materials) -> Materials:
+    """A value of no known kind had another question, and registered hashes cover it."""
+    items = [
+        item.model_copy(update={"question": item.question.replace(ANY_FORM.question, "What is the custom?")})
+        if item.messages and item.payload == ANY_FORM.name
+        else item
+        for item in materials.items
+    ]
+    return replace(materials, items=items, hashes=materials.hashes | item_hashes(items))
+
+
 def gather_as(
     registered: Registration | None, study: Settings, callables: frozenset[str] = frozenset(), tokenizer: Any = None
 ) -> Materials:
-    """A study that was registered with a file of fewer items than its N keeps to those."""
-    if (
-        registered
-        and study.items
-        and (once := gather(study, callables, tokenizer, reuse=False)).hashes == registered.hashes
-    ):
-        return once
+    """A study keeps to the items that it was registered with, where this release would make others of its file."""
+    if registered and study.items:
+        for reuse in (True, False):  # It may have been registered with a file of fewer items than its N.
+            materials = gather(study, callables, tokenizer, reuse=reuse)
+            for version in (materials, _asked_as_in_format_2(materials)):
+                if version.hashes == registered.hashes:
+                    return version
     return gather(study, callables, tokenizer)
 
 
