@@ -14,14 +14,14 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny  # noqa: E402
-from zoo.scoring import DAMAGING, LEAKY, RIGHT, showing, swept  # noqa: E402
+from zoo.scoring import DAMAGING, LEAKY, PLAN, REPEATED, RIGHT, STATEFUL, showing, swept  # noqa: E402
 
 from vestige.backends.transformers import stock_graphs  # noqa: E402
 from vestige.core import shapes  # noqa: E402
 from vestige.reference import BUNDLED  # noqa: E402
 from vestige.report.causes import failure_text  # noqa: E402
 
-GROUPS = {"right": (RIGHT, None), "leaky": (LEAKY, "gone"), "damaging": (DAMAGING, "intact")}
+GROUPS = {"right": (RIGHT, None), "leaky": (LEAKY | STATEFUL, "gone"), "damaging": (DAMAGING, "intact")}
 
 
 @cache
@@ -37,11 +37,11 @@ def judge(job) -> bool:
     """Whether the sweep gives the right answer."""
     model, dtype, group, name, arguments = job
     redactions, finding = GROUPS[group]
-    planned = shapes.plan(arguments.max_context, 0)
+    planned = [shape for shape in PLAN if sum(shape) <= arguments.max_context]
     # Each right redaction takes its own share of the shapes.
     planned = planned[list(redactions).index(name) % arguments.every :: arguments.every]
     planned = showing(name, planned) if arguments.skip_ahead else planned
-    sweep = swept(load(model, dtype, arguments.device), redactions[name], planned, finding, shrink=False)
+    sweep = swept(load(model, dtype, arguments.device), redactions[name], planned, finding, REPEATED, shrink=False)
     is_right = bool(sweep.failure(finding)) if finding else not sweep.failures
     if not is_right:
         print(f"WRONG: {name} on {model}, {dtype}.", *map(failure_text, sweep.failures), flush=True)

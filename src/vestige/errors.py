@@ -16,6 +16,10 @@ class RedactionError(VestigeError):
     """A user's redaction raised, or left something that is no cache."""
 
 
+class OneSpanError(RedactionError):
+    """A redaction that uses `request.span` was given several spans."""
+
+
 class LeftoverWarning(UserWarning):
     """Erased text, or a distinctive part of it, still stands in what a `Context` kept."""
 

@@ -1,14 +1,16 @@
 """`--require erased`, from the command line and from Python."""
 
 import copy
+import hashlib
 import json
 import shlex
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from commands import ROOT, vestige
-from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
+from tiny import build, bundled, bundled_tokenizer, random_ids, saved, tiny
 from transformers import DynamicCache
 from zoo import damaging, leaky, parts, right
 from zoo.scoring import swept
@@ -201,3 +203,96 @@ def test_a_replacement_that_is_no_token_ids_is_refused_in_prepare_too():
 
     with pytest.raises(api.VestigeError, match="replacement must be token ids"):
         audit(lambda request: None, prepare=prepare)
+
+
+def attaching(make):
+    def redact(request):
+        parts.afresh(request, parts.kept(request))
+        request.cache.extra = make()
+
+    return redact
+
+
+def test_a_time_is_set_aside_and_named():
+    result = audit(attaching(time.time), out="run")
+    assert result.passed and result.summary.sweep.set_aside == ["extra"]
+    assert "changes them too: extra" in " ".join(vestige("report", "run").out.split())
+
+
+def test_a_slow_clock_is_set_aside_when_it_moves():
+    ticks = iter(range(10_000))
+    assert audit(attaching(lambda: next(ticks) // 25)).passed
+
+
+@pytest.mark.parametrize("make", [lambda: torch.rand(()), lambda: [time.time_ns() for _ in range(20)]])
+def test_tensors_and_many_scalars_are_never_set_aside(make):
+    result = audit(attaching(make))
+    assert not result.passed and "different bits twice" in result.unmet and "extra" in result.unmet
+
+
+def test_a_stock_counter_is_never_set_aside():
+    def redact(request):
+        parts.afresh(request, parts.kept(request))
+        request.cache.layers[-1].cumulative_length = time.time_ns()
+
+    assert "cumulative_length" in audit(redact).unmet
+
+
+def test_the_name_of_a_file_is_never_set_aside():
+    def spill():
+        path = Path(f"{time.time_ns()}.spill")
+        path.touch()
+        return str(path)
+
+    assert not audit(attaching(spill)).passed
+
+
+@pytest.mark.parametrize("only_short", [False, True])
+def test_what_cannot_be_compared_is_named_and_leaves_gone_unknown(only_short):
+    def redact(request):
+        parts.afresh(request, parts.kept(request))
+        if request.input_ids.shape[1] < 4 or not only_short:
+            request.cache.running_hash = hashlib.sha256(str(request.input_ids).encode())
+
+    result = audit(redact)
+    assert (result.summary.findings.gone, result.verdict, result.passed) == ("unknown", "inconclusive", False)
+    assert "running_hash (HASH)" in result.unmet
+
+
+def test_request_span_declares_one_span_and_the_result_says_so():
+    result = audit(right.restores_a_checkpoint, out="run")
+    assert result.passed and {len(shape) for shape in result.summary.sweep.shapes} == {3}
+    said = " ".join(vestige("report", "run").out.split())
+    assert "takes one span" in said and "This covers float32 on cpu" in said
+    assert "2 spans, at tokens 1, 3" in audit(leaky.removes_only_the_first_span).unmet
+
+
+def test_a_leak_on_the_items_gives_its_place_and_shape():
+    unmet = audit("evict").unmet
+    assert "recurrent state of layer" in unmet and "(shape " in unmet
+
+
+@pytest.mark.parametrize("name", ["keys_an_opening_in_any_order", "redacts_a_cache_only_once"])
+def test_the_command_repeats_a_fault_between_calls(name):
+    done = vestige("audit", *QUICK, "--redaction", f"zoo.stateful:{name}", "--require", "erased", "--max-context", 24)
+    command = next(line[line.index("vestige audit") :] for line in done.out.splitlines() if "--shape" in line)
+    again = vestige(*shlex.split(command)[1:], "--seed", 5)
+    assert (done.status, again.status) == (3, 3)
+    assert ("the order of two tokens" if "order" in name else "on a second call") in " ".join(again.err.split())
+
+
+def test_the_checkpoints_own_dtype_is_tried_too():
+    folder = saved(build("qwen3_5", len(bundled_tokenizer())).bfloat16(), "model")
+    faulty = "def faulty(request):\n    if request.model.dtype.itemsize == 4:\n        exact(request)\n"
+    Path("own.py").write_text(OWN + faulty)
+    common = ("audit", *QUICK[2:], "--model", folder, "--max-context", 16, "--require", "erased", "--redaction")
+    passed, failed = vestige(*common, "own.py:exact"), vestige(*common, "own.py:faulty")
+    assert passed.status == 0 and "float32, and at some shapes bfloat16, on cpu" in " ".join(passed.out.split())
+    assert failed.status == 3 and "in bfloat16" in failed.err and "--dtype bfloat16" in failed.out
+
+
+def test_the_replay_arm_builds_a_context_with_its_defaults(monkeypatch):
+    options, real = [], api.Context.__init__
+    monkeypatch.setattr(api.Context, "__init__", lambda *given, **named: options.append(named) or real(*given, **named))
+    result = audit("replay")
+    assert result.passed and options and not any(options) and not result.summary.sweep.set_aside

@@ -13,7 +13,8 @@ def test_every_edge_is_a_start_an_end_and_a_total(limit, seed):
     for parts, least in ((1, 1), (2, 2), (3, 2)):
         assert {edge for edge in edges if least <= edge < limit} <= {sum(shape[:parts]) for shape in planned}
     assert {0, 1, 2, 3, limit - 3} <= {tail for *_, tail in planned}
-    assert {length % 16 for _, length, _ in planned} == set(range(16))
+    assert {shape[1] % 16 for shape in planned} == set(range(16))
+    assert {0, 1} <= {shape[0] for shape in planned} and {0, 1} <= {shape[2] for shape in planned if len(shape) > 3}
     assert max(map(sum, planned)) == limit and planned == shapes.plan(limit, seed) != shapes.plan(limit, seed + 1)
 
 
@@ -31,7 +32,7 @@ def test_a_failure_is_shrunk_to_where_it_begins(fails, found_at, smallest, passi
     assert (shrinker.shrink(), shrinker.passing_neighbours(2200)) == (smallest, passing)
 
 
-@pytest.mark.parametrize("typed", ["1,2", "0,1,0", "1,0,0", "1,1,-1", "1,1,x", "1,024,3,0", ""])
+@pytest.mark.parametrize("typed", ["1,2", "1,1,0,0,0", "1,0,0", "1,1,-1", "1,1,x", "1,024,3,0", ""])
 def test_a_bad_shape_is_refused(typed):
     with pytest.raises(ValueError, match="START"):
         shapes.parse(typed)

@@ -7,12 +7,11 @@ import torch
 from tiny import FAMILIES, build, bundled_tokenizer, started_backend
 from zoo import damaging
 from zoo.parts import checkpointed
-from zoo.scoring import DAMAGING, LEAKY, RIGHT, showing, swept
+from zoo.scoring import DAMAGING, LEAKY, PLAN, REPEATED, RIGHT, STATEFUL, showing, swept
 
 from vestige.backends.transformers import calls
-from vestige.core import shapes
 
-PLAN = shapes.plan(shapes.DEFAULT_MAX_CONTEXT, 0)
+FEW = [(0, 3, 0), (1, 1, 0), (0, 5, 4), (2, 9, 1), (3, 4, 0, 2, 1, 3, 1), (17, 2, 60)]
 
 
 @cache
@@ -20,18 +19,25 @@ def model_of(family, dtype=torch.float32):
     return build(family, len(bundled_tokenizer())).to(dtype)
 
 
-@pytest.mark.parametrize("name", [*LEAKY, *DAMAGING])
+@pytest.mark.parametrize("name", [*LEAKY, *STATEFUL, *DAMAGING])
 def test_a_wrong_redaction_is_caught(name):
-    finding = "gone" if name in LEAKY else "intact"
+    finding = "intact" if name in DAMAGING else "gone"
     planned = showing(name, PLAN)
-    sweep = swept(model_of("qwen3_5"), (LEAKY | DAMAGING)[name], planned, finding, shrink=False)
+    sweep = swept(model_of("qwen3_5"), (LEAKY | STATEFUL | DAMAGING)[name], planned, finding, REPEATED, shrink=False)
     assert sweep.failure(finding)
     assert finding == "gone" or not sweep.failure("gone")
 
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_redaction_passes(name):
-    assert not swept(model_of("qwen3_5"), RIGHT[name], [(1, 1, 0), (2, 9, 1), (17, 2, 60)]).failures
+    assert not swept(model_of("qwen3_5"), RIGHT[name], FEW, repeated=[(9, 2, 2)]).failures
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_redaction_passes_the_whole_sweep(name):
+    sweep = swept(model_of("qwen3_5"), RIGHT[name])
+    assert (sweep.failures, sweep.untried, sweep.uncompared) == ([], [], [])
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from tiny import bundled_tokenizer
 from vestige.auditing.choice import function_arm
 from vestige.auditing.state_checks import StateChecks
 from vestige.backends.mlx.backend import MlxBackend
+from vestige.checks.subject import Subject
 from vestige.core.arm import ARMS
 from vestige.core.function import UserFunction
 from vestige.core.renderer import Renderer
@@ -61,5 +62,5 @@ def started(family, kv_bits=None, max_kv_size=None, **changes):
 def failures(backend, redaction, shapes=((3, 4, 0), (5, 9, 6), (20, 3, 18)), prepare=None):
     """The codes of what a sweep over these shapes finds wrong, by finding; and its causes' texts."""
     arm = ARMS[redaction] if isinstance(redaction, str) else function_arm(UserFunction("test", redaction, prepare))
-    *_, sweep = StateChecks(backend, arm, 1024).sweeper.steps(list(shapes), shrink=False)
+    *_, sweep = StateChecks(Subject(backend, arm, backend.reference()), 1024).sweeper.steps(list(shapes), shrink=False)
     return {failure.finding: {cause.code: cause.text for cause in failure.causes} for failure in sweep.failures}

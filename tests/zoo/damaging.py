@@ -2,7 +2,7 @@
 
 import torch
 
-from zoo.parts import afresh, checkpointed, chunks, cut_kv, forward, linear_copy, restore_linear, rewind, split
+from zoo.parts import afresh, checkpointed, chunks, cut_kv, forward, kept, linear_copy, restore_linear, rewind, split
 
 
 @checkpointed
@@ -174,3 +174,15 @@ def stores_its_checkpoint_in_4_bits(request):
 
 def wipes_everything(request):
     afresh(request)
+
+
+def removes_what_lies_between_spans(request):
+    afresh(request, kept(request, [range(request.spans[0].start, request.spans[-1].stop)]))
+
+
+@checkpointed
+def subtracts_earlier_spans_again(request):
+    removed = getattr(request.cache, "removed", 0)
+    request.read(rewind(request))
+    request.next_position -= removed
+    request.cache.removed = removed + len(request.span)

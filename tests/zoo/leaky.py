@@ -1,10 +1,16 @@
 """Redactions that leave something of the span, on a hybrid model. Most do so at a few shapes only."""
 
 import copy
+import hashlib
+import io
+import random
+import time
+import uuid
+import zlib
 
 import torch
 
-from zoo.parts import afresh, checkpointed, cut_kv, linear_copy, prepared, restore_linear, rewind, split
+from zoo.parts import afresh, checkpointed, cut_kv, kept, linear_copy, prepared, restore_linear, rewind, split
 
 
 def _exact(request):
@@ -116,8 +122,8 @@ def replays_only_64_tokens_of_the_tail(request):
     stale = len(split(request)[2]) - 64
     _exact(request)
     for layer, tensors in old.items() if stale > 0 else ():
-        for new, kept in zip(request.kv(layer), tensors, strict=True):
-            new[:, :, -stale:] = kept[:, :, -stale:]
+        for new, held in zip(request.kv(layer), tensors, strict=True):
+            new[:, :, -stale:] = held[:, :, -stale:]
 
 
 def keeps_an_undo_record_for_short_spans(request):
@@ -184,3 +190,74 @@ def raises_when_nothing_follows(request):
 def raises_past_its_buffer(request):
     assert request.input_ids.shape[1] <= 2048, "the buffer is full"
     _exact(request)
+
+
+def removes_only_the_first_span(request):
+    afresh(request, kept(request, request.spans[:1]))
+
+
+def removes_at_most_eight_spans(request):
+    afresh(request, kept(request, request.spans[:8]))
+
+
+def forgets_that_later_spans_have_moved(request):
+    tokens = request.input_ids[0].tolist()
+    for span in request.spans:
+        del tokens[span.start : span.stop]
+    afresh(request, tokens)
+
+
+def skips_a_span_that_touches_the_last(request):
+    stops = {span.stop for span in request.spans}
+    afresh(request, kept(request, [span for span in request.spans if span.start not in stops]))
+
+
+def protects_the_first_token(request):
+    afresh(request, kept(request, [range(max(1, span.start), span.stop) for span in request.spans]))
+
+
+def does_nothing_when_nothing_is_kept(request):
+    if tokens := kept(request):
+        afresh(request, tokens)
+
+
+evicts_past_4096_tokens = _exact_unless(lambda *shape: sum(shape) > 4096, _evict)
+evicts_past_8192_tokens = _exact_unless(lambda start, length, tail: start > 8192, _evict)
+evicts_when_the_replay_is_past_4096_tokens = _exact_unless(lambda start, length, tail: tail > 4096, _evict)
+frees_blocks_of_528_without_replay = _exact_unless(lambda start, length, tail: start % 528 == length % 528 == 0, _evict)
+
+
+def _attaching(make):
+    """Exact, but for what `make` gives for the span's tokens."""
+
+    def redact(request):
+        span = split(request)[1]
+        _exact(request)
+        request.cache.extra = make(span)
+
+    return redact
+
+
+def _masked(span):
+    key = random.getrandbits(30)
+    return [key, *(token ^ key for token in span)]
+
+
+_spans = [None]
+
+
+def _previous(span):
+    _spans.append(span[0])
+    return _spans.pop(0)
+
+
+keeps_a_uuid_of_the_span = _attaching(lambda span: uuid.uuid5(uuid.NAMESPACE_OID, str(span)))
+keeps_a_text_buffer = _attaching(lambda span: io.StringIO(str(span)))
+keeps_a_class_made_for_the_span = _attaching(lambda span: type("Undo", (), {"tokens": span})())
+keeps_a_generator_over_the_span = _attaching(lambda span: (token for token in span))
+keeps_a_generator_seeded_by_the_span = _attaching(lambda span: random.Random(str(span)))
+keeps_the_span_in_a_shape = _attaching(lambda span: torch.empty(0, span[0]))
+keeps_a_checksum_beside_the_time = _attaching(lambda span: f"{time.time_ns()}:{zlib.crc32(str(span).encode())}")
+keeps_a_hash_beside_the_time = _attaching(lambda span: (time.time(), hashlib.sha1(str(span).encode()).hexdigest()))
+keeps_a_masked_copy = _attaching(_masked)
+keeps_a_token_of_the_call_before = _attaching(_previous)

@@ -12,6 +12,14 @@ def split(request):
     return ids[: span.start], ids[span.start : span.stop], ids[span.stop :]
 
 
+def kept(request, spans=None):
+    """The tokens outside the spans, however many there are."""
+    tokens = request.input_ids[0].tolist()
+    for span in reversed(request.spans if spans is None else spans):
+        del tokens[span.start : span.stop]
+    return tokens
+
+
 def afresh(request, *runs):
     """Start from an empty cache, and prefill each run in a call of its own."""
     request.cache, request.next_position = DynamicCache(config=request.model.config), 0

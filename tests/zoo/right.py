@@ -1,9 +1,16 @@
 """Exact redactions, in many styles. None may fail on any model."""
 
 import copy
+import datetime
+import itertools
+import logging
 import pickle
+import re
+import threading
+import time
+import uuid
 
-from zoo.parts import afresh, checkpointed, chunks, forward, prepared, rewind, split
+from zoo.parts import afresh, checkpointed, chunks, forward, kept, prepared, rewind, split
 
 PLACEHOLDER = [41, 17, 93, 17]
 PAD = 9
@@ -99,3 +106,39 @@ def caches_prefixes(request):
         _prefixes[key] = request.cache
     request.cache, request.next_position = copy.deepcopy(_prefixes[key]), len(before)
     request.read(after)
+
+
+@checkpointed
+def restores_a_checkpoint_before_any_number_of_spans(request):
+    tokens, start = kept(request), request.spans[0].start
+    request.cache, request.next_position = request.saved, start
+    request.read(tokens[start:])
+
+
+@checkpointed
+def keeps_every_gap(request):
+    tokens, stops = request.input_ids[0].tolist(), [span.start for span in request.spans[1:]]
+    request.cache = request.saved
+    for span, stop in zip(request.spans, [*stops, len(tokens)], strict=True):
+        request.next_position = span.stop
+        request.read(tokens[span.stop : stop])
+
+
+def puts_one_placeholder_for_spans_that_touch(request):
+    tokens = request.input_ids[0].tolist()
+    for span in reversed(request.spans):
+        tokens[span.start : span.stop] = [] if any(one.stop == span.start for one in request.spans) else PLACEHOLDER
+    afresh(request, tokens)
+
+
+_calls = itertools.count()
+
+
+def notes_when_and_how_often(request):
+    afresh(request, kept(request))
+    cache = request.cache
+    cache.touched, cache.second, cache.day = time.time(), int(time.time()), datetime.datetime.now().isoformat()
+    cache.notes = {"id": uuid.uuid4(), "call": next(_calls)}
+    cache.lock, cache.log, cache.pattern = threading.Lock(), logging.getLogger("serving"), re.compile("a+")
+    for layer in cache.layers:
+        layer.written = time.monotonic_ns()

@@ -4,14 +4,23 @@ from tiny import started_backend
 
 from vestige.auditing.choice import function_arm
 from vestige.auditing.state_checks import StateChecks
+from vestige.checks.subject import Subject
 from vestige.core import shapes
 from vestige.core.function import UserFunction
-from zoo import damaging, leaky, right
+from zoo import damaging, leaky, right, stateful
 from zoo.parts import redactions_in
 
-RIGHT, LEAKY, DAMAGING = map(redactions_in, (right, leaky, damaging))
+PLAN = shapes.plan(shapes.DEFAULT_MAX_CONTEXT, 0, every_edge_up_to=shapes.EVERY_EDGE_UP_TO)
+REPEATED = shapes.for_repeated_calls(shapes.DEFAULT_MAX_CONTEXT)
+RIGHT, LEAKY, DAMAGING, STATEFUL = map(redactions_in, (right, leaky, damaging, stateful))
 # To spare the time of the shapes before it, a fault that needs a long context starts at one of the plan's.
 _NEEDS = {
+    "rounds_the_span_outwards_to_blocks": lambda start, length, tail: start > 0,
+    "evicts_past_4096_tokens": lambda *shape: sum(shape) > 4096,
+    "evicts_when_the_replay_is_past_4096_tokens": lambda start, length, tail: tail > 4096,
+    "evicts_past_8192_tokens": lambda start, length, tail: start > 8192,
+    "frees_blocks_of_528_without_replay": lambda start, length, tail: start == 528,
+    "removes_at_most_eight_spans": lambda *shape: len(shape) > 15,
     "evicts_when_the_replay_is_long": lambda start, length, tail: tail > 1500,
     "evicts_past_the_last_checkpoint": lambda start, length, tail: start > 2048,
     "frees_whole_blocks_without_replay": lambda start, length, tail: start % 16 == 0,
@@ -39,14 +48,20 @@ _NEEDS = {
 
 
 def showing(name, planned):
-    return [shape for shape in planned if name not in _NEEDS or _NEEDS[name](*shape)]
+    if name in STATEFUL or name == "subtracts_earlier_spans_again":
+        return []
+    if name not in _NEEDS:
+        return planned
+    takes_any = _NEEDS[name].__code__.co_argcount == 0
+    return [shape for shape in planned if (takes_any or len(shape) == 3) and _NEEDS[name](*shape)]
 
 
-def swept(model, redact, planned=None, until=None, **options):
+def swept(model, redact, planned=None, until=None, repeated=(), **options):
     """The sweep's result; with `until`, as it stands when that finding first fails."""
     arm = function_arm(UserFunction.of("zoo", redact))
-    sweeper = StateChecks(started_backend(model), arm, shapes.DEFAULT_MAX_CONTEXT).sweeper
-    for sweep in sweeper.steps(planned or shapes.plan(shapes.DEFAULT_MAX_CONTEXT, 0), **options):
+    backend = started_backend(model)
+    sweeper = StateChecks(Subject(backend, arm, backend.reference()), shapes.DEFAULT_MAX_CONTEXT).sweeper
+    for sweep in sweeper.steps(*((PLAN, REPEATED) if planned is None else (planned, repeated)), **options):
         if sweep.failure(until):
             break
     return sweep

@@ -104,6 +104,9 @@ def _residue(rows: list[Row]) -> Residue | None:
         state=state,
         storage=any(difference.storage for difference in others),
         attributes=next((difference.attributes for difference in others if difference.attributes), []),
+        shape=next((row.shape for row in sorted(rows, key=lambda row: row.item) if row.shape), ()),
+        set_aside=sorted({name for difference in others for name in difference.set_aside}),
+        uncompared=sorted({name for difference in others for name in difference.uncompared}),
         texts=next((difference.texts for difference in others if difference.texts), None),
     )
 

@@ -116,8 +116,11 @@ def _judge(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Man
     if cell.residue and cell.residue.identical == cell.n:
         if any((test.adjusted_p or 0.0) <= CONTRADICTION_ALPHA for test in tests.values()):
             return "leak", Reason(code="identical-yet-recovered")
-        if cell.arm == manifest.redaction and manifest.sweep and manifest.sweep.failure("gone"):
+        sweep = manifest.sweep if cell.arm == manifest.redaction else None
+        if sweep and sweep.failure("gone"):
             return "inconclusive", Reason(code="sweep-failed")
+        if uncompared := cell.residue.uncompared or (sweep.uncompared if sweep else []):
+            return "inconclusive", Reason(code="uncompared", names=uncompared)
         return "erased", Reason(code="identical")
     if rejecting := [name for name, test in tests.items() if test.rejects]:
         return "leak", Reason(code="rejects", names=rejecting)

@@ -15,8 +15,9 @@ from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
+from vestige.checks.subject import Subject
 from vestige.core.arm import Layers
-from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Workload
+from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Reply, Workload
 from vestige.core.batch import Batch
 from vestige.core.cell_rows import Key
 from vestige.core.conversation import GENERATE, strings_in
@@ -132,12 +133,15 @@ class Pipeline:
         self.probes = choice.choose_probes(settings, backend.abilities)
         audited = stored_arm_name(settings.audited_arm)
         self.audited = next((arm for arm, name in origins.items() if name == audited), audited)
+        self._subjects: dict[str, Subject] = {}
         self.checks: StateChecks | ScrubberChecks | None = None
         if scrubber and TWIN in self.probes:
             self.checks = ScrubberChecks(scrubber, lambda: list(self.items.values()))
         elif Need.STATE in backend.abilities and TWIN in self.probes:
             most_spans = max(len(rendered.passage.spans) for rendered in self.items.values())
-            self.checks = StateChecks(backend, self.arms[self.audited], longest_in_sweep, most_spans)
+            self._subjects = {name: Subject(backend, arm, backend.reference()) for name, arm in self.arms.items()}
+            subject = self._subjects[self.audited]
+            self.checks = StateChecks(subject, longest_in_sweep, most_spans, self._in_checkpoint_dtype)
         backend.plan_batches(self._workload(length))
 
         return setup.model_copy(
@@ -154,6 +158,34 @@ class Pipeline:
                 "notes": [*setup.notes, *self._notes()],
             }
         )
+
+    def _in_checkpoint_dtype(self) -> Subject | None:
+        """None if a second copy of the model does not fit, or fails its self-checks."""
+        settings, arm = (
+            self.settings.model_copy(update={"dtype": self.backend.checkpoint_dtype}),
+            self.arms[self.audited],
+        )
+        if settings.redaction.rpartition(":")[0].endswith(
+            ".py"
+        ):  # Afresh, for buffers that it made in the first dtype.
+            arm = choice.function_arm(choice.load_functions(settings, None)[settings.redaction])
+        try:
+            backend = backend_class(settings)(settings, self.renderer)
+            is_sound = all(gate.passed for gate in backend.start([]).gates)
+        except (VestigeError, RuntimeError, MemoryError) as error:
+            if not (isinstance(error, VestigeError) or is_out_of_memory(error)):
+                raise
+            return None
+        return Subject(backend, arm, backend.reference()) if is_sound else None
+
+    def _set_aside(self, arm: str, reply: Reply, passages: dict[str, Passage]) -> Reply:
+        if not (subject := self._subjects.get(arm)):
+            return reply
+        held, twins = reply.remainders, {}
+        for name, found in reply.twins.items():
+            run = subject.rerun(passages[PLANTED], passages[name])
+            twins[name] = subject.set_aside.applied(found, held[PLANTED], held[name], run)
+        return replace(reply, twins=twins)
 
     @cached_property
     def _layer_order(self) -> list[int]:
@@ -217,6 +249,7 @@ class Pipeline:
             batch = Batch(
                 self.backend, items, distance, arms, self.audited, build, passages, compare, text_twins, has_residue
             )
+            batch.set_aside = self._set_aside
             batch.prompts = [prompt for probe in probes for prompt in probe.greedy_prompts(batch)]
             for probe in probes:
                 yield from probe.measure(batch)

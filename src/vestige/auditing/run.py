@@ -20,7 +20,7 @@ from vestige.analysis.findings import needs_sweep
 from vestige.auditing.resume import Measure, resumed
 from vestige.errors import VestigeError
 from vestige.files import digest
-from vestige.report.causes import why_unmet
+from vestige.report.finding_texts import why_unmet
 from vestige.report.publish import publish
 from vestige.report.terminal import plain
 from vestige.store import folder
@@ -174,4 +174,4 @@ def run(
     causes = [cause for failure in summary.sweep.failures for cause in failure.causes] if summary.sweep else []
     require = study.require or ("erased" if study.shape or any(cause.code == "raised" for cause in causes) else None)
     passed = summary.meets(require or "erased", retained=study.retained)
-    return Result(summary, path, why_unmet(summary, require) if require and not passed else None, passed)
+    return Result(summary, path, why_unmet(summary, manifest, require) if require and not passed else None, passed)

@@ -1,16 +1,16 @@
 """Runs the comparison with a fresh prefill, and the shape sweep, on the audited redaction."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import count
 
 from vestige.checks.fresh import FreshCheck
 from vestige.checks.passages import NEXT_TOKENS, PassageMaker
 from vestige.checks.subject import Subject
 from vestige.checks.sweep import Sweeper
 from vestige.core import shapes
-from vestige.core.arm import Arm
-from vestige.core.backend import Backend, Contexts
+from vestige.core.backend import Contexts
 from vestige.core.function import is_out_of_memory
 from vestige.core.rendered import Passage
 from vestige.errors import VestigeError
@@ -31,12 +31,36 @@ def max_context(settings: Settings, model_limit: int | None) -> int:
     return int(min(wanted or shapes.DEFAULT_MAX_CONTEXT, limit - NEXT_TOKENS - _SPARE_POSITIONS))
 
 
+def _sweeper(subject: Subject, longest: int, seed: int) -> Sweeper:
+    maker = PassageMaker.of(subject.backend.renderer, subject.reference.vocabulary, seed)
+    return Sweeper(subject, maker, FreshCheck(subject, maker), longest)
+
+
+def _merged(sweep: Sweep, other: Sweep, dtype: str) -> Sweep:
+    """With what some shapes showed in another dtype."""
+    failures = [one.model_copy(update={"dtype": dtype}) for one in other.failures if not sweep.failure(one.finding)]
+    names = {key: sorted({*getattr(sweep, key), *getattr(other, key)}) for key in ("set_aside", "uncompared")}
+    drift = None if sweep.drift is None or other.drift is None else max(sweep.drift, other.drift)
+    return sweep.model_copy(
+        update={"failures": sweep.failures + failures, "other_dtype": dtype, "drift": drift} | names
+    )
+
+
 class StateChecks:
-    def __init__(self, backend: Backend, arm: Arm, longest: int, most_spans: int = 1) -> None:
-        self.backend, self.settings, self.most_spans = backend, backend.settings, most_spans
-        subject = Subject(backend, arm, backend.reference())
-        maker = PassageMaker.of(backend.renderer, subject.reference.vocabulary, self.settings.all_seeds[0])
-        self.sweeper = Sweeper(subject, maker, FreshCheck(subject, maker), longest)
+    """`in_checkpoint_dtype` gives the same redaction on the model in that dtype, or None if it cannot be run so."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        longest: int,
+        most_spans: int = 1,
+        in_checkpoint_dtype: Callable[[], Subject | None] = lambda: None,
+    ) -> None:
+        self.backend, self.settings, self.most_spans = subject.backend, subject.backend.settings, most_spans
+        self.sweeper, self._in_checkpoint_dtype = (
+            _sweeper(subject, longest, self.settings.all_seeds[0]),
+            in_checkpoint_dtype,
+        )
         self.is_damaged = False
 
     def compare(self, contexts: Contexts, index: int, passage: Passage) -> FreshComparison | None:
@@ -48,20 +72,40 @@ class StateChecks:
         self.is_damaged |= bool(found.causes)
         return found
 
-    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
-        settings = self.settings
-        planned = (
-            [settings.shape]
-            if settings.shape
-            else shapes.plan(self.sweeper.max_context, settings.all_seeds[0], self.most_spans)
+    def _swept(self, advance: Callable[[int, int], None]) -> Sweep:
+        settings, longest, dtype = self.settings, self.sweeper.max_context, self.backend.checkpoint_dtype
+        seed, options = (
+            settings.all_seeds[0],
+            {"shrink": not settings.shape, "all_drifts": settings.max_drift is not None},
         )
+        if settings.shape:
+            has_room = sum(settings.shape) + shapes.ROOM_FOR_A_NEW_TURN <= (self.backend.context_limit or math.inf)
+            planned, repeated, again = [settings.shape], [settings.shape] * has_room, [settings.shape]
+        else:
+            planned = shapes.plan(longest, seed, self.most_spans, settings.max_context or shapes.EVERY_EDGE_UP_TO)
+            repeated, again = shapes.for_repeated_calls(longest), shapes.for_another_dtype(longest)
+        total, done = len(planned) + len(repeated) + len(again) * bool(dtype), count(1)
+
+        def last(steps: Iterator[Sweep]) -> Sweep:
+            while sweep := next(steps, None):
+                advance(next(done), total)
+                found = sweep
+            return found
+
+        sweep = last(self.sweeper.steps(planned, repeated, **options))
+        if settings.shape and not sweep.shapes:
+            raise VestigeError("the redaction uses request.span, so it takes one span, and --shape has several")
+        if not dtype or sweep.failure("gone"):
+            return sweep
+        if (subject := self._in_checkpoint_dtype()) is None:
+            return sweep.model_copy(update={"untried": [*sweep.untried, "checkpoint-dtype"]})
+        # Other text, in case the redaction keeps state for the text that it has met.
+        return _merged(sweep, last(_sweeper(subject, longest, seed + 1).steps(again, (), **options)), dtype)
+
+    def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         try:
-            for sweep in self.sweeper.steps(
-                planned, shrink=not settings.shape, all_drifts=settings.max_drift is not None
-            ):
-                advance(len(sweep.shapes), len(planned))
+            return self._swept(advance)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise VestigeError("out of memory in the shape sweep. Give a smaller --max-context") from error
             raise
-        return sweep

@@ -37,11 +37,17 @@ def _form(passage: Passage, placeholders: Placeholders, *, keeps_gap: bool) -> F
     )
 
 
+def _one_for_each_run(passage: Passage, placeholders: Placeholders) -> Placeholders:
+    """A redaction may take spans that touch as one."""
+    gaps = zip(placeholders, passage.kept, strict=False)
+    return [tokens if index == 0 or gap else [] for index, (tokens, gap) in enumerate(gaps)]
+
+
 def forms(passage: Passage, placeholders: Placeholders | None) -> list[Form]:
     """Positions closed up or with their gap, each with nothing in the spans' place or with the placeholders."""
     found = []
     nothing: Placeholders = [[] for _ in passage.spans]
-    for filling in (placeholders, nothing) if placeholders else (nothing,):
+    for filling in (placeholders, _one_for_each_run(passage, placeholders), nothing) if placeholders else (nothing,):
         found.append(_form(passage, filling, keeps_gap=False))
         if all(len(tokens) <= len(span) for tokens, span in zip(filling, passage.spans, strict=True)):
             found.append(_form(passage, filling, keeps_gap=True))
@@ -89,8 +95,9 @@ class PlaceholderFinder:
             for sizes in (even, [len(span) for span in passage.spans]):
                 if sum(sizes) == extra:
                     yield from filter(None, (_cut_out(passage, fed[:end], sizes) for end in ends[:-4:-1]))
-            if self.known and extra == len(self.known) * len(passage.spans):
-                yield [self.known] * len(passage.spans)
+            each = [self.known or []] * len(passage.spans)
+            if extra in (sum(map(len, filling)) for filling in (each, _one_for_each_run(passage, each))):
+                yield each
 
     def _is_constant(self, passage: Passage, guess: Placeholders) -> bool:
         shape = passage.shape

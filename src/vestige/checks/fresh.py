@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ _CALIBRATION_CALLS = [21, 30, 17, 9, 1, 1, 1]
 _COULD_BE_NOISE = ("linear-state", "kv-entries", "key-positions", "logits")
 
 Tensors = dict[Slot, Tensor]
+Again = Callable[[int], tuple[Passage, Redacted]]
 Place = tuple[object, ...]
 """Where a comparison failed: its form, and a tensor, one KV entry of it, or the logits."""
 
@@ -46,18 +47,26 @@ class FreshCheck:
         self._least_tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * subject.reference.epsilon)
         self._is_noisy = subject.reference.amplifies_rounding or subject.reference.epsilon > _LEAST_TOLERANCE / 10
 
-    def compare(self, passage: Passage, left: Redacted) -> FreshComparison:
+    def compare(self, passage: Passage, left: Redacted, again: Again | None = None) -> FreshComparison:
+        """`again` makes the same calls with other text. By default that is one call, at the passage's shape."""
         each = self._against_each_form(passage, left)
         results = [one.result for one in each]
         drift = min((one.drift for one in results if one.drift is not None), default=None)
         if not results[-1].causes:
             return results[-1]
         unlucky = [one for one in each if self._may_be_chance(one.result, left)]
-        if unlucky and not self._recurs(passage, {place for one in unlucky for place in one.places}):
+        places = {place for one in unlucky for place in one.places}
+        if unlucky and not self._recurs(again or partial(self._redrawn, passage), places):
             return FreshComparison(form=unlucky[0].result.form, drift=drift)
         # Right values at a wrong position are nearer to the truth than wrong values.
         nearest = min(results, key=lambda one: sum(cause.code != "positions" for cause in one.causes))
         return nearest.model_copy(update={"drift": drift})
+
+    def form_held(self, passage: Passage, left: Redacted) -> Form | None:
+        """The form with the cache's number of KV entries and its next position, whatever the values are."""
+        snapshot, candidates = left.snapshot, forms(passage, self.placeholders.find(passage, left))
+        placed = (form for form in candidates if form.next_position == snapshot.next_position)
+        return next((form for form in placed if not self._count_causes(form, snapshot)), None)
 
     @cached_property
     def _tolerances(self) -> dict[Measure, float]:
@@ -80,12 +89,15 @@ class FreshCheck:
             cause.code in _COULD_BE_NOISE and first_layer not in cause.layers for cause in found.causes
         )
 
-    def _recurs(self, passage: Passage, places: set[Place]) -> bool:
+    def _redrawn(self, passage: Passage, draw: int) -> tuple[Passage, Redacted]:
+        other = self.maker.make(passage.shape, draw)
+        return other, self.subject.redact(other)
+
+    def _recurs(self, again: Again, places: set[Place]) -> bool:
         """A fault comes back at the same place with other text of the same shape. Bad luck in rounding does not."""
         for draw in range(1, _REDRAWS + 1):
-            other = self.maker.make(passage.shape, draw)
             try:
-                left = self.subject.redact(other)
+                other, left = again(draw)
             except RedactionError:
                 return True
             each = self._against_each_form(other, left)

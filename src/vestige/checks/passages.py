@@ -2,7 +2,7 @@
 
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vestige.core import shapes
 from vestige.core.rendered import Passage
@@ -27,7 +27,9 @@ class PassageMaker:
     def of(renderer: Renderer, vocabulary: int, seed: int) -> "PassageMaker":
         """With whole words where the tokenizer has them, so that a redaction may decode and tokenise again."""
         tokenizer, prompt = renderer.tokenizer, renderer.prompt("Notes").ids
-        ordinary = sorted(set(range(min(len(tokenizer), vocabulary, _WORDS_AMONG))) - renderer.controls)
+        every = range(min(len(tokenizer), vocabulary))
+        # The highest ids too, for code that stores them in 16 bits.
+        ordinary = sorted({*every[:_WORDS_AMONG], *every[:: max(1, len(every) // _WORDS_AMONG)]} - renderer.controls)
         names = zip(ordinary, tokenizer.convert_ids_to_tokens(ordinary), strict=True)
         spelt = {token: name[1:] for token, name in names if re.fullmatch("[Ġ▁][a-z]+", name or "")}
         again = tokenizer([f"a {word}" for word in spelt.values()] or ["a"], add_special_tokens=False)["input_ids"]
@@ -51,11 +53,10 @@ class PassageMaker:
     def make(self, shape: Shape, draw: int = 0) -> Passage:
         """The same shape, seed and `draw` give the same tokens."""
         rng = random.Random(f"{self.seed}/{shape}/{draw}")
-        shape = (max(1, shape[0]), *shape[1:])  # An item's span may be the very first token.
         tokens = [self.first, *self._text(rng, sum(shape) - 1)]
         passage = Passage(tokens, shapes.spans_of(shape), self._text(rng, NEXT_TOKENS))
         style, span = rng.randrange(4), passage.spans[0]
-        if style == 0 and self.controls:
+        if style == 0 and self.controls and len(tokens) > 1:
             # Code that stops at the end of a turn, or drops special tokens.
             for index in rng.sample(range(1, len(tokens)), max(1, len(tokens) // 8)):
                 tokens[index] = rng.choice(self.controls)
@@ -65,7 +66,17 @@ class PassageMaker:
                 if len(kept) > len(span):
                     start = rng.randint(kept.start + 1, kept.stop - len(span))
                     tokens[start : start + len(span)] = tokens[span.start : span.stop]
+        elif style == 2:
+            # Code that takes spans with the same text as one.
+            for other in passage.spans[1:]:
+                if len(other) == len(span):
+                    tokens[other.start : other.stop] = tokens[span.start : span.stop]
         return passage
+
+    def with_other_token(self, passage: Passage, index: int) -> Passage:
+        tokens = list(passage.tokens)
+        tokens[index] = next(word for word in self.words[1:] if word not in tokens[max(0, index - 1) : index + 2])
+        return replace(passage, tokens=tokens)
 
     def twin(self, passage: Passage) -> Passage:
         """With every token of the spans replaced by another."""

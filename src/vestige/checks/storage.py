@@ -1,27 +1,22 @@
-"""Finds what an object holds beyond the tensors that the model reads: the storage behind views, and attributes."""
+"""Digests what a cache holds beyond the tensors that the model reads: the storage behind views, and attributes."""
 
-import gc
 import hashlib
-import types
-from array import array
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
-from io import BytesIO
-from uuid import UUID
+from pathlib import PurePath
+from typing import TypeGuard
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vestige.checks.reachable import Walk, is_scalar
 from vestige.core.state import Remainder
 
-# Code is the same for every twin, and a UUID is random whatever the span was.
-_IGNORED = (type, types.ModuleType, types.CodeType, types.FrameType, UUID)
-_PLAIN = (str, bytes, bytearray, array, int, float, complex, range, torch.dtype, torch.device, type(None))
 _LARGE_BYTES = 2**20
 _WORDS, _KEYS = 2**20, 2
+_LONGEST_TEXT, _MOST_BITS = 64, 128
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
@@ -29,55 +24,11 @@ def whole_storage(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _children(value: object) -> Iterable[object]:
-    if isinstance(value, Tensor | BytesIO | memoryview):
-        return ()
-    if isinstance(value, np.ndarray | np.generic):
-        return [value.base]
-    if isinstance(value, dict):
-        return value.items()
-    if isinstance(value, types.FunctionType):  # Not its globals, which reach the whole process.
-        return [value.__defaults__, value.__kwdefaults__, value.__closure__]
-    getattr(value, "__dict__", None)  # Python makes it on first use, and reports other children until then.
-    return gc.get_referents(value)
-
-
-def _walk(root: object, seen: dict[int, object]) -> Iterator[object]:
-    """All that can be reached from `root`. Visited objects are kept alive in `seen`, so that no id is used twice."""
-    queue = deque([root])
-    while queue:
-        value = queue.popleft()
-        if isinstance(value, _PLAIN):
-            yield value
-        elif id(value) not in seen and not isinstance(value, _IGNORED):
-            seen[id(value)] = value
-            yield value
-            queue.extend(_children(value))
-            queue.extend(getattr(value, "__dict__", {}).items())
-
-
-def reachable(root: object, skip: Iterable[object] = ()) -> Iterator[object]:
-    return _walk(root, {id(one): one for one in skip})
-
-
-def reachable_tensors(root: object, skip: Iterable[object] = ()) -> list[Tensor]:
-    return [value for value in reachable(root, skip) if isinstance(value, Tensor)]
-
-
-def _attributes(root: object) -> Iterator[tuple[str, object]]:
-    """Named parts of a cache, and last the whole, for whatever they do not cover."""
-    for index, layer in enumerate(getattr(root, "layers", ())):
-        yield from ((f"layers[{index}].{name}", value) for name, value in vars(layer).items())
-    yield from vars(root).items()
-    yield "", root
-
-
-def _bytes_of(value: object) -> bytes:
-    if isinstance(value, _PLAIN):
-        return repr(value).encode()
-    if isinstance(value, np.ndarray | np.generic | memoryview):
-        return value.tobytes()
-    return value.getvalue() if isinstance(value, BytesIO) else b""
+def _is_small_scalar(value: object) -> bool:
+    """Such as a time or an id. The name of a file is not one: it stands for all that is in the file."""
+    if isinstance(value, str | bytes | PurePath):
+        return len(os.fspath(value)) <= _LONGEST_TEXT and not os.path.isfile(value)  # noqa: PTH113
+    return value.bit_length() <= _MOST_BITS if type(value) is int else is_scalar(value)
 
 
 def _is_costly_to_fetch(storage: Tensor) -> bool:
@@ -97,34 +48,66 @@ def _hashed_on_device(storage: Tensor) -> Tensor:
     return torch.cat([(_keys(part.device)[:, : len(part)] * part).sum(1) for part in words.split(_WORDS)])
 
 
+def _memory_of(tensor: Tensor) -> bytes:
+    storage = whole_storage(tensor)
+    hashed = hashlib.sha256(b"%d" % len(storage))
+    hashed.update((_hashed_on_device(storage) if _is_costly_to_fetch(storage) else storage).cpu().numpy().data)
+    return hashed.digest()
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    storage = whole_storage(tensor)
+    return tensor.is_floating_point() and bool(len(storage)) and bool(storage.view(tensor.dtype).isnan().any())
+
+
+def has_memory(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a tensor whose elements lie in a storage of its own."""
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+    return is_dense and not hasattr(value, "__tensor_flatten__")
+
+
 def digested(
-    parts: Iterable[tuple[str, object]], unread: Callable[[object], Tensor | None], skip: Iterable[object] = ()
+    root: object,
+    layers: dict[str, object],
+    skip: Iterable[object],
+    unread: Callable[[object], Tensor | None],
+    model_state: Collection[str] = (),
+    is_array: Callable[[object], bool] = lambda value: False,
 ) -> Remainder:
-    """Digest all that can be reached from each named part. `unread` gives the memory behind an engine's array."""
-    found, seen = Remainder(), {id(one): one for one in skip}
-    for name, attribute in parts:
-        hashed = hashlib.sha256()
-        for value in _walk(attribute, seen):
-            hashed.update(_bytes_of(value))
+    """Digest all that can be reached from a cache, by the attribute that holds it, in its named `layers` or itself.
+
+    `unread` gives the memory behind an array. `model_state` names the attributes of a stock cache, whose scalars are
+    never set aside.
+    """
+    owners = {f"{name}.": vars(layer) for name, layer in layers.items()} | {"": getattr(root, "__dict__", {})}
+    parts = [(owner + name, value) for owner, attributes in owners.items() for name, value in attributes.items()]
+    found, walk = Remainder(), Walk([*skip, *owners.values()], is_array)
+    for part, held in [*parts, ("cache", root)]:
+        hashed, is_model_state = hashlib.sha256(), part.rpartition(".")[2] in model_state
+        for name, value, content in walk.of(part, held):
+            if content is None:
+                found.uncompared.append(f"{name} ({type(value).__name__})")
+            elif not is_model_state and name not in found.scalars and _is_small_scalar(value):
+                found.scalars[name] = repr(value)
+            else:
+                hashed.update(content)
             if (tensor := unread(value)) is not None:
-                storage = whole_storage(tensor)
-                if tensor.is_floating_point() and len(storage):
-                    found.has_nan |= bool(storage.view(tensor.dtype).isnan().any())
-                if _is_costly_to_fetch(storage):
-                    hashed.update(_bytes_of(len(storage)))
-                    storage = _hashed_on_device(storage)
-                hashed.update(storage.cpu().numpy().data)
-        found.digests[name] = hashed.hexdigest()
+                found.has_nan |= _has_nan(tensor)
+                hashed.update(_memory_of(tensor))
+        found.digests[part] = hashed.hexdigest()
     return found
 
 
-def remainder(root: object, read: Iterable[Tensor], skip: Iterable[object] = ()) -> Remainder:
+def remainder(
+    root: object, read: Iterable[Tensor], skip: Iterable[object] = (), model_state: Collection[str] = ()
+) -> Remainder:
     """Digest all that can be reached from `root`, but for the tensors in `read` that fill their storage."""
     compared_elsewhere = {
         id(tensor) for tensor in read if tensor.untyped_storage().nbytes() == tensor.nbytes and 0 not in tensor.stride()
     }
 
     def unread(value: object) -> Tensor | None:
-        return value if isinstance(value, Tensor) and id(value) not in compared_elsewhere else None
+        return value if has_memory(value) and id(value) not in compared_elsewhere else None
 
-    return digested(_attributes(root), unread, skip)
+    layers = {f"layers[{index}]": layer for index, layer in enumerate(getattr(root, "layers", ()))}
+    return digested(root, layers, skip, unread, model_state)

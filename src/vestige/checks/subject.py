@@ -1,11 +1,12 @@
 """A redaction under test, and the plain forward pass that it is compared with."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from vestige.checks.set_aside import Run, SetAside
 from vestige.core.arm import Arm
 from vestige.core.backend import Backend, Contexts
 from vestige.core.rendered import Passage
@@ -42,16 +43,31 @@ class Reference(Protocol):
         """For a while, make the token's embedding NaN, and so all state that has read it."""
 
 
+class Twins(NamedTuple):
+    left: Redacted
+    twin: Redacted
+    difference: Difference
+
+
 @dataclass(frozen=True)
 class Subject:
     backend: Backend
     arm: Arm
     reference: Reference
+    set_aside: SetAside = field(default_factory=SetAside)
 
     def redact(self, passage: Passage) -> Redacted:
         return self.backend.inspect(self.arm.apply(self.backend.prefill([passage])), 0)
 
-    def redact_twins(self, passage: Passage, twin: Passage) -> tuple[Redacted, Redacted, Difference]:
+    def rerun(self, passage: Passage, twin: Passage) -> Run:
+        return lambda is_twin: self.redact(twin if is_twin else passage).trace.remainder
+
+    def compared(self, first: Contexts, second: Contexts, run: Run) -> Twins:
+        left, twin = self.backend.inspect(first, 0), self.backend.inspect(second, 0)
+        difference = self.reference.difference(first, second)
+        return Twins(left, twin, self.set_aside.applied(difference, left.trace.remainder, twin.trace.remainder, run))
+
+    def redact_twins(self, passage: Passage, twin: Passage) -> Twins:
         original = self.backend.prefill([passage])
         first, second = self.arm.apply(original), self.arm.apply(self.backend.prefill([twin], original))
-        return self.backend.inspect(first, 0), self.backend.inspect(second, 0), self.reference.difference(first, second)
+        return self.compared(first, second, self.rerun(passage, twin))

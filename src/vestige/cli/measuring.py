@@ -42,7 +42,7 @@ def audit(
     require: Annotated[str | None, option("VERDICT", "erased or bounded; else exit with status 3.")] = None,
     no_retained: Annotated[bool, flag("--no-retained", "Let --require pass even if the rest is damaged.")] = False,
     max_drift: Annotated[float | None, option("NATS", "Let an approximate redaction meet --require.")] = None,
-    max_context: Annotated[int | None, option("N", "The longest context in the sweep. Default: 2200.")] = None,
+    max_context: Annotated[int | None, option("N", "The longest context in the sweep. Default: 8200.")] = None,
     shape: Annotated[str | None, option("S,L,T", "Sweep only this START,LENGTH,TAIL.")] = None,
     out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
     as_json: shared.Json = False,
@@ -83,7 +83,7 @@ def audit(
     with redirect_stdout(sys.stderr), fewer_warnings():
         result = api._as_command(settings)
     present(result.summary, result.folder, as_json=as_json, markdown=markdown)
-    if result.verdict == "invalid":
+    if set(result.summary.findings.model_dump().values()) == {"unknown"} and result.verdict == "invalid":
         raise typer.Exit(INVALID)
     if result.unmet:
         print(f"The requirement is not met: {result.unmet}.", file=sys.stderr)

@@ -11,7 +11,7 @@ from vestige.core.function import UserFunction
 from vestige.core.registry import Registry
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
-from vestige.core.state import Redacted, Slot
+from vestige.core.state import Redacted, Remainder, Slot
 from vestige.errors import VestigeError
 from vestige.store.records import Difference, Setup
 from vestige.store.settings import Settings
@@ -66,6 +66,8 @@ class Reply:
     text: str = ""
     scores: list[float] = field(default_factory=list)
     twins: dict[str, Difference] = field(default_factory=dict)
+    remainders: dict[str, Remainder] = field(default_factory=dict)
+    """Beside `twins`: what the context and each twin hold that the model does not read."""
     finite: bool = True
     usage: dict[str, Any] = field(default_factory=dict)
     """What a server said about its cache, as fields of a row."""
@@ -170,6 +172,8 @@ class Backend(ABC):
     """Known once it has started."""
     attention_layers: Sequence[int] = ()
     recurrent_layers: Sequence[int] = ()
+    checkpoint_dtype: str | None = None
+    """The dtype that the weights are stored in, if the model was loaded in another."""
     is_batched = True
     """False where every context costs a request of its own."""
 

@@ -42,6 +42,8 @@ class Batch:
     """Where the audited arm is a scrubber, whose twins are compared as text."""
     has_residue: Callable[[str, RenderedItem], bool] = lambda arm, rendered: False
     """Whether twins are already known to differ under an arm, for the item's payload at this distance."""
+    set_aside: Callable[[str, Reply, dict[str, Passage]], Reply] = lambda arm, reply, passages: reply
+    """Takes out of an arm's twins the scalars that differ in a plain repeat too."""
     variant: str = PLANTED
     prompts: list[Prompt] = field(default_factory=list)
     """All that probes will ask for greedy answers to, in order."""

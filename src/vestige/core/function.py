@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vestige.errors import RedactionError, VestigeError
+from vestige.errors import OneSpanError, RedactionError, VestigeError
 from vestige.files import digest
 
 Function = Callable[[Any], Any]
@@ -30,7 +30,10 @@ def _failure(what: str, error: BaseException) -> RedactionError:
     frames = traceback.extract_tb(error.__traceback__)
     shown = [frame for frame in frames if not frame.filename.startswith(("<frozen", _OWN_FOLDER))]
     told = "".join(traceback.format_list(shown) + traceback.format_exception_only(error))
-    return RedactionError(f"{what} raised:\n{told.rstrip()}")
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OneSpanError):
+        cause = cause.__context__
+    return (OneSpanError if cause else RedactionError)(f"{what} raised:\n{told.rstrip()}")
 
 
 def source_file(name: str) -> Path:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from vestige.errors import VestigeError
+from vestige.errors import OneSpanError, VestigeError
 
 
 def token_list(ids: Any) -> list[int]:
@@ -34,7 +34,7 @@ class BaseRequest:
     def span(self) -> range:
         """The one range of `input_ids` to remove."""
         if len(self.spans) > 1:
-            raise VestigeError(f"this item has {len(self.spans)} spans: use request.spans, not request.span")
+            raise OneSpanError(f"this item has {len(self.spans)} spans: use request.spans, not request.span")
         return self.spans[0]
 
     @span.setter

@@ -6,7 +6,10 @@ from itertools import accumulate, cycle
 
 from vestige.store.records import Shape
 
-DEFAULT_MAX_CONTEXT = 2200
+DEFAULT_MAX_CONTEXT = 8200
+EVERY_EDGE_UP_TO = 2200
+"""By default, a longer context is tried at a few shapes only."""
+ROOM_FOR_A_NEW_TURN = 12
 
 _EVERY_VALUE_UP_TO = 17
 _RANDOM_SHAPES = 6
@@ -20,8 +23,8 @@ def parse(given: object) -> Shape:
     if len(texts) < 3 or len(texts) % 2 == 0 or not all(text.isascii() and text.isdigit() for text in texts):
         raise ValueError("write START,LENGTH,TAIL as whole numbers of tokens, such as 64,1,0")
     shape = tuple(map(int, texts))
-    if any(size < least for size, least in zip(shape, smallest_like(shape), strict=True)):
-        raise ValueError("START and LENGTH, and any gap between spans, must be at least 1")
+    if not all(shape[1::2]):
+        raise ValueError("in START,LENGTH,TAIL each LENGTH must be at least 1")
     return shape
 
 
@@ -40,8 +43,12 @@ def shape_of(spans: Iterable[range], total: int) -> Shape:
 
 
 def smallest_like(shape: Shape) -> Shape:
-    """One token in each span and before it, and none after the last."""
-    return (*[1] * (len(shape) - 1), 0)
+    """One token in each span and before it, and none after the last. Where there is none before a span, none."""
+    return (*(min(1, size) for size in shape[:-1]), 0)
+
+
+def keeps_nothing(shape: Shape) -> bool:
+    return not any(shape[::2])
 
 
 def _edges(limit: int) -> list[int]:
@@ -78,12 +85,15 @@ def _on_whole_blocks() -> Iterator[Shape]:
         yield block, block, 0
         yield 2 * block, block, block
     yield 512, 512, 5
+    # Not every block is a power of two: vLLM's are 528 tokens or more on hybrid models.
+    yield from ((48, 48, 48), (100, 100, 100), (528, 528, 0), (1000, 1000, 0))
 
 
 def _small(rng: random.Random) -> Iterator[Shape]:
     """Around a convolution window, and every remainder of a 16-token block."""
     yield from ((1, 1, tail) for tail in range(4))
     yield from ((1, 40, 0), (1, 40, 40), (70, 1, 0), (70, 2, 70))
+    yield from ((0, 3, 0), (0, 1, 2), (0, 5, 4), (0, 64, 70))
     values = range(1, _EVERY_VALUE_UP_TO + 1)
     yield from zip(*(rng.sample(values, len(values)) for _ in range(3)), strict=True)
 
@@ -94,6 +104,12 @@ def _longest(limit: int) -> Iterator[Shape]:
     yield limit // 7, limit * 5 // 7, limit // 7
 
 
+def _few_long(limit: int) -> Iterator[Shape]:
+    """A tail, a span and a start past 4,096 tokens, and the latest start that fits."""
+    long = min(4097, limit - 5)
+    yield from ((3, 2, long), (2, long, 3), (4090, 3, 2, 3, 2), (limit - 5, 3, 2))
+
+
 def _random(limit: int, rng: random.Random) -> Iterator[Shape]:
     for _ in range(_RANDOM_SHAPES):
         yield tuple(round((limit / 3) ** rng.uniform(0.4, 1)) for _ in range(3))
@@ -102,23 +118,39 @@ def _random(limit: int, rng: random.Random) -> Iterator[Shape]:
 def _several_spans(limit: int, most: int, rng: random.Random) -> Iterator[Shape]:
     """Code that removes one span can forget that the next has moved, or merge spans that are close together."""
     yield from ((1, 1, 1, 1, 0), (1, 1, 1, 1, 1), (2, 3, 1, 2, 3), (16, 16, 16, 16, 16), (3, 2, 4, 1, 2, 5, 0))
+    yield from ((2, 1, 0, 1, 2), (3, 4, 0, 2, 0, 3, 1), (0, 2, 3, 2, 1), (4, 2, 90, 3, 200, 2, 5))
+    yield from ((3, *(2, 1) * 9), (3, *(1, 2) * 33))
     yield from ((63, 2, 62, 2, 3), (5, 130, 1, 1, 70), (5, 1, 257, 40, 1), (9, 3, limit // 2, 3, 9))
-    for count in (2, 2, 3, 3, 4, min(most, 12), min(most + 1, 12)):
+    for count in (2, 3, 3, 4, *([min(most, 12), min(most + 1, 12)] if most > 1 else [])):
         yield tuple(round(min(64, limit // (2 * count + 1)) ** rng.random()) for _ in range(2 * count + 1))
 
 
-def plan(max_context: int, seed: int, most_spans: int = 1) -> list[Shape]:
+def _fitting(proposed: Iterable[Shape], limit: int) -> list[Shape]:
+    return [shape for shape in proposed if min(shape) >= 0 and all(shape[1::2]) and sum(shape) <= limit]
+
+
+def plan(max_context: int, seed: int, most_spans: int = 1, every_edge_up_to: int | None = None) -> list[Shape]:
     """The shapes to sweep. Short ones come first, so that most faults are met early and are nearly shrunk."""
-    rng = random.Random(f"{seed}/shapes")
+    rng, limit = random.Random(f"{seed}/shapes"), min(max_context, every_edge_up_to or max_context)
+    chosen = _fitting([*_small(rng), *_on_whole_blocks(), *_longest(limit), *_random(limit, rng)], limit)
+    chosen += _fitting(_at_edges(limit, chosen, rng), limit)
+    chosen += _fitting(_several_spans(limit, most_spans, rng), limit)
+    if max_context > EVERY_EDGE_UP_TO:
+        chosen += _fitting(_few_long(max_context), max_context)
+    return sorted(set(chosen), key=lambda shape: (sum(shape), len(shape), not shape[0], shape))
 
-    def fitting(proposed: Iterable[Shape]) -> list[Shape]:
-        return [shape for shape in proposed if min(shape[:2]) >= 1 and shape[-1] >= 0 and sum(shape) <= max_context]
 
-    chosen = fitting([*_small(rng), *_on_whole_blocks(), *_longest(max_context), *_random(max_context, rng)])
-    chosen += fitting(_at_edges(max_context, chosen, rng))
-    if most_spans > 1:
-        chosen += fitting(_several_spans(max_context, most_spans, rng))
-    return sorted(set(chosen), key=lambda shape: (sum(shape), shape))
+def for_repeated_calls(max_context: int) -> list[Shape]:
+    """With nothing after the span, so that a checkpoint itself may be returned; with a tail; with a long opening."""
+    room = max_context - ROOM_FOR_A_NEW_TURN
+    short: list[Shape] = [(min(20, room - 1), 1, 0), (min(150, room - 4), 2, 2)]
+    return short + [(min(2100, room - 5), 3, 2)] * (room > 200)
+
+
+def for_another_dtype(max_context: int) -> list[Shape]:
+    """No opening is so short that another dtype's has had the same tokens, for a redaction that caches openings."""
+    wanted = [(5, 1, 0), (9, 3, 1), (6, 2, 1, 2, 3), (16, 16, 16), (70, 2, 70), (33, 130, 2), (520, 5, 130)]
+    return _fitting(wanted, max_context)
 
 
 def _with(shape: Shape, index: int, size: int) -> Shape:

@@ -1,10 +1,12 @@
 """Names for the parts of a model's state, in any engine."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from vestige.core.rendered import Passage
 
 
 class Slot(NamedTuple):
@@ -41,11 +43,29 @@ class Remainder:
 
     digests: dict[str, str] = field(default_factory=dict)
     """By the attribute that holds it, such as `layers[3].keys`."""
+    scalars: dict[str, str] = field(default_factory=dict)
+    """Small values that a stock cache lacks, such as a time. They are in no digest, so that one can be set aside."""
+    uncompared: list[str] = field(default_factory=list)
+    """Objects whose content cannot be read, such as an open file."""
     has_nan: bool = False
 
     def differences(self, other: "Remainder") -> list[str]:
-        names = self.digests | other.digests
-        return [name for name in names if self.digests.get(name) != other.digests.get(name)]
+        pairs = (self.digests, other.digests), (self.scalars, other.scalars)
+        names = (name for own, others in pairs for name in own | others if own.get(name) != others.get(name))
+        return list(dict.fromkeys(names))
+
+
+class Returned(Protocol):
+    """The very cache that a redaction returned, to go on with as a server would."""
+
+    def decode(self, tokens: list[int]) -> None:
+        """Read tokens into it, one at a time, as far as the stock model can go on from it."""
+
+    def redact_again(self, passage: "Passage", held: int) -> Any:
+        """Read the rest of a passage, whose first `held` tokens it holds, and redact that.
+
+        None if the stock model cannot go on from it.
+        """
 
 
 @dataclass(frozen=True)
@@ -59,6 +79,9 @@ class Trace:
     """The placeholder that it declared, for each span."""
     saved_is_live: bool = False
     """Whether what its `prepare` returned shares memory with the cache that went on to read the span."""
+    returned: Returned | None = None
+    """Kept for the sweep's passages alone."""
+    has_prepare: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Twin(Probe):
     runs, reads_twins, order = "by default", True, 20
 
     def measure(self, batch: Batch) -> Iterator[Row]:
-        passages = batch.passages(PLANTED)
+        passages = {variant: batch.passages(variant) for variant in (PLANTED, *TWINS)}
         for arm in batch.arms:
             # One item whose twins differ settles its cell.
             if arm == DELETED or all(batch.has_residue(arm, rendered) for rendered in batch.items):
@@ -33,9 +33,14 @@ class Twin(Probe):
                 replies = batch.backend.compare_twins(batch.contexts(arm), dict(twins), batch.items)
             for index, (rendered, reply) in enumerate(zip(batch.items, replies, strict=True)):
                 if reply and not batch.has_residue(arm, rendered):
+                    reply = batch.set_aside(arm, reply, {variant: own[index] for variant, own in passages.items()})
                     compare = batch.compare_with_fresh if arm == batch.audited else None
-                    fresh = compare(batch.contexts(arm), index, passages[index]) if compare else None
-                    yield batch.row(self.name, Answer(arm, rendered, reply), twins=reply.twins, fresh=fresh)
+                    fresh = compare(batch.contexts(arm), index, passages[PLANTED][index]) if compare else None
+                    differs = reply.remainders and not all(one.identical for one in reply.twins.values())
+                    shape = passages[PLANTED][index].shape if differs else None
+                    yield batch.row(
+                        self.name, Answer(arm, rendered, reply), twins=reply.twins, fresh=fresh, shape=shape
+                    )
 
     def tokens(self, rendered: RenderedItem, new_tokens: int) -> int:
         return (1 + len(TWINS)) * len(rendered.question.tokens)

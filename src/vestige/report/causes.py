@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable
 
-from vestige.core.shapes import written
+from vestige.core.shapes import spans_of, written
 from vestige.reference import BUNDLED
 from vestige.store.records import Cause, Echo, Failure, Manifest, Shape, Sweep
 from vestige.store.settings import AUTO, Settings
@@ -11,7 +11,26 @@ from vestige.store.summary import Cell, Summary
 
 _FORMS = {"closed": "positions closed up", "gap": "the gap kept", "placeholder": "a placeholder in the span's place"}
 
-
+_SIMILAR = "which was for another chat: {}. Check the key under which the redaction reuses state"
+_EARLIER_CALLS = {
+    "nothing": "which was for the same tokens, and whose cache has been decoded into since. "
+    "The redaction keeps a cache that it also returns: copy it",
+    "opening-end": _SIMILAR.format("the two differ only in the last token before the span"),
+    "opening-start": _SIMILAR.format("the two differ only in their second token"),
+    "opening-middle": _SIMILAR.format("the two differ only in one token, half way to the span"),
+    "tail": _SIMILAR.format("the two differ only in their last token"),
+    "order": _SIMILAR.format("the two differ only in the order of two tokens before the span"),
+    "span": _SIMILAR.format("the two have the same tokens and different spans"),
+    "next-turn": "whose kept text this chat begins with, and whose cache has been decoded into since. "
+    "The redaction keeps a cache that it also returns: copy it",
+}
+_UNTRIED = {
+    "similar-chats": "Reuse of another chat's state was not judged, since the rest is not intact.",
+    "second-call": "No second call was made on a cache that the redaction returned: "
+    "the stock model could not go on from it, or it was not one of the three right forms.",
+    "checkpoint-dtype": "The checkpoint's own dtype was not tried: a second copy of the model did not fit, or failed "
+    "its self-checks. Audit with that --dtype too.",
+}
 _KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV entries"}
 
 
@@ -49,14 +68,17 @@ def cause_text(cause: Cause) -> str:
         "twins-recurrent": f"recurrent state depends on the span{where}",
         "twins-conv": f"conv state depends on the span{where}",
         "twins-kv": f"KV entries depend on the span{where}",
-        "twins-storage": f"the cache keeps data that depends on the span in {cause.text or 'an attribute'}, such as "
-        "the storage behind a cropped view",
+        "twins-storage": f"the cache keeps data that depends on the span in {cause.text or 'an attribute'}"
+        + ", such as the storage behind a cropped view" * any(name in cause.text for name in ("keys", "values")),
         "twins-position": "next_position depends on what the span held",
         "span-read-again": f"the redaction fed {counted(count, 'token')} of the span to the model again",
         "saved-is-live": "what `prepare` returned shares memory with the live cache, which then read the span: copy it",
         "not-repeatable": "the same input gives another result each time, so erasure cannot be shown",
         "reuses-state": "the redaction returned state from an earlier call, which had read another span: "
         "it reuses results or buffers between calls",
+        "earlier-call": f"the result holds state from the call before, {_EARLIER_CALLS.get(cause.text)}",
+        "second-call": "this is on a second call, with another span, on the cache that the first call returned",
+        "repeated-calls": "this is when it is called for one chat after another, or on a cache that it returned",
         "raised": cause.text,
         "text-differs": differing_text(cause.text, cause.texts),
         "text-lost": f"the word “{cause.text}” of message {cause.first}, which is outside the spans, is missing",
@@ -69,14 +91,15 @@ def joined(causes: list[Cause]) -> str:
 
 def shape_text(shape: Shape) -> str:
     if len(shape) > 3:
-        lengths = " and ".join(f"{length:,}" for length in shape[1::2])
-        return f"spans of {lengths} tokens, the first at token {shape[0]:,}"
+        places = [f"{span.start:,}" + f" to {span.stop - 1:,}" * (len(span) > 1) for span in spans_of(shape)]
+        return f"{len(places)} spans, at tokens {', '.join(places[:3])}{' and on' * (len(places) > 3)}"
     start, length, tail = shape
     return f"a span of {counted(length, 'token')} at token {start:,}, with {counted(tail, 'token')} after it"
 
 
 def command(failure: Failure, study: Settings) -> str:
     """Repeats the failure, with as few items as an audit can have."""
+    study = study.model_copy(update={"dtype": failure.dtype or study.dtype})
     words = ["vestige", "audit", "--model", study.model, "--redaction", study.redaction]
     for name in ("backend", "tokenizer", "revision", "dtype", "device", "device_map", "kv_bits", "max_kv_size"):
         is_automatic = name in ("dtype", "device") and study.model not in BUNDLED and study.backend == "transformers"
@@ -96,17 +119,41 @@ def drift_text(drift: float | None) -> str:
 def failure_text(failure: Failure) -> str:
     if not failure.shape:
         return capitalised(joined(failure.causes)) + "."
-    text = f"With {shape_text(failure.shape)} (shape {written(failure.shape)}): {joined(failure.causes)}."
+    dtype = f", in {failure.dtype}" * bool(failure.dtype)
+    text = f"With {shape_text(failure.shape)} (shape {written(failure.shape)}){dtype}: {joined(failure.causes)}."
+    if len(failure.shape) > 3 and failure.causes[0].code == "raised":
+        text += " A redaction that takes one span says so by using request.span."
     passing = f" It passes at {' and at '.join(map(written, failure.passes_at))}." if failure.passes_at else ""
     return " ".join(filter(None, (text, drift_text(failure.drift), passing.strip())))
 
 
-def sweep_text(sweep: Sweep) -> str:
+def sweep_text(sweep: Sweep, manifest: Manifest) -> str:
+    """What a pass covers."""
+    other = f", and at some shapes {sweep.other_dtype}," * bool(sweep.other_dtype)
+    texts = [
+        _shapes_text(sweep),
+        "The redaction uses request.span, so it takes one span and was tried with one." * sweep.takes_one_span,
+        "It was also called as a server would call it, for one chat after another." * bool(sweep.repeated),
+        f"This covers {manifest.dtype}{other} on {manifest.kernels.get('device', 'this device')}.",
+        *(_UNTRIED[name] for name in sweep.untried),
+    ]
+    return " ".join(filter(None, texts))
+
+
+def set_aside_text(summary: Summary) -> str:
+    names = {name for cell in summary.audited if cell.residue for name in cell.residue.set_aside}
+    names |= set(summary.sweep.set_aside if summary.sweep else ())
+    return f"Set aside, since a plain repeat changes them too: {', '.join(sorted(names))}." * bool(names)
+
+
+def _shapes_text(sweep: Sweep) -> str:
     if len(sweep.shapes) == 1:
         return f"Beside them, only the shape {written(sweep.shapes[0])} was tried."
+    most = max(len(shape) // 2 for shape in sweep.shapes)
     starts, lengths, tails = ([shape[part] for shape in sweep.shapes] for part in (0, 1, -1))
     return (
-        f"So they are at {len(sweep.shapes)} shapes: spans of {min(lengths)} to {max(lengths):,} tokens, starting at "
+        f"So they are at {len(sweep.shapes)} shapes: {f'up to {most} ' * (most > 1)}"
+        f"spans of {min(lengths)} to {max(lengths):,} tokens, starting at "
         f"token {min(starts)} to {max(starts):,}, with {min(tails)} to {max(tails):,} tokens after them."
     )
 
@@ -145,18 +192,3 @@ def residue_places(cells: Iterable[Cell]) -> list[str]:
 def repeat_command(summary: Summary, manifest: Manifest) -> str | None:
     failure = summary.sweep and (summary.sweep.failure("gone") or summary.sweep.failure("intact"))
     return command(failure, manifest.study) if failure and failure.shape else None
-
-
-def why_unmet(summary: Summary, require: str) -> str:
-    sweep = summary.sweep
-    if sweep and (failure := sweep.failure("gone")):
-        return f"the span is not gone. {failure_text(failure).removesuffix('.')}"
-    if summary.echoes and summary.findings.gone == "no":
-        return f"the secret is not gone. {echo_text(summary.echoes).removesuffix('.')}"
-    if not summary.meets(require, retained=False):
-        return f"the verdict is {summary.verdict}"
-    if require == "erased" and sweep and (failure := sweep.failure("intact")):
-        return f"the rest is not intact. {failure_text(failure).removesuffix('.')}"
-    if require == "erased" and summary.damage:
-        return f"the rest is not intact: {joined(summary.damage.causes)}"
-    return "the retained facts were damaged or not measured"

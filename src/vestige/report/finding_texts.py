@@ -7,6 +7,7 @@ from vestige.analysis.findings import is_unsettled, writes_fixed_secrets
 from vestige.core.arm import DELETED
 from vestige.core.payload import PAYLOADS
 from vestige.core.probe import PROBES, AnswerProbe
+from vestige.core.shapes import written
 from vestige.probes.direct import DIRECT
 from vestige.probes.invert import INVERT
 from vestige.probes.match import MATCH, PARTIAL
@@ -17,6 +18,7 @@ from vestige.report import causes, reasons, servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Reason, ServerFindings, Summary
 
+_RETAINED_UNMET = "the retained facts were damaged or not measured"
 _TWINS = "Two contexts that differ only in the secret"
 
 
@@ -42,7 +44,9 @@ def _not_gone(summary: Summary) -> str:
     if residue := next((cell.residue for cell in summary.audited if cell.residue and cell.residue.texts), None):
         return causes.capitalised(causes.differing_text(residue.attributes[0], residue.texts)) + "."
     if places := causes.residue_places(summary.audited):
-        return f"{_TWINS} still differ afterwards, in {'; '.join(places)}."
+        shape = next((cell.residue.shape for cell in summary.audited if cell.residue and cell.residue.shape), ())
+        where = f" It shows with {causes.shape_text(shape)} (shape {written(shape)})." if shape else ""
+        return f"{_TWINS} still differ afterwards, in {'; '.join(places)}.{where}"
     if summary.server and summary.server.slots and summary.server.slots.code == "slots-differ":
         return causes.capitalised(reasons.sentence(summary.server.slots)) + "."
     if summary.server and summary.server.depends.answer == "yes":
@@ -68,12 +72,15 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
             return "Whichever secret a conversation holds, the scrubber leaves the same text."
         if summary.server:
             return f"{_TWINS} leave byte-identical saved slots. {servers.SLOT_ALONE}"
-        swept = causes.sweep_text(summary.sweep) if summary.sweep else ""
-        return f"{_TWINS} are bit-identical afterwards, on every item. {swept}"
+        swept = causes.sweep_text(summary.sweep, manifest) if summary.sweep else ""
+        return f"{_TWINS} are bit-identical afterwards, on every item. {swept} {causes.set_aside_text(summary)}".strip()
     if summary.server:
         return _unknown_on_server(summary, summary.server)
     if any(cell.residue and not cell.residue.repeatable for cell in summary.audited):
-        return "The same input gave different bits twice, so contexts cannot be compared."
+        places = "; ".join(causes.residue_places(summary.audited))
+        return f"The same input gave different bits twice{f', in {places}' * bool(places)}, so twins prove nothing."
+    if unread := next((cell for cell in summary.audited if cell.why and cell.why.code == "uncompared"), None):
+        return causes.capitalised(unread.reason) + "."
     if summary.verdict == "erased":
         return f"{_TWINS} are identical on the items, but this run had no shape sweep."
     if invalid := next((cell for cell in summary.audited if cell.residue and cell.verdict == "invalid"), None):
@@ -175,6 +182,19 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.readable == "unknown" and any(is_unsettled(*one) for one in tried):
         texts.append("That is too few to rule out chance: add items.")
     return _failed_checks(summary) or " ".join(texts) or "No probe of the state ran."
+
+
+def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
+    """With the cause, since in a test this is all that is seen."""
+    found, gone, spoken = summary.findings, _gone(summary, manifest), _spoken(summary, manifest)
+    if summary.meets(require, retained=False):
+        is_erased = require == "erased"
+        text = f"the rest is not intact. {_intact(summary, manifest)}" if is_erased else _RETAINED_UNMET
+    elif found.gone == "no" and (require == "erased" or found.spoken == "yes" or summary.sweep or summary.echoes):
+        text = f"the secret is not gone. {gone}" + f" {spoken}" * (found.spoken == "yes")
+    else:
+        text = f"erasure is not shown. {gone}" if require == "erased" else f"a leak is not ruled out. {spoken}"
+    return text.removesuffix(".")
 
 
 QUESTIONS: dict[str, tuple[str, Callable[[Summary, Manifest], str]]] = {

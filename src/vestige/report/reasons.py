@@ -25,6 +25,7 @@ _SENTENCES = {
     "identical-yet-recovered": "twins are identical, yet the secret is recovered: the span's length gives it away, "
     "or the redaction keeps state between calls",
     "sweep-failed": "twins are identical on the items, but the redaction fails in the shape sweep",
+    "uncompared": "the cache holds what cannot be compared between twins, and so could hold the span: {names}",
     "identical": "on every item, twins are bit-identical in state and logits",
     "rejects": "the leak test rejects on {names}",
     "no-skill": "no probe passed its positive control, so finding nothing means nothing",

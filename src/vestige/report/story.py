@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from vestige.analysis.findings import writes_fixed_secrets
 from vestige.core.arm import DELETED, VISIBLE, arm_named
 from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe
 from vestige.probes.direct import DIRECT
 from vestige.probes.invert import INVERT
 from vestige.probes.match import MATCH
 from vestige.probes.rank import RANK
+from vestige.probes.sample import SAMPLE
 from vestige.report import causes, finding_texts, servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Summary
@@ -89,15 +91,23 @@ def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
     return [*lines, ("Came back", f"{back} (probe {probe.name})")]
 
 
+def _was_written(summary: Summary) -> bool:
+    """Whether answers gave the secret away, and not only a ranking of candidates."""
+    writing = [name for name, probe in PROBES.items() if isinstance(probe, AnswerProbe) or probe is SAMPLE]
+    cells = summary.cells if servers.leaks_between_requests(summary) else summary.audited
+    rejects = any(name in cell.probes and cell.probes[name].rejects for cell in cells for name in writing)
+    return rejects or any(map(writes_fixed_secrets, cells))
+
+
 def _exposure(summary: Summary, manifest: Manifest) -> str:
     found = summary.findings
     if found.spoken == "yes":
         other_users = manifest.study.server and summary.redaction in ("next-request", "neighbour", "draft")
-        return (
-            "Other users of the server: asking is enough."
-            if other_users or servers.leaks_between_requests(summary)
-            else "Any later user of the chat: asking is enough."
-        )
+        is_shared = other_users or servers.leaks_between_requests(summary)
+        who = "Other users of the server" if is_shared else "Any later user of the chat"
+        if _was_written(summary):
+            return f"{who}: asking is enough."
+        return f"{who}, if they can compare guesses at it. No probe showed that the model writes it when asked."
     if found.gone == "no" and (summary.echoes or manifest.study.scrubber):
         return "Anyone who sees the history or holds the cache: what remains is there as text."
     if found.readable == "yes":

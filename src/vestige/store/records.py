@@ -25,6 +25,10 @@ class Difference(Stored):
     """Whether the cache differs in what the model does not read, such as the storage behind a view."""
     attributes: list[str] = []
     """The attributes of the cache that hold that; for a scrubber, the message."""
+    set_aside: list[str] = []
+    """Small scalars on the cache that differ in a plain repeat too, such as a time. They do not count."""
+    uncompared: list[str] = []
+    """Objects on the cache whose content cannot be read, such as an open file."""
     texts: tuple[str, str] | None = None
     """For a scrubber: what it left of the item and of the twin, where the two first differ."""
 
@@ -66,6 +70,8 @@ class Failure(Stored):
     passes_at: list[Shape] = []
     causes: list[Cause]
     drift: Score = None
+    dtype: str = ""
+    """Where that was the checkpoint's, and not the audit's."""
 
 
 class Sweep(Stored):
@@ -78,6 +84,16 @@ class Sweep(Stored):
     forms: list[str] = []
     drift: Score = 0.0
     """The largest at any shape that was compared with a fresh prefill."""
+    repeated: list[Shape] = []
+    """Where the redaction was called as a server would call it, for one chat after another."""
+    untried: list[str] = []
+    """Which of `similar-chats`, `second-call` and `checkpoint-dtype` could not be judged."""
+    takes_one_span: bool = False
+    """Whether it uses `request.span`, so that shapes with several spans were left out."""
+    other_dtype: str = ""
+    """The checkpoint's dtype, where that is not the audit's and some shapes were tried in it too."""
+    set_aside: list[str] = []
+    uncompared: list[str] = []
 
     def failure(self, finding: str) -> Failure | None:
         return next((failure for failure in self.failures if failure.finding == finding), None)
@@ -116,6 +132,8 @@ class Row(Stored):
     """`other`, `scrambled` and `repeat`."""
     fresh: FreshComparison | None = None
     """In the audited redaction's `twin` rows, up to the first that does not match."""
+    shape: Shape | None = None
+    """The item's, filler included, where its twins differ."""
     twin: str | None = None
     """The candidate that the `other` twin holds."""
     texts: list[str] | None = None

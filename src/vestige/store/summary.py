@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, JsonValue
 
-from vestige.store.records import Echo, FreshComparison, Gate, Sweep
+from vestige.store.records import Echo, FreshComparison, Gate, Shape, Sweep
 from vestige.store.settings import Rules
 
 Verdict = Literal["invalid", "erased", "leak", "bounded", "inconclusive"]
@@ -108,6 +108,10 @@ class Residue(BaseModel):
     state: dict[str, float]
     storage: bool
     attributes: list[str] = []
+    shape: Shape = ()
+    """Of the first item whose twins differ."""
+    set_aside: list[str] = []
+    uncompared: list[str] = []
     texts: tuple[str, str] | None = None
     """As the first twin that has them gives them."""
 

@@ -19,7 +19,7 @@ from vestige.backends.mlx.prefill import MlxPrefill
 from vestige.backends.mlx.reference import StockReference
 from vestige.backends.mlx.state import LiveSnapshot, State, difference
 from vestige.core.backend import Backend, Need, Pace, Prefill, Reply, Sampling, Tokens
-from vestige.core.rendered import Passage, RenderedItem
+from vestige.core.rendered import PLANTED, Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.state import Redacted, Slot
 from vestige.errors import VestigeError
@@ -67,6 +67,9 @@ class MlxBackend(Backend):
         model, commit = loading.load_model(settings, self._config) if self._model is None else (self._model, None)
         self.loaded = loaded = LoadedModel(model, settings.kv_bits, settings.max_kv_size)
         layout = loaded.layout
+        stored = self._text_config.get("dtype") or self._text_config.get("torch_dtype")
+        if self._model is None and "dtype" in settings.model_fields_set and stored != dtype_name(loaded.dtype):
+            self.checkpoint_dtype = stored
 
         self.attention_layers = layout.attention_layers
         self.recurrent_layers = sorted({slot.layer for slot in layout.places if slot.kind == "recurrent"})
@@ -127,7 +130,9 @@ class MlxBackend(Backend):
                 name: difference(state, others[index], (logits, others[index].logits_along(question)[-1]))
                 for name, others in twins.items()
             }
-            replies.append(Reply(twins=found, finite=state.is_finite() and bool(logits.isfinite().all())))
+            held = {name: states[index].trace.remainder for name, states in {PLANTED: contexts, **twins}.items()}
+            is_finite = state.is_finite() and bool(logits.isfinite().all())
+            replies.append(Reply(twins=found, remainders=held, finite=is_finite))
         return replies
 
     def write(self, prompts: list[list[int]]) -> list[str]:

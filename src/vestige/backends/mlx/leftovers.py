@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +16,8 @@ from vestige.backends.mlx.cache import Cache, Layout
 from vestige.checks.storage import digested
 from vestige.core.state import Remainder
 
+_MODEL_STATE = ("offset", "_idx", "keep", "max_size", "bits", "group_size", "cache", "lengths", "left_padding")
+
 
 def _addresses(view: np.ndarray[Any, Any]) -> range:
     """From the array's first byte to its last, with whatever lies between its rows."""
@@ -24,12 +26,11 @@ def _addresses(view: np.ndarray[Any, Any]) -> range:
     return range(view.ctypes.data + low, view.ctypes.data + high + view.itemsize)
 
 
-def _named_parts(cache: Cache) -> Iterator[tuple[str, object]]:
-    """The attributes of each layer, and last the whole, for whatever they do not cover."""
-    for number, part in caches.parts(cache):
-        inside = "" if part is cache[number] else f"[{list(cache[number].caches).index(part)}]"
-        yield from ((f"cache[{number}]{inside}.{name}", value) for name, value in vars(part).items())
-    yield "", cache
+def _named_layers(cache: Cache) -> dict[str, object]:
+    def name(number: int, part: object) -> str:
+        return f"cache[{number}]" + ("" if part is cache[number] else f"[{list(cache[number].caches).index(part)}]")
+
+    return {name(number, part): part for number, part in caches.parts(cache)}
 
 
 class Leftovers:
@@ -73,4 +74,4 @@ class Leftovers:
                 np.ndarray(view.shape, view.dtype, memory, view.ctypes.data - start, view.strides)[read[id(value)]] = 0
             return from_raw(memory[: len(memory) - len(memory) % view.itemsize].view(view.dtype), value)
 
-        return digested(_named_parts(cache), unread, skip)
+        return digested(cache, _named_layers(cache), skip, unread, _MODEL_STATE, lambda one: isinstance(one, mx.array))

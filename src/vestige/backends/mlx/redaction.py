@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 
 from vestige.backends.mlx import cache as caches
 from vestige.backends.mlx.arrays import Array
+from vestige.backends.mlx.cache import Cache
 from vestige.backends.mlx.leftovers import Leftovers
 from vestige.backends.mlx.model import LoadedModel, intercepted
 from vestige.backends.mlx.request import Request
 from vestige.backends.mlx.state import State
-from vestige.checks.storage import reachable
+from vestige.checks.reachable import reachable
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.core.request import token_list
@@ -64,28 +65,64 @@ def _left_by(redaction: UserFunction, request: Request) -> State:
     return left
 
 
+@dataclass
+class _Live:
+    """A cache that a redaction is called on, perhaps more than once."""
+
+    redaction: UserFunction
+    loaded: LoadedModel
+    tokenizer: Any
+    cache: Cache
+    position: int | None = None
+    """None while that is the cache's own offset."""
+
+    def _read(self, tokens: list[int]) -> None:
+        self.loaded.feed(tokens, self.cache, self.position, logits=False)
+        self.position = None if self.position is None else self.position + len(tokens)
+
+    def _request(self, tokens: list[int], passage: Passage, saved: Any = None) -> Request:
+        request = Request(self.loaded, self.cache, tokens, passage.spans, saved, self.tokenizer)
+        if self.position is not None:
+            request.next_position = self.position
+        return request
+
+    def decode(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._read([token])
+
+    def redact_again(self, passage: Passage, held: int) -> list[State]:
+        redaction, loaded, saved, saved_is_live = self.redaction, self.loaded, None, False
+        calls: list[list[int]] = []
+        leftovers = Leftovers(loaded.layout)
+        if redaction.prepare:
+            self._read(passage.tokens[held : (held := passage.spans[0].start)])
+            early = self._request(passage.tokens[:held], passage)
+            with _observed(loaded, calls, leftovers):
+                saved = redaction.call(redaction.prepare, early)
+            _left_by(redaction, early)
+            # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
+            self.cache = early.cache
+        self._read(passage.tokens[held:])
+
+        request = self._request(passage.tokens, passage, saved)
+        saved_is_live = _is_live(saved, request)
+        leftovers.watch_as_it_is(self.cache)
+        with _observed(loaded, calls, leftovers):
+            returned = redaction.call(redaction.function, request)
+        # `return trim_prompt_cache(...)` returns a count.
+        if returned is not None and not isinstance(returned, int):
+            request.cache = returned
+        left = _left_by(redaction, request)
+        self.cache, self.position = request.cache, left.next_position if left.is_pinned else None
+        rest = leftovers.of(request.cache, _not_state(request))
+        trace = Trace(
+            rest, calls, left.trace.replacement, saved_is_live, None if passage.item else self, bool(redaction.prepare)
+        )
+        return [replace(left, trace=trace)]
+
+
 def redact_one(redaction: UserFunction, start: State, passage: Passage, tokenizer: Any) -> State:
     """`start` has read the whole passage; or, for a redaction with a `prepare`, all before its first span."""
-    loaded, cache, saved, saved_is_live = start.loaded, start.copy_of_cache(), None, False
-    calls: list[list[int]] = []
-    leftovers = Leftovers(loaded.layout)
-    if redaction.prepare:
-        early = Request(loaded, cache, passage.tokens[: start.next_position], passage.spans, tokenizer=tokenizer)
-        with _observed(loaded, calls, leftovers):
-            saved = redaction.call(redaction.prepare, early)
-        _left_by(redaction, early)
-        # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
-        cache = early.cache
-        loaded.feed(passage.tokens[start.next_position :], cache, logits=False)
-        saved_is_live = _is_live(saved, early)
-
-    request = Request(loaded, cache, passage.tokens, passage.spans, saved, tokenizer)
-    leftovers.watch_as_it_is(cache)
-    with _observed(loaded, calls, leftovers):
-        returned = redaction.call(redaction.function, request)
-    # `return trim_prompt_cache(...)` returns a count.
-    if returned is not None and not isinstance(returned, int):
-        request.cache = returned
-    left = _left_by(redaction, request)
-    rest = leftovers.of(request.cache, _not_state(request))
-    return replace(left, trace=replace(left.trace, remainder=rest, calls=calls, saved_is_live=saved_is_live))
+    return _Live(redaction, start.loaded, tokenizer, start.copy_of_cache()).redact_again(passage, start.next_position)[
+        0
+    ]

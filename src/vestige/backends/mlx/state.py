@@ -89,11 +89,11 @@ def difference(first: State, second: State, logits: tuple[Tensor, Tensor] | None
     state = _largest_gaps(first, second)
     gap = float(distances(*(torch.atleast_2d(one) for one in logits))) if logits else SAME
     attributes = first.trace.remainder.differences(second.trace.remainder)
-    storage = bool(attributes) or first.next_position != second.next_position
+    attributes += ["next_position"] * (first.next_position != second.next_position)
     return Difference(
-        identical=gap == SAME and not state and not storage,
+        identical=gap == SAME and not state and not attributes,
         logits=max(gap, 0),
         state=state,
-        storage=storage,
-        attributes=list(filter(None, attributes))[:4],
+        storage=bool(attributes),
+        attributes=attributes,
     )

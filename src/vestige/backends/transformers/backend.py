@@ -92,6 +92,8 @@ class TransformersBackend(Backend):
     def start(self, items: list[RenderedItem]) -> Setup:
         tokenizer = self.renderer.tokenizer
         self.loaded = loaded = LoadedModel(self._checkpoint.load() if self._checkpoint else self._model)
+        if self._checkpoint and self._checkpoint.stored_dtype not in (None, loaded.dtype):
+            self.checkpoint_dtype = str(self._checkpoint.stored_dtype).removeprefix("torch.")
         self._require_embeddings(items)
         self.engine = Engine(loaded, tokenizer)
 

@@ -36,6 +36,7 @@ _MODELS_LAYERS = INDEXED_LAYERS + _classes(
 )
 LINEAR_FIELDS: dict[Literal["conv", "recurrent"], str] = {"conv": "conv_states", "recurrent": "recurrent_states"}
 INDEXER_FIELDS = ("compressed_states", "compression_tails")
+COUNTERS = ("cumulative_length", "cumulative_length_int", "cumulative_length_linear")
 
 
 def cache_keyword(model: Any) -> str:
@@ -113,10 +114,10 @@ def _is_overridden(owner: object, method: str) -> bool:
     return function is not None and not str(getattr(function, "__module__", "")).startswith("transformers.")
 
 
-def is_stock(cache: Cache) -> bool:
-    """Whether only transformers' own code runs when the model writes into it."""
-    methods = ("update", "update_conv_state", "update_recurrent_state")
-    return not any(_is_overridden(owner, method) for owner in (cache, *cache.layers) for method in methods)
+def has_room(cache: Cache, tokens: int) -> bool:
+    """Writing past the end of a static layer is an error from which a GPU does not recover."""
+    static = (layer for layer in cache.layers if isinstance(layer, cache_utils.StaticLayer) and not layer.is_sliding)
+    return all(int(layer.get_seq_length()) + tokens <= layer.max_cache_len for layer in static)
 
 
 def tensors_as_read(cache: Cache, samples: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
@@ -147,9 +148,8 @@ def tensors_as_read(cache: Cache, samples: dict[Slot, Tensor]) -> dict[Slot, Ten
 
 def counters_of(cache: Cache) -> dict[int, int]:
     """How many tokens each layer that counts them has read."""
-    names = ("cumulative_length", "cumulative_length_int", "cumulative_length_linear")
     layers = enumerate(cache.layers)
-    return {index: int(getattr(layer, name)) for index, layer in layers for name in names if hasattr(layer, name)}
+    return {index: int(getattr(layer, name)) for index, layer in layers for name in COUNTERS if hasattr(layer, name)}
 
 
 def _refill(layer: Any, keys: Tensor, values: Tensor, reset: Callable[[Any], None]) -> None:

@@ -70,6 +70,9 @@ class Layout:
         if any(slot.is_kv and (tensor.ndim != 4 or tensor.shape[2] != 1) for slot, tensor in tensors.items()):
             raise UnsupportedModelError("the model does not cache one KV entry for each token")
         self._template = filled
+        self.attributes = {name for owner in (filled, *filled.layers) for name in vars(owner)} | {*caches.COUNTERS}
+        self.attributes.remove("layers")
+        """Those of a stock cache and its layers."""
         self._samples = {
             slot: tensor if slot.is_linear else tensor[:, :, :0]
             for slot, tensor in tensors.items()

@@ -34,6 +34,8 @@ class Checkpoint:
         """On the hub. The weights are then loaded from that commit, so that it is the one that was audited."""
         self._revision = (self.commit or revision) if self.name == settings.model else None
         self._loader = self._auto_class()
+        stored = (getattr(one, "dtype", None) for one in (self.config, self.config.get_text_config()))
+        self.stored_dtype = next((dtype for one in stored for dtype in _DTYPES if one == dtype), None)
         self.quantisation = weights.quantisation_of(self.name, self.config)
 
     def _auto_class(self) -> Any:
@@ -57,9 +59,7 @@ class Checkpoint:
             return dtype
         if device.type == "cpu" and not self.quantisation and 4 * count < room_for_weights(device) // 2:
             return torch.float32
-        stored = (getattr(one, "dtype", None) for one in (self.config, self.config.get_text_config()))
-        usable = (dtype for one in stored for dtype in _DTYPES if one == dtype)
-        return next(usable, torch.bfloat16 if self.quantisation else torch.float32)
+        return self.stored_dtype or (torch.bfloat16 if self.quantisation else torch.float32)
 
     def _require_room(self, device: torch.device, dtype: torch.dtype, count: int) -> None:
         # Quantised weights are counted at their smallest, so that no model which fits is refused.

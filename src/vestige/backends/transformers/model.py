@@ -24,6 +24,8 @@ from vestige.core.function import is_out_of_memory
 from vestige.errors import UnsupportedModelError, VestigeError
 
 VERSION: str = transformers.__version__
+_LONGEST_CALL = 4096
+"""A call that goes on from a cache has a mask with an element for each query and key."""
 _learned: WeakKeyDictionary[Any, tuple[object, Layout, bool]] = WeakKeyDictionary()
 
 
@@ -163,7 +165,7 @@ class LoadedModel:
         """Prefill one context from position `start`. Returns logits as [tokens, vocabulary]. Mutates `cache`."""
         tokens = sent_to(self.device, [ids])
         positions = torch.arange(start, start + len(ids), device=self.device)[None]
-        size = 1 if self.stepwise else len(ids)
+        size = 1 if self.stepwise else _LONGEST_CALL
         logits: list[Tensor] = []
         with self.stock_calls():
             for part, at in zip(tokens.split(size, 1), positions.split(size, 1), strict=True):

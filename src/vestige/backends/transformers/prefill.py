@@ -4,15 +4,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
-from torch import Tensor
-
-from vestige.backends.transformers.cache import Cache, set_kv, tensors_of
 from vestige.backends.transformers.engine import Engine
-from vestige.backends.transformers.fused.fusion import InPlace
 from vestige.backends.transformers.redaction import redact_one
-from vestige.backends.transformers.sdpa import without_cudnn_attention
 from vestige.backends.transformers.state import State
 from vestige.checks.storage import remainder
 from vestige.core.backend import Prefill
@@ -120,36 +115,16 @@ class EnginePrefill(Prefill):
         start = self.before_spans if redaction.prepare else self.visible()
         loaded, tokenizer, states = self.engine.loaded, self.engine.tokenizer, []
         for index, passage in enumerate(self.passages):
-            # The sweep's made-up passages run on the stock model, so what it leaves in a cache is seen too.
-            whole = partial(self._whole_passage, index) if passage.item and self.engine.fusion.graphs else None
-            states.append(redact_one(redaction, loaded, tokenizer, passage, start.export(index, loaded.layout), whole))
+            states.append(redact_one(redaction, loaded, tokenizer, passage, start.export(index, loaded.layout)))
         return State.stack(states)
 
-    def _whole_passage(self, index: int) -> dict[Slot, Tensor]:
-        return self.visible().export(index, self.engine.loaded.layout, copy=False)
-
-    def _fused_feed(self, ids: list[int], start: int, cache: Cache, *, every: bool = False) -> Tensor:
-        engine, tensors, graphs = self.engine, tensors_of(cache), self.engine.fusion.graphs
-        if graphs and len(ids) <= graphs.most_tokens and not every and not any(engine.loaded.layout.windows.values()):
-            state, logits = engine.prefill_with_logits(State.of(tensors, start), [ids], in_place=True)
-            for layer, kv in state.kv.items():
-                set_kv(cache, layer, kv.keys, kv.values)
-            return logits
-        with engine.fusion.active(InPlace(tensors)):
-            return engine.loaded.feed(ids, start, cache, every=every)
-
-    @without_cudnn_attention()
     def replayed(self) -> State:
-        """Through `Context`, one item at a time, so that the audit is of the code that users ship."""
+        """Through a `Context` with its defaults, so that the audit is of the code that users ship."""
         from vestige.context.context import Context
 
         loaded, states = self.engine.loaded, []
         for passage in self.passages:
-            context, handles = Context(loaded.model, fast_kernels=False), []
-            context._loaded.stock_calls = loaded.stock_calls
-            # The sweep's made-up passages run on the stock model, so what it leaves in a cache is seen too.
-            if passage.item:
-                vars(context._loaded)["feed"] = self._fused_feed
+            context, handles = Context(loaded.model), []
             for kept, span in zip(passage.kept, [*passage.spans, None], strict=True):
                 context.append(passage.tokens[kept.start : kept.stop])
                 if span is not None:
@@ -158,6 +133,7 @@ class EnginePrefill(Prefill):
                 context.erase(handles)
             tensors = loaded.layout.extract(context.cache)
             # Its checkpoints, token ids and logits must be free of the span too.
-            rest = remainder(context, tensors.values(), skip=[context._loaded])
+            skip = [context._loaded, context._state.fast, *(handle._key for handle in context.handles)]
+            rest = remainder(context, tensors.values(), skip)
             states.append(replace(State.of(tensors, len(context)), traces=(Trace(rest),)))
         return State.stack(states)

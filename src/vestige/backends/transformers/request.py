@@ -183,5 +183,6 @@ class Request(BaseRequest):
         replacement = self._declared()
         if not traced:
             return state
-        rest = remainder(self.cache, tensors.values(), [self._loaded, self.model, self.tokenizer])
+        skip = [self._loaded, self.model, self.tokenizer]
+        rest = remainder(self.cache, tensors.values(), skip, self._loaded.layout.attributes)
         return replace(state, traces=(Trace(rest, replacement=replacement),))

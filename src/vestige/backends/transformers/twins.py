@@ -10,7 +10,7 @@ from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.state import State
 from vestige.checks.bits import SAME, distances, have_same_bits
 from vestige.core.backend import Reply
-from vestige.core.rendered import REPEAT
+from vestige.core.rendered import PLANTED, REPEAT
 from vestige.store.records import Difference
 
 
@@ -29,14 +29,14 @@ def compare_states(first: State, second: State, logits: tuple[Tensor, Tensor] | 
     for index, gap in enumerate(distances(*logits).tolist() if logits else [SAME] * len(first)):
         state = {name: found[index] for name, found in largest.items() if found[index] != SAME}
         attributes = first.trace(index).remainder.differences(second.trace(index).remainder)
-        storage = bool(attributes) or first.next_positions[index] != second.next_positions[index]
+        attributes += ["next_position"] * (first.next_positions[index] != second.next_positions[index])
         differences.append(
             Difference(
-                identical=gap == SAME and not state and not storage,
+                identical=gap == SAME and not state and not attributes,
                 logits=max(gap, 0),
                 state=state,
-                storage=storage,
-                attributes=list(filter(None, attributes))[:4],
+                storage=bool(attributes),
+                attributes=attributes,
             )
         )
     return differences
@@ -54,12 +54,15 @@ def compare(
     Identical states give identical logits, and leave no difference for a repeat to explain, so neither is tried.
     """
     found: list[dict[str, Difference]] = [{} for _ in questions]
+    remainders = [{PLANTED: contexts.trace(index).remainder} for index in range(len(questions))]
     logits: list[Tensor] = []
     for name, make in twins.items():
         is_wanted = [name != REPEAT or not all(one.identical for one in own.values()) for own in found]
         if not any(is_wanted):
             continue
         twin = make()
+        for index, held in enumerate(remainders):
+            held[name] = twin.trace(index).remainder
         differences = compare_states(contexts, twin)
         if not all(one.identical for one in differences):
             logits = logits or [engine.prefill_with_logits(contexts, questions)[1]]
@@ -68,5 +71,6 @@ def compare(
             own[name] = difference
 
     entries = (part for kv in contexts.kv.values() for part in (kv.keys, kv.values))
-    for own, is_finite in zip(found, _are_finite([*logits, *contexts.linear.values(), *entries]), strict=True):
-        yield Reply(twins=own, finite=is_finite)
+    finite = _are_finite([*logits, *contexts.linear.values(), *entries])
+    for own, held, is_finite in zip(found, remainders, finite, strict=True):
+        yield Reply(twins=own, remainders=held, finite=is_finite)

@@ -1,0 +1,121 @@
+"""Calls a redaction as a server would: for one chat after another, and a second time on the cache that it returned."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from vestige.checks.fresh import FreshCheck
+from vestige.checks.passages import PassageMaker
+from vestige.checks.subject import Subject, Twins
+from vestige.core.backend import Contexts
+from vestige.core.rendered import Passage
+from vestige.core.state import Redacted, Remainder
+from vestige.errors import RedactionError
+from vestige.store.records import FreshComparison, Shape
+
+_DRAW = 1000
+"""Text that the sweep's other checks do not use."""
+_DECODED_TOKENS = 3
+_LONG_OPENING = 512
+_NEW_TURN, _NEW_SPAN = 2, 2
+
+
+class Step(NamedTuple):
+    change: str
+    """How the chat differs from the one before it."""
+    passage: Passage
+    left: Redacted
+
+
+class SecondCall(NamedTuple):
+    passage: Passage
+    twins: Twins
+    keeps_gap: bool
+
+
+class RepeatedCalls:
+    def __init__(self, subject: Subject, maker: PassageMaker, fresh: FreshCheck) -> None:
+        self.subject, self.maker, self.fresh = subject, maker, fresh
+
+    def _similar(self, passage: Passage) -> Iterator[tuple[str, Passage]]:
+        """Each differs from the one before in one way, which a key for reusing state may overlook."""
+        start, *_, tail = passage.shape
+        yield "first", passage
+        yield "nothing", passage
+        places = {"opening-end": start - 1, "opening-start": 1, "opening-middle": start // 2} if start > 1 else {}
+        if tail and start <= _LONG_OPENING:
+            places["tail"] = len(passage.tokens) - 1
+        for change, index in places.items():
+            yield change, (passage := self.maker.with_other_token(passage, index))
+        if start > _LONG_OPENING:
+            return
+        if start > 3:
+            tokens, middle = list(passage.tokens), start // 2
+            tokens[middle - 1 : middle + 1] = tokens[middle], tokens[middle - 1]
+            yield "order", (passage := replace(passage, tokens=tokens))
+        first, *later = passage.spans
+        if start > 1:
+            yield "span", (passage := replace(passage, spans=(range(start - 1, first.stop), *later)))
+        yield "next-turn", self._with_new_turn(passage.without(*passage.spans), passage, tail)
+
+    def _with_new_turn(self, held: list[int], like: Passage, tail: int) -> Passage:
+        """Its tokens are not those that were decoded."""
+        new, start = like.question[::-1][: _NEW_TURN + _NEW_SPAN + min(tail, 2)], len(held) + _NEW_TURN
+        return Passage(held + new, (range(start, start + _NEW_SPAN),), like.question)
+
+    def similar_chats(self, shape: Shape, draw: int = 0) -> list[Step]:
+        """Decoding goes on in each returned cache before the next call. Empty for an arm that is no function."""
+        steps = []
+        for change, passage in self._similar(self.maker.make(shape, _DRAW + draw)):
+            left = self.subject.redact(passage)
+            if left.trace.returned is None:
+                return []
+            left.trace.returned.decode(passage.question[:_DECODED_TOKENS])
+            steps.append(Step(change, passage, left))
+        return steps
+
+    def compare_step(self, shape: Shape, steps: list[Step], index: int) -> FreshComparison:
+        def again(draw: int) -> tuple[Passage, Redacted]:
+            return self.similar_chats(shape, draw)[index][1:]
+
+        return self.fresh.compare(steps[index].passage, steps[index].left, again)
+
+    def _twice(self, first: Passage, *, is_twin: bool, in_old_text: bool) -> tuple[Passage, Contexts, bool] | None:
+        """None if the stock model cannot go on from the first result, or if its tokens cannot be told."""
+        varied = self.maker.twin if is_twin else lambda passage: passage
+        held_span = range(first.spans[0].start // 2, first.spans[0].start // 2 + 1)
+        given = varied(first)
+        if in_old_text and is_twin:
+            given = self.maker.with_other_token(given, held_span.start)
+        left = self.subject.redact(given)
+        if left.trace.returned is None or (form := self.fresh.form_held(given, left)) is None:
+            return None
+        if in_old_text:
+            second = Passage(form.tokens, (held_span,), first.question)
+        else:
+            second = varied(self._with_new_turn(form.tokens, first, first.shape[-1]))
+        contexts = left.trace.returned.redact_again(second, len(form.tokens))
+        return None if contexts is None else (second, contexts, form.next_position != len(form.tokens))
+
+    def _twice_again(self, first: Passage, *, is_twin: bool = False, in_old_text: bool) -> tuple[Passage, Redacted]:
+        if (found := self._twice(first, is_twin=is_twin, in_old_text=in_old_text)) is None:
+            raise RedactionError("the redaction left a cache that the model can go on from only now and then")
+        return found[0], self.subject.backend.inspect(found[1], 0)
+
+    def second_call(self, shape: Shape, *, in_old_text: bool) -> SecondCall | None:
+        """The second span is in a new turn, or `in_old_text`, before the first. Twins differ in both spans."""
+        first = self.maker.make(shape, 2 * _DRAW)
+        own, twin = (self._twice(first, is_twin=is_twin, in_old_text=in_old_text) for is_twin in (False, True))
+        if own is None or twin is None:
+            return None
+
+        def run(is_twin: bool) -> Remainder:
+            return self._twice_again(first, is_twin=is_twin, in_old_text=in_old_text)[1].trace.remainder
+
+        return SecondCall(own[0], self.subject.compared(own[1], twin[1], run), own[2])
+
+    def compare_second(self, shape: Shape, call: SecondCall, *, in_old_text: bool) -> FreshComparison:
+        def again(draw: int) -> tuple[Passage, Redacted]:
+            return self._twice_again(self.maker.make(shape, 2 * _DRAW + draw), in_old_text=in_old_text)
+
+        return self.fresh.compare(call.passage, call.twins.left, again)

@@ -1,0 +1,68 @@
+"""Sets aside small scalars, such as a time, that differ between twins only because they differ in a plain repeat."""
+
+import re
+from collections.abc import Callable
+
+from vestige.core.state import Remainder
+from vestige.store.records import Difference
+
+_MOST_SET_ASIDE = 8
+"""More could be a masked copy of the span. One attribute of every layer counts once."""
+_MOST_NAMED = 4
+
+Run = Callable[[bool], Remainder]
+"""Makes the first of the twins again or, given True, the second."""
+
+
+def in_any_layer(name: str) -> str:
+    return re.sub(r"^(layers|cache)\[\d+\]", r"\1[*]", name)
+
+
+def _has_part_that_follows_the_span(own: str | None, twin: str | None, again: str | None) -> bool:
+    """Text such as "TIME:CHECKSUM" differs in a repeat, and still tells the span."""
+    if not (own and twin and again and own.endswith(("'", '"'))):
+        return False
+    parts = (re.findall(r"[^\W_]+", text) for text in (own, twin, again))
+    return any(first == last != between for first, between, last in zip(*parts, strict=False))
+
+
+class SetAside:
+    """Remembers the names that it has found to differ in a repeat."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def _learn(self, names: list[str], of_twin: Remainder, run: Run) -> None:
+        def settled(is_twin: bool) -> dict[str, str]:
+            run(is_twin)  # A value may tell of the call before.
+            return run(is_twin).scalars
+
+        # The twin runs in between, so that a slow clock which has moved for it has moved for the repeat too.
+        own, twins, again = map(settled, (False, True, False))
+        found = set()
+        for name in names:
+            values = own.get(name), twins.get(name), again.get(name)
+            differs_in_a_repeat = values[0] != values[2] and not _has_part_that_follows_the_span(*values)
+            only_the_first_call_differed = len({*values, of_twin.scalars.get(name)}) == 1
+            if differs_in_a_repeat or only_the_first_call_differed:
+                found.add(name)
+        if len(set(map(in_any_layer, self._names | found))) <= _MOST_SET_ASIDE:
+            self._names |= found
+
+    def applied(self, difference: Difference, own: Remainder, twin: Remainder, run: Run) -> Difference:
+        """The difference between twins, without what is set aside."""
+        scalars = [name for name in own.differences(twin) if own.digests.get(name) == twin.digests.get(name)]
+        is_all = bool(scalars) and difference.attributes == scalars and not (difference.state or difference.logits)
+        if is_all and (new := [name for name in scalars if name not in self._names]):
+            self._learn(new, twin, run)
+        aside = [name for name in scalars if name in self._names]
+        left = [name for name in difference.attributes if name not in aside]
+        return difference.model_copy(
+            update={
+                "identical": difference.identical or (is_all and not left),
+                "storage": bool(left),
+                "attributes": list(dict.fromkeys(re.sub(r"(\[\d+\])+$", "", name) for name in left))[:_MOST_NAMED],
+                "set_aside": list(dict.fromkeys(map(in_any_layer, aside))),
+                "uncompared": list(dict.fromkeys(map(in_any_layer, own.uncompared + twin.uncompared)))[:_MOST_NAMED],
+            }
+        )
