@@ -21,7 +21,7 @@ ORDERS = {"17": "Lyon", "250": "Porto", "318": "Oslo", "642": "Turin"}
 CALL = re.compile(r"CALL track\((\d+)\)")
 MOST_CALLS = 3
 
-# SmolLM2's chat template shows it no tools, so these turns teach it the call. If yours does, give `tools` to `sync`.
+# SmolLM2's chat template shows it no tools, so `sync` would refuse them, and these turns teach it the call instead.
 OPENING = [
     ("system", "You are a shop's assistant. To find an order, reply CALL track(number). Else answer in one sentence."),
     ("user", "Where is order 17?"),
@@ -89,7 +89,7 @@ def chat(context: vestige.Context) -> None:
             if command == "/forget" and argument:
                 context.sync(messages)
                 forget(context, argument.strip())
-                messages = context.messages  # Or the next `sync` would bring the text back.
+                messages = context.messages  # `sync` refuses the old list, which still holds the text.
             elif command == "/show":
                 context.sync(messages)
                 show(context.text)

@@ -1,9 +1,12 @@
 """`erase_text`, and the leftovers that any erase reports."""
 
+import copy
 import dataclasses
 import json
 import re
+import unicodedata
 import warnings
+from urllib.parse import quote, quote_plus
 
 import pytest
 from chatting import CARD, TOOLS, agent_tokenizer, assistant, billing, chat, chat_model, user, writing
@@ -48,6 +51,7 @@ def test_it_goes_from_text_arguments_results_and_imported_replies(target, form):
         ('a"b', [{"role": "tool", "content": json.dumps(['xa"b'])}], [{"role": "tool", "content": '["x"]'}]),
         ("4821", [user([{"type": "text", "text": "a 4821"}])], [user([{"type": "text", "text": "a "}])]),
         ("4821", [assistant("Yes.", reasoning_content="4821?")], [assistant("Yes.", reasoning_content="?")]),
+        ("4821", [calling('{"a": "4821", "a": "b"}')], [calling('{"a": "", "a": "b"}')]),
         ("user", [user("a user")], [user("a ")]),
     ],
 )
@@ -55,6 +59,77 @@ def test_it_is_found_however_it_is_split_or_escaped(target, before, after):
     context = chat(before)
     context.erase_text(target)
     assert (context.messages, bits(context)) == (after, bits(chat(after)))
+
+
+NAME = "Zoë & Sons/Köln"
+WRITTEN = [
+    unicodedata.normalize("NFD", NAME),
+    "Zo\\u00EB \\u0026 Sons\\/K\\u00f6ln",
+    json.dumps(json.dumps(NAME)[1:-1])[1:-1],
+    quote(NAME),
+    quote_plus(unicodedata.normalize("NFD", NAME)),
+    "Zo&euml; &amp;%20Sons/K\\u00f6ln",
+]
+
+
+@pytest.mark.parametrize("target", [NAME, unicodedata.normalize("NFD", NAME), re.compile(r"Zoë & \w+/Köln")])
+def test_it_is_matched_decoded_and_cut_from_the_raw_text(target):
+    def parts(forms):
+        text = "caf\\u00e9%21 " + ", ".join(forms)
+        tools = [{"type": "function", "function": {"name": "charge", "description": text}}]
+        return [user(text), calling({"to": forms}), {"role": "tool", "content": f'{{"to": "{text}"}}'}], tools
+
+    (messages, tools), (left, left_tools) = parts(WRITTEN), parts(["#"] * len(WRITTEN))
+    context, (text, _) = chat(messages, tools, "qwen2_5"), plain(messages[0]["content"])
+    for one in (context, text):
+        one.erase_text(target, replacement="#")
+    assert (context.messages, context.tools, text.text) == (left, left_tools, left[0]["content"])
+    assert bits(context) == bits(chat(left, left_tools, "qwen2_5"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "before", "after"),
+    [
+        (r"\b\d{4}\b", "PIN:\n4821", "PIN:\n"),
+        (r"\w+@\w+\.org", "To:\nada@example.org\tsoon", "To:\n\tsoon"),
+        (r"key=[^\s\"]+", "key=k7q2\nnext", "\nnext"),
+        (r"\d+", "café 4821", "café "),
+        (r"\b\d{4}\b", "密码是4821号", "密码是号"),
+    ],
+)
+def test_a_pattern_leaves_a_tools_json_whole(pattern, before, after):
+    def result(text):
+        return [user("Hi."), {"role": "tool", "content": json.dumps({"text": text})}]
+
+    context = chat(result(before))
+    context.erase_text(re.compile(pattern))
+    assert context.messages == result(after)
+
+
+def test_it_goes_from_a_schemas_names_and_examples():
+    def tools(value):
+        properties = {f"pin{value}": {"type": "object", "default": {"id": value, f"k{value}": True}}}
+        return [{"type": "function", "function": {"name": "charge", "parameters": {"properties": properties}}}]
+
+    context = chat([user("Hi.")], tools("4821"), "qwen2_5")
+    context.erase_text("4821")
+    assert context.tools == tools("") and "4821" not in context.text
+
+
+def test_a_pattern_is_reported_where_the_model_reads_it_and_no_edit_reaches():
+    messages = [user("Hi."), calling({}, "pin004821"), {"role": "tool", "tool_call_id": "pin004821", "content": "ok"}]
+    tokenizer = copy.deepcopy(agent_tokenizer())
+    assert chat(messages).erase_text(re.compile(r"\d{6}")).leftovers == ()
+    tokenizer.chat_template = "{% for one in messages %}{{ one.tool_call_id }} {{ one.content }}\n{% endfor %}"
+    with pytest.warns(LeftoverWarning, match="tool_call_id"):
+        Context.from_messages(chat_model(), tokenizer, messages).erase_text(re.compile(r"\d{6}"))
+
+
+def test_a_character_may_be_split_between_appends_of_token_ids():
+    ids = agent_tokenizer().encode("a 王明 b 李 c")
+    context, _ = plain(*([token] for token in ids))
+    context.erase_text("王明")
+    assert context.text == "a  b 李 c"
 
 
 @pytest.mark.parametrize("parameter", ["card", "id", "type"])
@@ -121,6 +196,18 @@ def test_text_that_is_not_there_changes_nothing():
         ("This Is It", "You named this is it.", "this is it", "text"),
         ("i am ill", "You said: I am ill.", "I am ill", "text"),
         ("我的密码是青苹果树", "好，密码是青苹果树。", "密码是青苹果树", "phrase"),
+        ("我的密码是青苹果树。", "已记下青苹果树了", "青苹果树", "word"),
+        ("请转告王小明今晚开会", "我会通知王小明的", "王小明", "word"),
+        ("我叫欧阳，谢谢", "你好欧阳先生", "欧阳", "word"),
+        ("请发到ada@example.org谢谢", "已发往ada@example.org了", "ada@example.org", "word"),
+        ("我见了Okonkwo医生", "Okonkwo回复了", "Okonkwo", "word"),
+        ("合言葉はひまわりです。", "ひまわりを覚えました", "ひまわり", "word"),
+        ("I saw doctor Núñez.", "See /who?is=Nu%CC%81n%CC%83ez", "Nu%CC%81n%CC%83ez", "word"),
+        ('{"a": "I saw N\\u00fa\\u00f1ez"}', "Núñez has replied.", "Núñez", "word"),
+        ("The PIN is 4821.", "好的，四八二一", "四八二一", "number"),
+        ("Jané Doe", "Signed in as JaneDoe99.", "JaneDoe99", "text"),
+        ("The PIN is 4821.", "Basic YWRhOjQ4MjE=", "YWRhOjQ4MjE", "number"),
+        ("The PIN is 4821.", "好的４８２１", "４８２１", "number"),
     ],
 )
 def test_a_quotation_in_what_is_kept_is_reported_with_its_place(erased, kept, found, kind):
@@ -141,6 +228,8 @@ def test_a_quotation_in_what_is_kept_is_reported_with_its_place(erased, kept, fo
         ("The PIN is 4821.", "The PIN is gone. The room is 12."),
         ("Please renew my order, 2 boxes.", "Your order of 2 boxes is on its way. Please wait."),
         ("Call 555 0134.", "It costs 1340."),
+        ("请帮我查一下订单，密码是青苹果树。", "好的，我帮你查订单。请不要告诉别人密码。"),
+        ('{"a": "caf\\u00e9"}', '{"b": "th\\u00e9"}'),
     ],
 )
 def test_ordinary_words_and_small_numbers_raise_no_warning(erased, kept):

@@ -72,16 +72,22 @@ def check_against_the_template(tokenizer, messages, tools, thinking):
     assert bits(context) == bits(fresh)
 
 
+def shown_tools(tokenizer):
+    """None if transformers' own rendering is the same without them."""
+    return TOOLS if expected(tokenizer, billing(), TOOLS) != expected(tokenizer, billing(), None) else None
+
+
 def richest_chat(tokenizer):
     """With as much of tools and a system turn as the template accepts."""
     system, first, _, _, *rest = billing()
-    chats = [(billing(), TOOLS), ([system, first, *rest], None), ([first, *rest], None)]
+    chats = [(billing(), shown_tools(tokenizer)), ([system, first, *rest], None), ([first, *rest], None)]
     return next(one for one in chats if expected(tokenizer, *one))
 
 
 @pytest.mark.parametrize("template", WITH_TOOLS)
 def test_a_chat_with_tools_has_the_tokens_of_the_template(template):
-    check_against_the_template(with_template(template), billing(), TOOLS, thinking=template == "qwen3_8")
+    tokenizer = with_template(template)
+    check_against_the_template(tokenizer, billing(), shown_tools(tokenizer), thinking=template == "qwen3_8")
 
 
 @pytest.mark.slow
@@ -103,8 +109,9 @@ def test_the_openai_form_reads_as_the_form_that_templates_take(template):
     messages = [with_arguments(message, as_json) for message in billing()]
     messages[2]["content"] = None
     messages[5]["content"] = [{"type": "text", "text": messages[5]["content"]}]
-    context = chat(messages, TOOLS, template)
-    assert context.ids == chat(billing(), TOOLS, template).ids
+    tools = None if template == "deepseekv3" else TOOLS  # Its template shows calls, but no tools.
+    context = chat(messages, tools, template)
+    assert context.ids == chat(billing(), tools, template).ids
     assert context.messages == messages
 
 
@@ -233,3 +240,21 @@ def test_listing_the_spans_takes_steps_in_proportion_to_their_number():
         return len(lines)
 
     assert steps(200) < 11 * steps(20)
+
+
+def test_tools_that_the_template_leaves_out_are_refused():
+    tokenizer, system = copy.deepcopy(agent_tokenizer()), {"role": "system", "content": "You can charge."}
+    turns = "{% for one in messages %}{{ one.content }}\n{% endfor %}"
+    tokenizer.chat_template = turns
+    for messages in ([], [system], [system, user("Hi.")]):
+        with pytest.raises(VestigeError, match="leaves `tools` out"):
+            Context.from_messages(chat_model(), tokenizer, messages, TOOLS)
+
+    shown = "{% if tools and messages[0].role == 'system' %}{{ tools[0] | tojson }}{% endif %}"
+    tokenizer.chat_template = shown + turns
+    context = Context.from_messages(chat_model(), tokenizer, [system, user("Hi.")], TOOLS)
+    with pytest.raises(VestigeError, match="leaves `tools` out"):
+        context.sync([user("Hi.")])
+    with pytest.raises(VestigeError, match="leaves the tool 'refund' out"):
+        context.sync(context.messages, tools=[*TOOLS, {"type": "function", "function": {"name": "refund"}}])
+    assert (context.messages, context.tools) == ([system, user("Hi.")], TOOLS)

@@ -15,6 +15,7 @@ from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
 from vestige import Context, VestigeError
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1" / "context.safetensors"
+FORMAT_2 = FORMAT_1.parents[1] / "format-2" / "context.safetensors"
 PREFIX, SECRET, SUFFIX = random_ids(9, 0), random_ids(4, 1), random_ids(5, 2)
 PATH = Path("context.safetensors")
 
@@ -68,6 +69,22 @@ def test_a_chat_from_format_1_takes_the_newer_calls_and_is_saved_in_format_2():
     context.save(PATH)
     fresh = Context.from_messages(model, tokenizer, context.messages, checkpoint_interval=64)
     assert bits(Context.load(PATH, model, tokenizer)) == bits(fresh)
+
+
+def test_a_file_in_format_2_opens_whole_and_goes_on():
+    """Commit 1aaa2c3 wrote it, after an `erase_text` and a sampled reply, with a tool that the template never shows."""
+    model, tokenizer = bundled("reference"), bundled_tokenizer()
+    context = Context.load(FORMAT_2, model, tokenizer)
+    assert [one["content"] for one in context.messages] == ["Room 14.", "PIN 4821, ?.", ".storm one reads"]
+    assert (context.tools[0]["function"], context.checkpoints[:2]) == ({"name": "charge"}, [12, 29])
+    assert_matches_stock(context, model, context.ids)
+
+    old, reply = context.messages, context.handles[2]
+    assert context.erase_text("4821").replies_touched == (reply,)
+    with pytest.raises(VestigeError, match="erased text back"):
+        context.sync(old)
+    context.sync([*context.messages, {"role": "user", "content": "Thanks."}])
+    assert bits(context) == bits(Context.from_messages(model, tokenizer, context.messages))
 
 
 def test_replies_and_limits_survive(model, context):

@@ -1,7 +1,7 @@
 """What `erase`, `replace` and `erase_text` make of a context whose tokens are edited as they stand."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from os.path import commonprefix
@@ -15,6 +15,7 @@ from vestige.context.messages import texts_of
 from vestige.context.occurrences import Source, Target, View
 from vestige.context.pairing import removed_text
 from vestige.context.segments import Log, Segment, ids_of
+from vestige.core.conversation import Message
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,22 @@ class Change:
     touched: list[UUID] = field(default_factory=list)
     """The replies that had read what was erased."""
     changed_from: int | None = None
+    edited: dict[UUID | None, list[Source]] = field(default_factory=dict)
+    """What `erase_text` made of the texts of each message that it cut. The tools are under None."""
+
+
+def sources_of(held: Mapping[UUID | None, Message]) -> tuple[list[Source], dict[UUID | None, range]]:
+    """The texts of these messages, and which of them are each one's."""
+    sources, places = list[Source](), {}
+    for key, message in held.items():
+        own = [Source(one.text, message["role"], one.is_name) for one in texts_of(message)]
+        places[key] = range(len(sources), len(sources) + len(own))
+        sources += own
+    return sources, places
+
+
+def cut_messages(left: list[Source], places: Mapping[UUID | None, range]) -> dict[UUID | None, list[Source]]:
+    return {key: left[at.start : at.stop] for key, at in places.items() if any(left[index].cuts for index in at)}
 
 
 def differing(old: list[int], new: list[int], start: int) -> range:
@@ -81,9 +98,21 @@ class TokenEditor:
         segments = self._history.after_token_edit(log, edit.segments)
         return Change(segments, spans, erased, edit.touched, edit.changed_from)
 
-    def _runs(self, segment: Segment) -> list[_Run]:
+    def _whole_characters(self, log: Log) -> list[dict[Segment, list[int]]]:
+        """Groups of segments that share the bytes of a character, with those tokens moved to where it begins."""
+        decode, groups, earlier = self._composer.decode, list[dict[Segment, list[int]]](), list[int]()
+        for segment in log:
+            own = segment.tokens.tolist()
+            while not segment.role and decode(earlier[-4:]).endswith("\ufffd") and decode(own[:4])[:1] == "\ufffd":
+                earlier.append(own.pop(0))
+            if len(own) == len(segment.tokens):
+                groups.append({})
+            groups[-1][segment], earlier = own, [] if segment.role else own or earlier
+        return groups
+
+    def _runs(self, segment: Segment, tokens: list[int]) -> list[_Run]:
         composer = self._composer
-        groups = groupby(segment.tokens.tolist(), composer.renderer.controls.__contains__)
+        groups = groupby(tokens, composer.renderer.controls.__contains__)
         parts = [(is_control, ids := list(group), composer.decode(ids)) for is_control, group in groups]
         body, runs, at = composer.body("".join(text for _, _, text in parts), segment.role), [], 0
         for is_control, ids, text in parts:
@@ -94,7 +123,8 @@ class TokenEditor:
 
     def erase_text(self, log: Log, target: Target, replies: Replies) -> Change:
         """Text that loses a match is tokenised again, so that its tokens tell nothing about what stood there."""
-        runs = {segment: self._runs(segment) for segment in log}
+        groups = self._whole_characters(log)
+        runs = {segment: self._runs(segment, ids) for group in groups for segment, ids in group.items()}
         sources: list[Source] = []
         whole, at = View("".join(run.text for own in runs.values() for run in own)), 0
         for segment, own in runs.items():
@@ -103,18 +133,21 @@ class TokenEditor:
                     whole.places.append((at + run.body.start, at + run.body.stop, len(sources)))
                     sources.append(Source(run.text[run.body.start : run.body.stop], segment.role))
                 at += len(run.text)
-        texts, erased = target.erase(sources, [whole])
+        left, erased = target.erase(sources, [whole])
 
-        pending = iter(zip(sources, texts, strict=True))
+        pending = iter(zip(sources, (one.text for one in left), strict=True))
         new = {segment: list(self._edited(own, pending)) for segment, own in runs.items()}
-        new = {segment: ids for segment, ids in new.items() if ids != segment.tokens.tolist()}
+        cut = (group for group in groups if any(new[segment] != ids for segment, ids in group.items()))
+        new = {segment: new[segment] for group in cut for segment in group}
         if not new:
             return Change(None, erased_text=target.sought)
         places = zip(log, log.starts, strict=False)
         spans = tuple(differing(ids_of([segment]), new[segment], start) for segment, start in places if segment in new)
         edit = substitute(log, new, replies)
         segments = self._history.after_token_edit(log, edit.segments)
-        return Change(segments, spans, erased, edit.touched, spans[0].start)
+        in_messages, owners = sources_of(self._history.held(log))
+        edited = cut_messages(target.erase(in_messages, ())[0], owners)
+        return Change(segments, spans, erased, edit.touched, spans[0].start, edited)
 
     def _edited(self, runs: Sequence[_Run], texts: Iterator[tuple[Source, str]]) -> Iterator[int]:
         for run in runs:

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from uuid import UUID
 
-from vestige.context.changes import Change, differing
+from vestige.context.changes import Change, cut_messages, differing, sources_of
 from vestige.context.compose import Composer
 from vestige.context.edit import Replies
 from vestige.context.history import History, Turn, tools_of
 from vestige.context.messages import Tools, texts_of, with_texts
-from vestige.context.occurrences import Source, Target, View
+from vestige.context.occurrences import Target, View
 from vestige.context.pairing import flat_text, identity, pair, removed_text
 from vestige.context.segments import Log, Segment, ids_of
 from vestige.core.conversation import Message, as_json
@@ -116,29 +116,27 @@ class ChatEditor:
         return Change(segments, (log.span(key),), removed_text(flat_text(turn.message), content), touched)
 
     def erase_text(self, log: Log, target: Target, replies: Replies) -> Change:
-        old = self._history.turns(log)
-        messages = [{"role": "tools", "tools": tools_of(log)}, *(turn.message for turn in old)]
-        sources: list[Source] = []
-        places, as_rendered, as_arguments = [], View(), View()
-        for message, turn in zip(messages, [None, *old], strict=True):
-            own = texts_of(message)
-            places.append(range(len(sources), len(sources) + len(own)))
-            sources += [Source(one.text, message["role"], one.is_name) for one in own]
-            if turn:
-                as_rendered.add(self._composer.decode(ids_of(log[log.places[turn.key]])), sources, places[-1])
-            if calls := message.get("tool_calls"):
+        old, held = self._history.turns(log), self._history.held(log)
+        (sources, places), as_rendered, as_arguments = sources_of(held), View(), View()
+        for turn in old:
+            own = places[turn.key]
+            as_rendered.add(self._composer.decode(ids_of(log[log.places[turn.key]])), sources, own)
+            if calls := turn.message.get("tool_calls"):
                 functions = [call.get("function", call) for call in calls]
                 text = "".join(f"{json.dumps(one.get('name'))}\n{as_json(one.get('arguments'))}\n" for one in functions)
-                in_calls = (at for at, one in zip(places[-1], own, strict=True) if one.field == "tool_calls")
+                in_calls = (
+                    at for at, one in zip(own, texts_of(turn.message), strict=True) if one.field == "tool_calls"
+                )
                 as_arguments.add(text, sources, in_calls)
-        texts, erased = target.erase(sources, [as_arguments, as_rendered])
+        left, erased = target.erase(sources, [as_arguments, as_rendered])
         if not erased:
             return Change(None, erased_text=target.sought)
 
-        first, *rest = (with_texts(one, texts[at.start : at.stop]) for one, at in zip(messages, places, strict=True))
-        new = {turn.key: replace(turn, message=one) for turn, one in zip(old, rest, strict=True) if one != turn.message}
-        segments, touched = self._edit(log, old, new, first["tools"], replies)
-        spans = _spans(log, segments, new)
-        if first["tools"] != tools_of(log):
-            spans = (differing(ids_of(log), ids_of(segments), 0),)
-        return Change(segments, spans, erased, touched)
+        edited = cut_messages(left, places)
+        now = held | {key: with_texts(held[key], [one.text for one in own]) for key, own in edited.items()}
+        new = {turn.key: replace(turn, message=now[turn.key]) for turn in old if now[turn.key] != turn.message}
+        segments, touched = self._edit(log, old, new, now[None]["tools"], replies)
+        spans = (
+            _spans(log, segments, new) if now[None] == held[None] else (differing(ids_of(log), ids_of(segments), 0),)
+        )
+        return Change(segments, spans, erased, touched, edited=edited)

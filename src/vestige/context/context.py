@@ -24,10 +24,11 @@ from vestige.context.chat_changes import ChatEditor
 from vestige.context.checkpoints import Budget, Device, wipe
 from vestige.context.compose import Composer, Content, require_unicode
 from vestige.context.edit import Replies
+from vestige.context.gaps import Comparison, Gaps, carried
 from vestige.context.handle import Handle, Leftover, Receipt
 from vestige.context.history import History, Turn, came_from_messages, follows_template, is_chat, tools_of
 from vestige.context.kept import text_leftovers, token_leftovers
-from vestige.context.messages import Tools, checked_messages, checked_tools
+from vestige.context.messages import Tools, checked_messages, checked_tools, tools_message
 from vestige.context.occurrences import Target
 from vestige.context.replay import Replayer
 from vestige.context.replies import MoreSettings, Opened, ReplyOpener
@@ -71,6 +72,7 @@ class Context:
         is_fast = self._loaded.device.type == "cuda" if fast_kernels is None else fast_kernels
         state = CheckpointedCache(self._loaded, budget, FastCalls(self._loaded) if is_fast else None)
         self._replayer = Replayer(state, sizes, self._composer)
+        self._gaps: tuple[Gaps, ...] = ()
 
     @classmethod
     def from_messages(
@@ -200,14 +202,24 @@ class Context:
         logits = torch.cat([first, self._state.peek(ids[:-1])]) if len(ids) > 1 else first
         return float(logits.float().log_softmax(-1)[range(len(ids)), ids].sum())
 
-    def sync(self, messages: Sequence[Mapping[str, Any]], *, tools: Sequence[Any] | None = None) -> Receipt:
+    def sync(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        restore_erased: bool = False,
+    ) -> Receipt:
         """Become `from_messages(messages)`, bit for bit, reading only from the last checkpoint before the first change.
 
         The tools stay as they are unless `tools` is given. Replies in `messages` are kept like any other message.
+        A history that has text where `erase_text` took some out is refused, unless `restore_erased` says it is meant.
         """
         editor, checked = ChatEditor(self._composer, self._history), checked_messages(messages)
         schemas = self.tools if tools is None else checked_tools(tools)
-        return self._apply(lambda log: editor.sync(log, checked, schemas), "keep")
+        if schemas:
+            self._require_tools_shown(checked, schemas, are_given=tools is not None)
+        gaps = self._unfilled_gaps([tools_message(schemas), *checked], restore_erased=restore_erased)
+        return self._apply(lambda log: editor.sync(log, checked, schemas), "keep", gaps=gaps)
 
     def erase(self, *targets: Handle | range | Iterable[Handle | range], replies: Replies = "drop") -> Receipt:
         """Erase handles or ranges of token indices, with one replay.
@@ -229,11 +241,13 @@ class Context:
     def erase_text(self, target: str | re.Pattern[str], *, replacement: str = "", replies: Replies = "drop") -> Receipt:
         """Erase every occurrence of a string or of a compiled pattern, in text, tool calls and tool results.
 
+        Text is matched as it reads with its escapes undone, and in any Unicode form.
         A generated reply that holds an occurrence, or comes after one, is treated as `replies` says.
         """
         sought, kind = Target(target, replacement), ChatEditor if came_from_messages(self._segments) else TokenEditor
         self._composer.decode([])  # Refuses if there is no tokenizer.
-        return self._apply(lambda log: kind(self._composer, self._history).erase_text(log, sought, replies), replies)
+        editor = kind(self._composer, self._history)
+        return self._apply(lambda log: editor.erase_text(log, sought, replies), replies, pattern=sought.pattern)
 
     def replace(self, target: Handle | range, content: Content, *, replies: Replies = "drop") -> Receipt:
         """Erase `target` and put `content` in its place. A handle goes on to name the new content."""
@@ -271,7 +285,7 @@ class Context:
     def save(self, path: str | Path) -> None:
         """Write one file, atomically. It holds the context's text, and a later erase does not reach it."""
         self._replayer.catch_up()
-        saved.save(self._replayer, self._composer, Path(path))
+        saved.save(self._replayer, self._composer, self._gaps, Path(path))
 
     @classmethod
     def load(
@@ -286,6 +300,7 @@ class Context:
             if tokenizer is None and header.needs_tokenizer:
                 raise VestigeError(f"{path}: holds messages or stop strings, so it needs its tokenizer")
             saved.restore(context._replayer, header, stored)
+            context._gaps = header.gaps
         finally:
             wipe(stored.values())
         return context
@@ -338,14 +353,52 @@ class Context:
         self._require_room(reply.log.length + 1)
         return reply
 
-    def _leftovers(self, change: Change, erased_ids: list[list[int]]) -> tuple[Leftover, ...]:
+    def _require_tools_shown(self, messages: list[Message], tools: Tools, *, are_given: bool) -> None:
+        history = self._history
+        dropped = history.dropped_tools(messages, tools)
+        if not dropped:
+            return
+        # A saved context can hold tools that its template has never shown, and goes on as it is.
+        if are_given or not history.dropped_tools((turn.message for turn in history.turns(self._segments)), tools):
+            raise VestigeError(
+                f"the chat template leaves {dropped} out of this chat's prompt: pass tools=[] and describe the tools "
+                "in a message, or use a template that renders them"
+            )
+
+    def _unfilled_gaps(self, given: list[Message], *, restore_erased: bool) -> tuple[Gaps, ...]:
+        if not self._gaps:
+            return ()
+        filled = set()
+        for gaps, index in Comparison(self._gaps, self._history.held(self._segments), given).refills():
+            if not restore_erased:
+                where = f"messages[{index - 1}][{gaps.field!r}]" if index else "`tools`"
+                raise VestigeError(
+                    f"{where} has text where `erase_text` took some out, so this sync would put erased text back. "
+                    "Nothing was changed. Go on from `context.messages` and `context.tools`, or pass "
+                    "restore_erased=True if that text is meant"
+                )
+            filled.add(gaps)
+        return tuple(one for one in self._gaps if one not in filled)
+
+    def _leftovers(
+        self, change: Change, erased_ids: list[list[int]], pattern: re.Pattern[str] | None
+    ) -> tuple[Leftover, ...]:
         if erased_ids:
             return tuple(token_leftovers(self._segments, erased_ids, self._handle))
-        if not change.erased_text:
+        if not change.erased_text and not pattern:
             return ()
-        return tuple(text_leftovers(self._segments, change.erased_text, self._composer, self._history, self._handle))
+        log, erased = self._segments, change.erased_text
+        return tuple(text_leftovers(log, erased, pattern, self._composer, self._history, self._handle))
 
-    def _apply(self, plan: Callable[[Log], Change], replies: Replies) -> Receipt:
+    def _apply(
+        self,
+        plan: Callable[[Log], Change],
+        replies: Replies,
+        *,
+        gaps: tuple[Gaps, ...] | None = None,
+        pattern: re.Pattern[str] | None = None,
+    ) -> Receipt:
+        """`gaps` takes the place of the context's own. `pattern` is that of `erase_text`."""
         if replies not in get_args(Replies):
             raise VestigeError(unknown("choice for replies", str(replies), get_args(Replies)))
         began, old = time.perf_counter(), self._segments
@@ -353,11 +406,15 @@ class Context:
         self._require_room(starts(change.segments or ())[-1])
         ids = [] if self._composer.has_tokenizer else ids_of(old)
         erased_ids = [ids[span.start : span.stop] for span in change.spans if ids]
+        old_gaps, gaps = self._gaps, self._gaps if gaps is None else gaps
+        if change.segments is not None and (gaps or change.edited):
+            gaps = carried(gaps, self._history.held(old), self._history.held(Log(change.segments)), change.edited)
         try:
+            self._gaps = gaps
             if change.segments is not None:
                 self._replayer.rewrite(change.segments, change.changed_from)
             checkpoint = self._replayer.catch_up()
-            leftovers = self._leftovers(change, erased_ids)
+            leftovers = self._leftovers(change, erased_ids, pattern)
             if self._state.logits.is_cuda:
                 torch.cuda.synchronize(self._state.logits.device)
             touched, seconds = tuple(map(self._handle, change.touched)), time.perf_counter() - began
@@ -368,6 +425,8 @@ class Context:
             # Erasing the same range again would take the text that has moved into its place.
             if self._replayer.log is not old:
                 error.add_note("The span is erased: do not erase it again. The next use finishes the replay.")
+            else:
+                self._gaps = old_gaps
             raise
 
 

@@ -1,17 +1,20 @@
 """A log as a chat history, and a history as a log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from uuid import UUID, uuid4
 
 from vestige.backends.transformers.sampling import Sampling
 from vestige.context.compose import Composer
-from vestige.context.messages import Tools, reply_message, texts_of, with_texts
+from vestige.context.messages import Tools, reply_message, texts_of, tools_message, with_texts
 from vestige.context.segments import Author, FinishReason, Log, Segment, as_source, as_tokens, from_source, ids_of
 from vestige.context.turns import TurnSplitter
-from vestige.core.conversation import Message
+from vestige.core.conversation import Conversation, Message
+from vestige.errors import VestigeError
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +112,26 @@ class History:
                 turn = replace(turn, author="model", sampling=sampling, finish_reason=reason, is_fresh=is_fresh)
             turns.append(turn)
         return turns
+
+    def held(self, log: Log) -> dict[UUID | None, Message]:
+        """The messages by handle, after one that stands for the tools."""
+        return {None: tools_message(tools_of(log))} | {turn.key: turn.message for turn in self.turns(log)}
+
+    def dropped_tools(self, messages: Iterable[Message], tools: Tools) -> str | None:
+        """What the template leaves out. Some show tools only beside a system turn, or only those of one form."""
+        opening = takewhile(lambda message: message["role"] in ("system", "developer"), messages)
+        probe, template = [*opening, {"role": "user", "content": "?"}], self._composer.template
+        # Under names that no other text has.
+        marked, names = deepcopy(tools), {}
+        for index, tool in enumerate(marked):
+            if isinstance(function := tool.get("function", tool), dict) and "name" in function:
+                names[f"vestige{index}tool"], function["name"] = function["name"], f"vestige{index}tool"
+        try:
+            shown, plain = (template.text(Conversation.of(probe, one), reply=True).text for one in (marked, None))
+        except VestigeError:
+            return None  # Rendering the history itself says why.
+        lost = [name for mark, name in names.items() if mark not in shown]
+        return "`tools`" if shown == plain else f"the tool {lost[0]!r}" if lost else None
 
     def render(self, turns: Sequence[Turn], tools: Tools) -> list[Segment]:
         return self._render(turns, tools, reply=False)[0]

@@ -2,17 +2,29 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vestige.backends.transformers.tools import as_schema
 from vestige.context.compose import require_unicode
-from vestige.core.conversation import Message, as_json, as_mapping
+from vestige.core.conversation import Message, as_json, as_mapping, strings_in, with_arguments
 from vestige.errors import VestigeError
 
 Tools = list[dict[str, Any]]
 
 _STRUCTURE = ("role", "type", "id", "tool_call_id", "index")
+_SCHEMA_DATA = ("default", "const", "enum", "example", "examples")
+_SCHEMA_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 _READING_ORDER = ("reasoning_content", "reasoning", "thinking", "content", "tool_calls")
+_VOCABULARY = {
+    *_STRUCTURE,
+    *_SCHEMA_DATA,
+    *_SCHEMA_NAMES,
+    *("system", "developer", "user", "assistant", "tool", "tools"),
+    *("function", "name", "arguments", "text", "description", "parameters", "required", "items"),
+    *("object", "array", "string", "number", "integer", "boolean", "null"),
+}
+"""The format's own words."""
 
 
 class Text(NamedTuple):
@@ -68,8 +80,23 @@ def checked_tools(tools: Sequence[Any]) -> Tools:
     return copied
 
 
-def _visit(value: Any, change: Callable[[str, bool], str], *, is_data: bool = False, is_name: bool = False) -> Any:
-    """In data, which is a call's arguments, keys are text too."""
+def tools_message(tools: Tools) -> Message:
+    """The tools as a message, so that their texts are visited like any other's."""
+    return {"role": "tools", "tools": tools}
+
+
+def _repeats_a_key(arguments: Any) -> bool:
+    """Parsing such arguments would hide all but the key's last value."""
+    repeats: list[bool] = []
+    with suppress(ValueError, TypeError, RecursionError):
+        json.loads(arguments, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
+    return any(repeats)
+
+
+def _visit(
+    value: Any, change: Callable[[str, bool], str], *, is_data: bool = False, is_name: bool = False, named: bool = False
+) -> Any:
+    """In data, such as a call's arguments or a schema's example, keys are text too. So are those of a `named` dict."""
     if isinstance(value, str):
         return change(value, is_name)
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -81,19 +108,21 @@ def _visit(value: Any, change: Callable[[str, bool], str], *, is_data: bool = Fa
 
     visited: dict[str, Any] = {}
     for key, one in value.items():
-        if is_data:
+        if is_data or named:
             name = change(key, True)
             while name != key and (name in visited or name in value):
                 name += "_"
-            visited[name] = _visit(one, change, is_data=True)
+            visited[name] = _visit(one, change, is_data=is_data)
         elif key == "arguments":
-            old = as_mapping(one)
+            old = one if _repeats_a_key(one) else as_mapping(one)
             new = _visit(old, change, is_data=True)
             visited[key] = one if new == old else as_json(new) if isinstance(one, str) else new
+        elif key in _STRUCTURE and not isinstance(one, dict):
+            visited[key] = one
         else:
-            # A tool's parameter may be called `id` or `type` too.
-            is_structure = key in _STRUCTURE and not isinstance(one, dict)
-            visited[key] = one if is_structure else _visit(one, change, is_name=key == "name")
+            visited[key] = _visit(
+                one, change, is_data=key in _SCHEMA_DATA, is_name=key == "name", named=key in _SCHEMA_NAMES
+            )
     return visited
 
 
@@ -121,10 +150,15 @@ def texts_of(message: Message) -> list[Text]:
     return found
 
 
-def call_ids(message: Message) -> list[Text]:
-    """Edits leave them alone, since they tie a result to its call. Some templates do show them to the model."""
-    found = [(call.get("id"), "tool_calls") for call in message.get("tool_calls") or ()]
-    return [Text(str(one), field) for one, field in (*found, (message.get("tool_call_id"), "tool_call_id")) if one]
+def fixed_texts(message: Message) -> list[Text]:
+    """What edits leave alone, such as the ids that tie a result to its call. Some templates show them to the model."""
+    blank = with_arguments(map_texts(message, lambda _: ""), lambda _: None)
+    return [
+        Text(text, field)
+        for field, value in blank.items()
+        for text in strings_in(value if isinstance(value, str | list | dict) else str(value or ""))
+        if text.strip("_") and text not in _VOCABULARY
+    ]
 
 
 def with_texts(message: Message, texts: Sequence[str]) -> Message:

@@ -1,15 +1,18 @@
 """Finds a string or a pattern in the texts of a context, within each and across them, and takes it out."""
 
-import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vestige.context.compose import require_unicode
+from vestige.core.decoding import find, literal
 from vestige.errors import VestigeError
+
+Cut = tuple[int, int, str]
+"""Characters that are taken out, and what takes their place."""
 
 
 class Source(NamedTuple):
@@ -19,6 +22,8 @@ class Source(NamedTuple):
     role: str | None
     """None for plain text, which runs on into the plain text beside it."""
     is_name: bool = False
+    cuts: tuple[list[Cut], ...] = ()
+    """How it was edited: the cuts of each pass, in order."""
 
 
 @dataclass
@@ -48,6 +53,15 @@ class View:
                     trimmed = len(own) - len(own.lstrip())
                     self.places.append((len(self.text) + start - trimmed, len(self.text) + at, index))
         self.text += text
+
+    def without(self, cuts: Mapping[int, list[Cut]]) -> str:
+        """The text with what is already cut blanked, which spares finding it again in every view."""
+        text = list(self.text)
+        for begins, ends, index in self.places:
+            for start, stop, _ in cuts.get(index, ()):
+                own = slice(max(0, begins + start), max(0, min(ends, begins + stop)))
+                text[own] = "\ufffe" * len(text[own])
+        return "".join(text)
 
     def pieces(self, start: int, stop: int) -> list[tuple[int, int, int]]:
         """For each source that these characters cover: its index, and the characters in it."""
@@ -79,9 +93,7 @@ class Target:
         self.sought = [target] if isinstance(target, str) else []
         """What to look for in what is kept, even if nothing matches: it may stand there in another form."""
         if isinstance(target, str) and target:
-            # A tool's result is mostly JSON, in which the same text is written with escapes.
-            forms = {target, json.dumps(target)[1:-1], json.dumps(target, ensure_ascii=False)[1:-1]}
-            self.pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
+            self.pattern = literal(target)
         elif isinstance(target, re.Pattern) and isinstance(target.pattern, str):
             self.pattern = target
         else:
@@ -90,6 +102,8 @@ class Target:
     def _across(self, sources: Sequence[Source]) -> Iterator[View]:
         values = [index for index, source in enumerate(sources) if not source.is_name]
         if not any(source.role for source in sources):
+            if self.is_literal:  # Some tokenizers decode a text without its first space.
+                yield View.joined(sources, values, " ")
             return
         yield View.joined(sources, values)
         if self.is_literal:  # A pattern would match far too much in these.
@@ -98,13 +112,15 @@ class Target:
                 yield View.joined(sources, (index for index in values if sources[index].role == role))
 
     def _erase_once(self, sources: Sequence[Source], views: Iterable[View]) -> tuple[list[Source], list[str]]:
-        cuts: dict[int, list[tuple[int, int, str]]] = defaultdict(list)
+        cuts: dict[int, list[Cut]] = defaultdict(list)
         taken: dict[int, set[int]] = defaultdict(set)
         erased = []
         # A match across texts yields to one within a text: a greedy pattern would run on into the next turn.
-        for view in (*stretches(sources), *self._across(sources), *views):
-            for match in self.pattern.finditer(view.text):
-                pieces = view.pieces(*match.span()) if match[0] else []
+        own_views = list(stretches(sources))
+        for at, view in enumerate((*own_views, *self._across(sources), *views)):
+            text = view.without(cuts) if self.is_literal else view.text
+            for span in find(self.pattern, text, json_strings=at < len(own_views) and not self.is_literal):
+                pieces = view.pieces(*span)
                 if not pieces or any(not taken[index].isdisjoint(range(a, b)) for index, a, b in pieces):
                     continue
                 for count, (index, start, stop) in enumerate(pieces):
@@ -118,14 +134,16 @@ class Target:
             for start, stop, new in sorted(own):
                 parts += [text[at:start], new]
                 at = stop
-            result[index] = sources[index]._replace(text="".join(parts) + text[at:])
+            result[index] = sources[index]._replace(
+                text="".join(parts) + text[at:], cuts=(*sources[index].cuts, sorted(own))
+            )
         return result, erased
 
-    def erase(self, sources: Sequence[Source], views: Iterable[View]) -> tuple[list[str], list[str]]:
+    def erase(self, sources: Sequence[Source], views: Iterable[View]) -> tuple[list[Source], list[str]]:
         """The texts without it, and what was taken out. `views` are further ways to read the texts."""
         left, erased = self._erase_once(sources, views)
         more = erased
         # Closing a gap can make the string again.
         while more and self.is_literal and not self.replacement:
             left, more = self._erase_once(left, ())
-        return [source.text for source in left], list(dict.fromkeys(erased))
+        return left, list(dict.fromkeys([*self.sought, *erased])) if erased else []

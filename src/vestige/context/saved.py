@@ -19,6 +19,7 @@ from vestige.backends.transformers.model import VERSION, LoadedModel
 from vestige.backends.transformers.sampling import Sampling
 from vestige.context.checkpoints import Checkpoint, Device, wipe
 from vestige.context.compose import Composer
+from vestige.context.gaps import Gaps
 from vestige.context.replay import Replayer
 from vestige.context.segments import Author, FinishReason, Log, Segment, as_tokens
 from vestige.context.state import ordinary_tensors
@@ -60,6 +61,8 @@ class Header(BaseModel):
     """How many of the oldest checkpoints lie in host memory."""
     thinking: bool = False
     fast_kernels: bool = False
+    gaps: tuple[Gaps, ...] = ()
+    """Where `erase_text` cut. Earlier files of format 2 lack it too."""
 
     @property
     def needs_tokenizer(self) -> bool:
@@ -102,7 +105,7 @@ def _piece(segment: Segment) -> _SavedPiece:
     return _SavedPiece(length=len(segment.tokens), source_bytes=size, **vars(segment))
 
 
-def save(replayer: Replayer, composer: Composer, path: Path) -> None:
+def save(replayer: Replayer, composer: Composer, gaps: tuple[Gaps, ...], path: Path) -> None:
     state, segments = replayer.state, replayer.log
     path = path.resolve()  # Replacing a link would leave the erased text in the file behind it.
     header = Header(
@@ -116,6 +119,7 @@ def save(replayer: Replayer, composer: Composer, path: Path) -> None:
         host_budget=state.budget.host_bytes,
         thinking=composer.thinking,
         fast_kernels=state.fast is not None,
+        gaps=gaps,
         pieces=list(map(_piece, segments)),
         spilled=sum(kept.spilled for kept in state.checkpoints),
         checkpoints=[(kept.position, kept.private) for kept in state.checkpoints],
