@@ -120,6 +120,8 @@ def test_media_and_metadata_are_passed_over_with_a_note():
     ("message", "named"),
     [
         ({"content": "", "metadata": {"Mara": CARD}}, "metadata"),
+        ({"content": "", "metadata": {"account": CARD.replace(" ", "")}}, "metadata"),
+        ({"content": "", "id": CARD.replace(" ", "")}, "id"),
         ({"content": [{"type": "image_url", "image_url": {"url": f"https://a.example/{CARD}.png"}}]}, "image"),
     ],
 )

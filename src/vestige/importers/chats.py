@@ -44,7 +44,7 @@ def _is_true(value: object, key: str) -> bool:
 
 
 def _role(typed: str) -> str:
-    if role := _ROLES.get(plain_key(typed)):
+    if role := _ROLES.get(plain_key(typed).removesuffix("chunk").removesuffix("message")):
         return role
     valid = dict.fromkeys(_ROLES.values())
     # Unless it is a slip of the keyboard, it may be a person's name or a misplaced cell.

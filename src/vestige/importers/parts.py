@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from vestige.importers.metadata import METADATA, is_binary, plain_key
+from vestige.importers.metadata import is_binary, metadata_name, plain_key
 from vestige.importers.records import Number
 
 _TEXT_TYPE = re.compile(r"text/.*|.*[/+](json|xml|yaml|csv)(;.*)?|txt|md|csv|html")
@@ -62,6 +62,8 @@ class Source:
     """Where each message stands, if its number does not say that."""
     raw: list[tuple[str, Any]] = field(default_factory=list)
     """The messages as the file has them, each with its place, if `messages` are only a part of that."""
+    unread: str = ""
+    """What a note calls the rest of `raw`."""
     splits_replies: bool = False
     """Whether the format writes a reply's reasoning, text and calls as messages of their own."""
     within: str = ""
@@ -181,8 +183,8 @@ class Block:
 
     def rest(self) -> Iterator[Text]:
         for key, value in self.left.items():
-            if (name := METADATA.get(plain_key(key))) or not has_text({key: value}):
-                self.reading.pass_over(name or "flags and small numbers", value)
+            if (name := metadata_name(key, value)) or not has_text({key: value}):
+                self.reading.pass_over(name or "flags and small numbers", {key: value} if value else "")
             elif kept := self.reading.without_binary({key: value}):
                 yield Text(f"{key}: {as_text(kept[key])}")
         for block in self._inner:

@@ -57,7 +57,7 @@ class ChatStream:
         self.path, self._columns = path, Columns(renamed or {})
         self._passed_over: dict[str, None] = {}
         self._without_messages = 0
-        self._has_branches = self._is_transcript = False
+        self._has_branches = False
 
     def _sources(self, record: Any) -> Iterable[Source] | None:
         """None for a record in no known format."""
@@ -74,7 +74,7 @@ class ChatStream:
         given, system, tools = (fields.pop(key, None) for key in ("messages", "system", "tools"))
         if source.messages or (given is None and "span" in fields):
             given = source.messages
-        elif given is None and "text" in fields:
+        elif given is None and isinstance(fields.get("text"), str):
             given = [{"role": "user", "content": fields["text"]}]
         elif given is None:
             raise ValueError("it has no `messages`, `span` or `text`. Name your columns with --field KEY=COLUMN")
@@ -86,7 +86,7 @@ class ChatStream:
             placed.insert(0, ("the system prompt", {"role": "system", "content": system}))
         placed += [("the reply", reply) for reply in replies]
         messages, passed_over = chats.read_messages(placed, splits_replies=source.splits_replies)
-        self._passed_over.update((one.name, None) for one in passed_over)
+        self._passed_over |= dict.fromkeys(filter(None, [*(one.name for one in passed_over), source.unread]))
         return Chat(where, messages, chats.tools(tools) if tools else [], fields, source.raw or placed, passed_over)
 
     def _chats(self, where: str, sources: Iterable[Source]) -> Iterator[Chat]:
@@ -108,7 +108,6 @@ class ChatStream:
         if self.path.stat().st_size > limits.TRANSCRIPT_BYTES:
             limit = f"{limits.TRANSCRIPT_BYTES // 2**20} MiB"
             raise VestigeError(f"{self.path.name}: larger than the limit of {limit} for a file with a message a line")
-        self._is_transcript = True
         for events in transcripts.by_chat(records):
             first, last = events[0].where, events[-1].where
             where = first if first == last else f"{first.replace(' ', 's ')}-{last.split()[-1]}"
@@ -137,8 +136,6 @@ class ChatStream:
             yield f"These columns are not used: {self._columns.passed_over_names()}."
         if self._passed_over:
             yield f"Media and metadata in messages are passed over: {', '.join(self._passed_over)}."
-        if self._is_transcript:
-            yield "The file is read as a transcript. Its bookkeeping and repeats of a message are passed over."
         if self._has_branches:
             yield "Each branch of a chat, from an edited prompt or a regenerated reply, is read as a chat of its own."
         if self._without_messages:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vestige.importers.formats import openai
-from vestige.importers.metadata import METADATA, plain_key
+from vestige.importers.metadata import metadata_name
 from vestige.importers.parts import Block, BlockReader, Part, Source, has_text, media
 
 _NOT_MESSAGES = ("mapping", "current_node")
@@ -15,9 +15,13 @@ def _message(given: dict[str, Any]) -> dict[str, Any] | None:
     author, content = given.get("author"), given.get("content")
     if not isinstance(author, dict):
         raise ValueError("a message in `mapping` has no `author`")
+    metadata = given.get("metadata")
+    if isinstance(metadata, dict) and isinstance(content, dict) and content.get("content_type") == "text":
+        # Older exports have a user's custom instructions here alone.
+        given = given | {"custom_instructions": metadata.get("user_context_message_data")}
     own = {key: one for key, one in given.items() if key not in ("author", "content", "metadata", "recipient")}
     said = {key: one for key, one in content.items() if key != "content_type"} if isinstance(content, dict) else content
-    if not has_text(said) and not has_text({key: one for key, one in own.items() if plain_key(key) not in METADATA}):
+    if not has_text(said) and not has_text({key: one for key, one in own.items() if not metadata_name(key, one)}):
         return None
     own |= {"role": author.get("role"), "name": author.get("name")}
     if author.get("role") == "assistant" and (tool := given.get("recipient")) not in (None, "all") and said:
@@ -56,11 +60,13 @@ def sources(record: dict[str, Any]) -> Iterator[Source]:
     columns = {key: value for key, value in record.items() if key not in _NOT_MESSAGES}
     numbers = {key: number for number, key in enumerate(record["mapping"], 1)}
     for number, branch in enumerate(_branches(record), 1):
-        source = Source([], columns, splits_replies=True, within=f"branch {number}" if number > 1 else "")
+        source = Source(
+            [], columns, splits_replies=True, unread="metadata", within=f"branch {number}" if number > 1 else ""
+        )
         for key in branch:
             if not isinstance(given := record["mapping"][key].get("message") or {}, dict):
                 raise ValueError(f"node {numbers[key]}: `message` is not an object")
-            source.raw.append((f"node {numbers[key]}", given))
+            source.raw.append((f"node {numbers[key]}", record["mapping"][key]))
             if given and (message := _message(given)):
                 source.messages.append(message)
                 source.places.append(f"node {numbers[key]}")
@@ -70,8 +76,9 @@ def sources(record: dict[str, Any]) -> Iterator[Source]:
 
 def _thoughts(block: Block) -> list[Part]:
     thoughts = block.take("thoughts")
-    typed = [one | {"type": "thinking"} if isinstance(one, dict) else one for one in thoughts or ()]
-    return Block({"thoughts": typed if isinstance(thoughts, list) else thoughts}, block.reading).reasoning("thoughts")
+    if isinstance(thoughts, list):
+        thoughts = [{"type": "thinking"} | one if isinstance(one, dict) else one for one in thoughts]
+    return Block({"thoughts": thoughts}, block.reading).reasoning("thoughts")
 
 
 def _fields(*names: str) -> BlockReader:

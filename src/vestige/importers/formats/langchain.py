@@ -15,7 +15,7 @@ def unwrapped(message: dict[str, Any]) -> dict[str, Any]:
             {key: one for key, one in message.items() if key not in ("kwargs", "lc", "id")},
         )
         name = str(path[-1]) if isinstance(path, list) and path else ""
-        return others | {"type": name.removesuffix("Chunk").removesuffix("Message")} | dict(message["kwargs"])
+        return others | {"type": name} | dict(message["kwargs"])
     if message.keys() == {"type", "data"} and isinstance(message["data"], dict):
         return {"type": message["type"]} | message["data"]
     return message

@@ -33,7 +33,7 @@ def _value(typed: Any) -> Any:
         return (
             _attributes(value.get("values"))
             if kind.startswith("kvlist")
-            else list(map(_value, value.get("values", ())))
+            else list(map(_value, value.get("values") or ()))
         )
     return Number(value) if kind.startswith("int") else value
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vestige.core.conversation import strings_in
-from vestige.importers.metadata import METADATA, by_plain_key, is_machine_made, plain_key
+from vestige.importers.metadata import by_plain_key, metadata_name, plain_key
 from vestige.importers.parts import Source, has_text
 from vestige.importers.records import Record
 
@@ -50,9 +50,7 @@ def _unsaid(event: dict[str, Any], said: set[str]) -> Iterator[Any]:
         values = [
             value
             for key, value in event.items()
-            if plain_key(key) not in _ABOUT_EVENT
-            and plain_key(key) not in METADATA
-            and not (isinstance(value, str) and is_machine_made([key], value))
+            if plain_key(key) not in _ABOUT_EVENT and not metadata_name(key, value)
         ]
     for value in filter(has_text, values):
         texts = {text.strip() for text in strings_in(value)}
@@ -78,7 +76,12 @@ def source(records: Iterable[Record]) -> Source:
             raise ValueError(f"{where} is not an object, as the events of a transcript are")
         events.append((where, event, _message_of(event)))
     said = {text.strip() for *_, message in events for text in strings_in(message)}
-    found = Source([], splits_replies=True, raw=[(where, event) for where, event, _ in events])
+    found = Source(
+        [],
+        splits_replies=True,
+        unread="a transcript's bookkeeping and repeats",
+        raw=[(where, event) for where, event, _ in events],
+    )
     for where, event, message in events:
         if message is None and (unsaid := list(_unsaid(event, said))):
             payload = event.get("payload")
