@@ -11,7 +11,6 @@ import workload
 from transformers import AutoModelForCausalLM
 
 from vestige.auditing.rendering import ItemRenderer
-from vestige.cli.process import tune_process
 from vestige.core.renderer import Renderer
 from vestige.core.tokenizer import load_tokenizer
 from vestige.reference import locate
@@ -38,7 +37,6 @@ def command_seconds(options: dict[str, object], source: Path | None = None) -> f
 
 def plain_loop_seconds() -> float:
     """Generating and ranking alone, for a few items of one arm, scaled. Answers end at the model's stop token."""
-    tune_process()  # As the command does. The plain loop gains from it too.
     study = make_study(None, STUDY)
     renderer = ItemRenderer(Renderer(load_tokenizer(study)))
     model = AutoModelForCausalLM.from_pretrained(locate("reference"))

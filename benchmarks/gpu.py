@@ -15,11 +15,7 @@ import workload
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 from workload import timed
 
-from vestige.backends.transformers.cache import new_cache
 from vestige.backends.transformers.engine import Engine
-from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.sdpa import without_cudnn_attention
-from vestige.backends.transformers.stock_graphs import speed_up_stock_calls
 from vestige.reference import locate
 
 SHAPE = {
@@ -38,7 +34,6 @@ SHAPE = {
     "max_position_embeddings": 262144,
 }
 ITEMS, LONG_DISTANCE, CARD_BYTES = 100, 16384, 78 * 2**30
-SWEPT_LENGTHS = (16, 64, 256, 512, 1024, 1280, 2200)
 
 
 @torch.no_grad()
@@ -159,19 +154,6 @@ def long_distance(model, tokenizer, floor: float) -> None:
     )
 
 
-def stock_prefills(model, floor: float) -> None:
-    """Four fifths of the sweep's tokens go through such calls, and three calls in four have at most 256."""
-    loaded = LoadedModel(model)
-    speed_up_stock_calls(loaded)
-
-    @without_cudnn_attention()
-    def over_floor(length: int) -> float:
-        ids = torch.randint(loaded.vocabulary, (length,)).tolist()
-        return min(timed(lambda: loaded.feed(ids, 0, new_cache(model)))[0] for _ in range(3)) / (length * floor)
-
-    report("a stock prefill over its floor", **{str(length): over_floor(length) for length in SWEPT_LENGTHS})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", default="user,replay,checkpoint,study,baselines,fault,long,sweep")
@@ -198,7 +180,6 @@ def main() -> None:
         long_distance(model, tokenizer, floor)
         torch.cuda.set_per_process_memory_fraction(1.0)
     if "sweep" in parts:
-        stock_prefills(model, floor)
         user_audit("the sweep", model, tokenizer, floor, user_path.CHECKPOINT, n=1, distances=[0], probes="twin")
 
 

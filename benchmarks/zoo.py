@@ -16,7 +16,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny  # noqa: E402
 from zoo.scoring import DAMAGING, LEAKY, PLAN, REPEATED, RIGHT, STATEFUL, showing, swept  # noqa: E402
 
-from vestige.backends.transformers import stock_graphs  # noqa: E402
 from vestige.core import shapes  # noqa: E402
 from vestige.reference import BUNDLED  # noqa: E402
 from vestige.report.causes import failure_text  # noqa: E402
@@ -27,7 +26,6 @@ GROUPS = {"right": (RIGHT, None), "leaky": (LEAKY | STATEFUL, "gone"), "damaging
 @cache
 def load(name: str, dtype: str, device: str):
     torch.set_num_threads(1)
-    stock_graphs.FEWEST_LAYERS = 1  # On a GPU, a small model then takes the path that a large one does.
     transformers.logging.set_verbosity_error()
     model = tiny.bundled.__wrapped__(name) if name in BUNDLED else tiny.build(name, len(tiny.bundled_tokenizer()))
     return model.to(device, getattr(torch, dtype))

@@ -2,12 +2,9 @@ import os
 
 import pytest
 
-from vestige.cli.process import tune_process
-
 # One thread a process: the tests run in several, and torch's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-tune_process()
 
 
 @pytest.fixture(autouse=True)

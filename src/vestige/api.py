@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,6 @@ from vestige.errors import VestigeError
 from vestige.store import folder
 from vestige.study import registration
 from vestige.study.study import make_study, study_path
-
-_is_command = ContextVar("is_command", default=False)
-
-
-def _as_command(settings: dict[str, Any]) -> Result:
-    """The command may start child processes. Another program may have threads or sockets that forbid it."""
-    context = copy_context()
-    context.run(_is_command.set, True)
-    return context.run(audit, **settings)
 
 
 def _name(source: str | Path) -> str:
@@ -109,8 +99,4 @@ def audit(
             from vestige.auditing.pipeline import Pipeline
 
             source = stack.enter_context(closing(Pipeline(chosen, materials, model, tokenizer, function)))
-            if _is_command.get():
-                from vestige.auditing.children import in_children_if_faster
-
-                source = in_children_if_faster(source, stack)
         return run(chosen, materials, source, registered, console)

@@ -9,7 +9,6 @@ from faults import FAULTS
 from tiny import FAMILIES, build, bundled, bundled_tokenizer, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vestige import onednn
 from vestige.backends.transformers import calls, stock
 from vestige.backends.transformers.engine import Engine, plan_calls
 from vestige.backends.transformers.gates import Gates
@@ -80,13 +79,6 @@ def test_a_stock_cache_that_loses_its_state_does_not_widen_the_float32_tolerance
     monkeypatch.setattr(stock, "in_segments", forgetful)
     gates = gates_of(tiny("qwen3_5"))
     assert gates.draws[0].noise().median() > 0.03 and gates.tolerance == 1e-3
-
-
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 build of torch")
-def test_a_onednn_product_that_is_wrong_only_when_large_fails_the_gates(monkeypatch):
-    right = onednn._product
-    monkeypatch.setattr(onednn, "_product", lambda inputs, *rest: right(inputs, *rest) * (1 + (inputs.numel() > 999)))
-    assert "no-op" in failed(bundled("carrier"))
 
 
 EXPECTED = {

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vestige.backends.transformers import engine, graphs, stock_graphs
+from vestige.backends.transformers import engine, graphs
 from vestige.backends.transformers.fused.entries import plain_attention
 from vestige.backends.transformers.fused.fusion import Fusion
 
@@ -41,7 +41,6 @@ def attention(query, at, past, index, own, scale, later=0):
 
 def install(monkeypatch):
     """On a GPU the real ones are used."""
-    monkeypatch.setattr(stock_graphs, "FEWEST_LAYERS", 1)
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(engine, "can_capture", lambda device: True)

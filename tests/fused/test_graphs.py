@@ -1,4 +1,4 @@
-"""Piecewise graphs give what plain calls give, and the shortcuts that come with them change no finding."""
+"""Piecewise graphs give what plain calls give, and change no finding."""
 
 import copy
 
@@ -9,7 +9,7 @@ from faults import FAULTS
 from tiny import build, bundled_tokenizer, random_ids
 
 import vestige
-from vestige.backends.transformers import capture, redaction
+from vestige.backends.transformers import capture
 from vestige.backends.transformers.backend import TransformersBackend
 from vestige.backends.transformers.engine import Engine
 from vestige.backends.transformers.gates import Gates
@@ -111,17 +111,6 @@ def copied_but_for_the_linear_state(request):
     return copy.deepcopy(request.cache, {id(one): one for one in request.linear_state(0).values()})
 
 
-def copied_and_marked(request):
-    saved = copied(request)
-    request.cache.layers[0].is_checkpointed = True
-    return saved
-
-
-def copied_and_hooked(request):
-    request.model.model.norm.register_forward_hook(lambda *arguments: None)
-    return copied(request)
-
-
 def audited(function, **settings):
     settings |= {"payloads": ["label"], "n": 2, "distances": [0, 8], "probes": ["twin"]}
     return vestige.audit(model=model_of(), tokenizer=bundled_tokenizer(), redaction=function, **settings).summary
@@ -132,24 +121,14 @@ def is_erased(function):
     return findings.gone == findings.intact == "yes"
 
 
-@pytest.fixture
-def spared_calls(monkeypatch):
-    writes, write = [], redaction._write_into
-    monkeypatch.setattr(redaction, "_write_into", lambda *arguments: writes.append(write(*arguments)))
-    return writes
-
-
 def test_replay_is_erased_on_graphs():
     assert is_erased("replay")
 
 
-@pytest.mark.parametrize("prepare", [copied, copied_and_marked, copied_and_hooked])
-def test_the_shared_prefill_serves_only_a_prepare_that_just_copies(prepare, spared_calls):
-    assert is_erased(restoring(prepare))
-    assert bool(spared_calls) == (prepare is copied)
+def test_a_checkpoint_is_erased_on_graphs():
+    assert is_erased(restoring(copied))
 
 
-def test_a_checkpoint_that_shares_its_state_fails_on_the_items(spared_calls):
+def test_a_checkpoint_that_shares_its_state_fails_on_the_items():
     summary = audited(restoring(copied_but_for_the_linear_state))
-    assert spared_calls
     assert (summary.findings.gone, summary.sweep) == ("no", None)

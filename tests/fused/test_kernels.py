@@ -8,7 +8,6 @@ import pytest
 import torch
 from tiny import build, random_ids
 
-from vestige import onednn
 from vestige.backends.transformers import stock
 from vestige.backends.transformers.engine import Engine, plan_padded_calls
 from vestige.backends.transformers.fused import fusion, pointwise, torch_ops
@@ -139,28 +138,6 @@ def test_a_wrong_or_broken_kernel_is_not_used(monkeypatch):
     monkeypatch.setattr(torch_ops, "gated_delta", lambda *arguments: right(*arguments).roll(1, 1))
     monkeypatch.setattr(pointwise, "swiglu", lambda gate, up: 1 / 0)
     assert Engine(LoadedModel(build("qwen3_5"))).fusion.operations.keys() == {"RMS norm"}
-
-
-@pytest.mark.parametrize("shape", [(96,), (3, 96), (2, 150, 96)])
-@pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_products_through_onednn_equal_those_in_float64(shape, has_bias, is_transposed):
-    generator = torch.Generator().manual_seed(0)
-    wide, weight, bias = (torch.randn(size, generator=generator) for size in ((*shape, 2), (301, 96), (301,)))
-    inputs, weight = wide[..., 0], weight.T.contiguous().T if is_transposed else weight
-    expected = inputs.double() @ weight.double().T + bias * has_bias
-    found = onednn.linear(inputs, weight, bias if has_bias else None)
-    torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=0)
-
-
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 build of torch")
-@pytest.mark.parametrize("fault", [None, lambda inputs, weight, bias: inputs @ weight.T, lambda *arguments: 1 / 0])
-def test_linear_layers_go_through_onednn_only_if_it_is_right(monkeypatch, fault):
-    monkeypatch.setattr(onednn, "_product", fault or onednn._product)
-    monkeypatch.setattr(onednn, "_works", onednn._works.__wrapped__)
-    model = build("llama")
-    assert (model.lm_head in Engine(LoadedModel(model)).fusion.forwards) == (fault is None)
-    assert (onednn.linear(torch.ones(128, 128), torch.ones(128, 128), torch.ones(128)) == 129).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
-
-from vestige.onednn import linear
+from torch.nn.functional import linear
 
 StatesOf = Callable[[list[str]], Tensor]
 """From guesses to the states that they would leave, as [guesses, features]. One use is one call of the budget."""

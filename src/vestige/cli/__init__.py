@@ -1,5 +1,6 @@
 """The `vestige` command. Each command imports what it needs, so that `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -8,7 +9,6 @@ import typer
 from vestige import __version__
 from vestige.cli import export, items, measuring, runs, studies
 from vestige.cli.listing import WithPlugins
-from vestige.cli.process import tune_process
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
@@ -48,7 +48,8 @@ def _root(
 
 
 def main() -> None:
-    tune_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="vestige")
     except (VestigeError, OSError) as error:

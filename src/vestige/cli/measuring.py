@@ -81,7 +81,7 @@ def audit(
     require_markdown_target(markdown)
     # What a user's redaction prints must not reach the JSON.
     with redirect_stdout(sys.stderr), fewer_warnings():
-        result = api._as_command(settings)
+        result = api.audit(**settings)
     present(result.summary, result.folder, as_json=as_json, markdown=markdown)
     if set(result.summary.findings.model_dump().values()) == {"unknown"} and result.verdict == "invalid":
         raise typer.Exit(INVALID)

@@ -254,10 +254,6 @@ class Backend(ABC):
         """How many contexts may be decoded together. Several questions that fit in that share their decode steps."""
         return 0
 
-    def most_processes(self) -> int:
-        """More than 1 if child processes, with one thread each, would measure batches faster than this one."""
-        return 1
-
     def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
         """How many of the waiting items to measure together. With `mixed`, they are few and of many payloads."""
         return 1

@@ -56,10 +56,6 @@ class Registry(Mapping[str, Kind], Generic[Kind]):
                     raise VestigeError(f"{entry.value} adds the {self.what} {plugin.name!r}, and that name is taken")
         return dict(sorted(found.items(), key=lambda pair: pair[1].order))
 
-    @property
-    def has_outside_plugins(self) -> bool:
-        return bool(entry_points(group=self.group))
-
     def __getitem__(self, name: str) -> Kind:
         return self._plugins[name]
 

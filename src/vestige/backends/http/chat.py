@@ -10,6 +10,7 @@ from vestige.backends.http.client import Client, RefusedError
 from vestige.backends.http.openai import Choice, Part, joined
 from vestige.core.conversation import Conversation, strings_in
 from vestige.core.renderer import Renderer
+from vestige.core.system_turns import with_system_turns_fitted
 from vestige.errors import VestigeError
 
 _NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "none"}
@@ -103,7 +104,11 @@ class Chat(Adapter):
 
     def body(self, request: Request, route: Route) -> dict[str, Any]:
         conversation = request.prompt.conversation
-        body = {"model": self.model, "messages": conversation.openai_messages(), "temperature": 0}
+        body = {
+            "model": self.model,
+            "messages": with_system_turns_fitted(conversation.openai_messages(), self.renderer.template.takes),
+            "temperature": 0,
+        }
         body[self._limit] = request.new_tokens
         if conversation.tools:
             body["tools"] = list(conversation.tools)

@@ -21,7 +21,7 @@ from vestige.backends.transformers.model import LoadedModel, context_limit
 from vestige.backends.transformers.prefill import EnginePrefill
 from vestige.backends.transformers.reference import StockReference
 from vestige.backends.transformers.scoring import score, score_after_leads
-from vestige.backends.transformers.sizing import Sizes, choose_sizes, free_bytes, most_processes, weight_bytes
+from vestige.backends.transformers.sizing import Sizes, choose_sizes, free_bytes, weight_bytes
 from vestige.backends.transformers.state import State
 from vestige.core.backend import Backend, FirstLayerStates, Need, Pace, Prefill, Reply, Sampling, Tokens, Workload
 from vestige.core.rendered import Passage, RenderedItem
@@ -62,9 +62,8 @@ class TransformersBackend(Backend):
     def _run_gates(self) -> tuple[list[Gate], list[str]]:
         """The results, and notes."""
         loaded, text = self.loaded, self.renderer.plain(sentences(random.Random(0), 60))
-        with loaded.stock_calls():
-            gates = Gates(self.engine, text)
-            results, self.tolerance = gates.run(), gates.tolerance
+        gates = Gates(self.engine, text)
+        results, self.tolerance = gates.run(), gates.tolerance
         if self.engine.fusion.graphs and not all(gate.passed for gate in results):
             self.engine.fusion.graphs = None  # The model may mix its tokens somewhere that the graphs are not cut.
             return self._run_gates()
@@ -203,9 +202,6 @@ class TransformersBackend(Backend):
     @property
     def most_contexts(self) -> int:
         return self.sizes.contexts_that_fit(self.loaded.device)
-
-    def most_processes(self) -> int:
-        return 1 if self.settings.device_map else most_processes(self.loaded)
 
     def next_batch(self, waiting: list[RenderedItem], *, mixed: bool = False) -> int:
         """Batches of even size. On a CPU each holds one payload, whose like lengths make for fewer calls."""

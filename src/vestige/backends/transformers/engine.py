@@ -15,7 +15,6 @@ from vestige.backends.transformers.graphs import can_capture
 from vestige.backends.transformers.model import LoadedModel, refusing
 from vestige.backends.transformers.rotation import Rotations
 from vestige.backends.transformers.state import State, sent_to
-from vestige.backends.transformers.stock_graphs import speed_up_stock_calls
 from vestige.core.backend import Tokens
 
 # Bounds a call's attention mask, which has an element for each query and key.
@@ -71,7 +70,6 @@ class Engine:
         self.fusion = Fusion(loaded)
         if fuses:
             self.fusion.find()
-            self.fusion.find_projections()
         one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
         with refusing(loaded.model, "with vestige's attention function", causes.own_positions):
             _, trial = calls.extend(self.fusion, self.with_room(self.empty(1), 1), one, one, one[0], 1)
@@ -80,8 +78,6 @@ class Engine:
             self.fusion.find_attention(set(filter(None, trial.head_shapes)))
         if captures and self.fusion.attention and can_capture(loaded.device):
             self.fusion.graphs = capture(self.fusion)
-        if captures and self.fusion.takes_padding:
-            speed_up_stock_calls(loaded)
 
     @cached_property
     def rotations(self) -> Rotations:

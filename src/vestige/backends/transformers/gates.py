@@ -44,8 +44,6 @@ class _Draw:
 
     def __init__(self, engine: Engine, text: Sequence[int], seed: int) -> None:
         self.engine, self.loaded, self.model = engine, engine.loaded, engine.loaded.model
-        self.saves_calls = engine.fusion.graphs is not None
-        """On a GPU, with a model that is plain enough to capture, most of the time goes on the stock model's calls."""
         rng = random.Random(seed)
 
         def some(count: int) -> list[int]:
@@ -68,7 +66,7 @@ class _Draw:
     def noise(self) -> Tensor:
         """What other calls and other rounding do to the stock model's logits, at each token after the prefix."""
         gaps = []
-        for index, passage in enumerate(self.passages[: 1 if self.saves_calls else None]):
+        for index, passage in enumerate(self.passages):
             tokens, (span,) = passage.tokens, passage.spans
             later = [tokens[span.start : span.stop], tokens[span.stop :], self.questions[index] + self.answers[index]]
             if self.loaded.stepwise:
@@ -126,8 +124,6 @@ class _Draw:
         return all([own[own != NEVER].tolist() for own in kv.positions] == kept for kv in state.kv.values())
 
     def _stock_logits(self, texts: list[list[int]], hidden: list[tuple[range, int]] | None = None) -> Tensor:
-        if self.saves_calls:
-            return stock.last_logits(self.model, texts, hidden)
         masks: Sequence[tuple[range | None, int | None]] = hidden or [(None, None)] * len(texts)
         return torch.stack([stock.full_forward(self.model, ids, *masks[at])[-1] for at, ids in enumerate(texts)])
 

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -95,8 +95,6 @@ class LoadedModel:
         extent = getattr(self.config, "rel_extent", 0)
         self.bias_extent: int = extent and max(extent, getattr(self.config, "sliding_window", None) or 0)
         """Up to this distance, attention adds a bias that depends on the distance."""
-        self.stock_calls: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Entered around calls of the stock model. An audit makes those faster here, with the same bits."""
         self._keyword = cache_keyword(model)
         self._parameters = arguments_of(model)
         placement = (self.device, self.dtype)
@@ -167,9 +165,8 @@ class LoadedModel:
         positions = torch.arange(start, start + len(ids), device=self.device)[None]
         size = 1 if self.stepwise else _LONGEST_CALL
         logits: list[Tensor] = []
-        with self.stock_calls():
-            for part, at in zip(tokens.split(size, 1), positions.split(size, 1), strict=True):
-                logits = [*(logits if every else ()), self.call(part, at, cache, every=every)[0]]
+        for part, at in zip(tokens.split(size, 1), positions.split(size, 1), strict=True):
+            logits = [*(logits if every else ()), self.call(part, at, cache, every=every)[0]]
         return torch.cat(logits)
 
     @contextmanager

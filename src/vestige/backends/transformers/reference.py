@@ -36,8 +36,7 @@ class StockReference:
             sizes = [min(_LONGEST_CALL, size - at) for size in call_sizes for at in range(0, size, _LONGEST_CALL)]
         if not tokens:
             return self.loaded.layout.blank()
-        with self.loaded.stock_calls():
-            cache = stock.prefilled_cache(self.loaded.model, tokens, positions, sizes)
+        cache = stock.prefilled_cache(self.loaded.model, tokens, positions, sizes)
         return dict(sorted(self.loaded.layout.extract(cache).items()))
 
     def logits(self, snapshots: list[Snapshot], tokens: list[int]) -> Tensor:

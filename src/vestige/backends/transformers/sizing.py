@@ -14,7 +14,6 @@ _CPU_ITEMS, _CPU_CONTEXTS = 32, 128
 _GPU_ITEMS = 256
 _LED_SHARE = 0.12
 _FORKS_SHARE = 0.8
-_TINY_MODEL_BYTES, _PROCESS_BYTES, _MOST_PROCESSES = 32 * 2**20, 2 * 2**30, 8
 
 
 def free_bytes(device: torch.device) -> int:
@@ -33,13 +32,6 @@ def room_for_weights(device: torch.device) -> int:
 
 def weight_bytes(loaded: LoadedModel) -> int:
     return sum(part.nbytes for weight in loaded.model.parameters() for part in stored_tensors(weight))
-
-
-def most_processes(loaded: LoadedModel) -> int:
-    """On a CPU, a tiny model's operations are over before a second thread has woken."""
-    if loaded.device.type != "cpu" or weight_bytes(loaded) > _TINY_MODEL_BYTES:
-        return 1
-    return min(torch.get_num_threads(), int(psutil.virtual_memory().available) // _PROCESS_BYTES, _MOST_PROCESSES)
 
 
 @dataclass(frozen=True)

@@ -50,12 +50,6 @@ def _masks(model: Any, length: int, hidden: range, hidden_from: int) -> Any:
     return as_floats(blocked) if kinds else sliding
 
 
-def _stacked(masks: list[Any]) -> Any:
-    if isinstance(masks[0], dict):
-        return {kind: _stacked([one[kind] for one in masks]) for kind in masks[0]}
-    return None if masks[0] is None else torch.cat(masks)
-
-
 @contextmanager
 def _hiding_after_the_indexer(model: Any, blocked: Tensor) -> Iterator[None]:
     """Sparse attention builds its mask itself and takes no 4D one, so the mask is changed on its way to the kernel."""
@@ -103,22 +97,6 @@ def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden
     output = model(input_ids=tokens, use_cache=False, **given)
     logits: Tensor = output.logits[0].float().cpu()
     return logits
-
-
-@torch.no_grad()
-@without_cudnn_attention()
-def last_logits(model: Any, texts: list[list[int]], hidden: list[tuple[range, int]] | None = None) -> Tensor:
-    """The last row of each text's `full_forward`, from one call. No token reads the padding, which follows it."""
-    longest, device = max(map(len, texts)), device_of(model)
-    tokens = torch.tensor([ids + ids[-1:] * (longest - len(ids)) for ids in texts], device=device)
-    given: dict[str, Any] = {}
-    if hidden:
-        masks = [_masks(model, longest, *one) for one in hidden]
-        given["attention_mask"] = _stacked(masks)
-        if "position_ids" in arguments_of(model):
-            given["position_ids"] = torch.arange(longest, device=device).repeat(len(texts), 1)
-    logits: Tensor = model(input_ids=tokens, use_cache=False, **given).logits
-    return logits[range(len(texts)), [len(ids) - 1 for ids in texts]].float().cpu()
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vestige import onednn
 from vestige.backends.transformers.fused import pointwise, stand_ins, torch_ops
 from vestige.backends.transformers.fused.delta import DeltaKernel, DeltaState, Sequences
 from vestige.backends.transformers.fused.entries import SHORTEST_SPLIT, Entries, plain_attention
@@ -109,12 +107,6 @@ class Fusion:
             self.loaded.device, self.loaded.dtype
         )
 
-    def find_projections(self) -> None:
-        """Plain linear layers go through oneDNN. Not in `find`: a saved `Context` must replay to the same bits."""
-        for module in filter(_is_replaceable, self.loaded.model.modules()):
-            if type(module) is nn.Linear and onednn.takes(module.weight):
-                self.forwards[module] = partial(_projection, module)
-
     def find_attention(self, shapes: set[HeadShape]) -> None:
         """For a model whose attention layers are all plain, and have these shapes."""
         devices = {weight.device for weight in self.loaded.model.parameters()}
@@ -153,10 +145,6 @@ class Fusion:
             del self.states
             for module in self.forwards:
                 del vars(module)["forward"]
-
-
-def _projection(module: nn.Linear, input: Tensor) -> Tensor:
-    return onednn.linear(input, module.weight, module.bias)
 
 
 def _is_replaceable(module: nn.Module) -> bool:
