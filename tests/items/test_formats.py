@@ -101,6 +101,7 @@ def test_an_unknown_field_anywhere_in_a_message_is_kept_or_refused(name):
         {"content": [{"type": "never_seen", "id": CARD}]},
         {"content": "", "tool_calls": [{"type": "custom", "custom": {"name": "sh", "input": f"pay {CARD}"}}]},
         {"content": "", "invalid_tool_calls": [{"name": "pay", "args": f'{{"to": "{CARD}'}]},
+        {"content": "", "tool_calls": [{"name": "pay", "arguments": f'{{"to": "{CARD}", "to": "me"}}'}]},
         {"content": "", "never_seen": {CARD: True}},
         {"content": "", "never_seen": int(CARD.replace(" ", ""))},
     ],

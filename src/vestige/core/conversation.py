@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from vestige.core.secret_forms import fill
@@ -26,17 +27,28 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of JSON-like data with every string changed, keys included."""
     if isinstance(value, str):
         return change(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, (list, tuple)):
+        return [map_strings(one, change) for one in value]
+    if isinstance(value, (dict, Mapping)):  # The test for a dict is much the quicker.
         return {map_strings(key, change): map_strings(one, change) for key, one in value.items()}
-    return [map_strings(one, change) for one in value] if isinstance(value, list | tuple) else value
+    return value
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for one in value.items() if isinstance(value, Mapping) else value:
-            yield from strings_in(one)
+    """Every string of JSON-like data, in order and with the keys."""
+    found: list[str] = []
+
+    def add(values: Iterable[Any]) -> None:
+        for one in values:
+            if isinstance(one, str):
+                found.append(one)
+            elif isinstance(one, (list, tuple)):
+                add(one)
+            elif isinstance(one, (dict, Mapping)):
+                add(chain.from_iterable(one.items()))
+
+    add([value])
+    return iter(found)
 
 
 def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:

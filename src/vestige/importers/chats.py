@@ -10,7 +10,19 @@ from vestige.errors import unknown
 from vestige.importers.columns import require_no_misspelling, with_numbers
 from vestige.importers.formats import langchain, openai, reader_of, responses
 from vestige.importers.metadata import METADATA, plain_key
-from vestige.importers.parts import Block, Call, Part, PassedOver, Reading, Reasoning, Result, Text, as_text
+from vestige.importers.parts import (
+    Block,
+    BlockReader,
+    Call,
+    Part,
+    PassedOver,
+    Reading,
+    Reasoning,
+    Result,
+    Text,
+    as_text,
+)
+from vestige.importers.records import repeats_a_key
 from vestige.store.item import SECRET
 
 _ROLES = {
@@ -22,6 +34,12 @@ _ROLES = {
 _TEXTS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
 """Chat templates read these fields, each under its own name."""
 _KEYS = ("role", "content", "tool_calls", WHOLE, GENERATE)
+_BESIDE_CONTENT: tuple[BlockReader, ...] = (
+    lambda message: message.parts("parts"),
+    lambda message: openai.calls(message, "tool_calls", "function_call", "tool_invocations"),
+    openai.beside_content,
+    langchain.beside_content,
+)
 _BARE_SECRET = re.compile(rf"([:\[,]\s*)((?:<redact>)?{re.escape(SECRET)}(?:</redact>)?)(?=\s*[,\]}}])")
 
 
@@ -32,6 +50,9 @@ class _Turn(NamedTuple):
 
 
 def parsed_arguments(arguments: Any) -> Any:
+    """JSON text as a mapping, unless it has a key twice: that would lose a value."""
+    if not isinstance(arguments, str) or repeats_a_key(arguments):
+        return arguments
     parsed = as_mapping(arguments)
     # A secret that stands where a number did becomes a string.
     return as_mapping(_BARE_SECRET.sub(r'\1"\2"', parsed)) if isinstance(parsed, str) else parsed
@@ -57,7 +78,20 @@ def _is_item(given: Any) -> bool:
     return isinstance(kind, str) and (kind == "reasoning" or "_" in kind or kind in ("compaction", "program"))
 
 
+def _is_plain(given: Any) -> bool:
+    """Most messages of a log are a role and a text, and need no reader."""
+    return (
+        type(given) is dict
+        and len(given) == 2 + (given.get("role") == "tool" and bool(given.get("tool_call_id")))
+        and given.get("role") in ("system", "user", "assistant", "tool")
+        and "content" in given
+        and all(type(value) is str for value in given.values())
+    )
+
+
 def _turn(given: Any, reading: Reading) -> _Turn:
+    if _is_plain(given):
+        return _Turn({key: one for key, one in given.items() if key != "content"}, [Text(given["content"])])
     if isinstance(given, list) and len(given) == 2:  # LangChain takes a pair as a message.
         given = {"role": given[0], "content": given[1]}
     if not isinstance(given, dict):
@@ -101,12 +135,8 @@ def _with_other_fields(message: Block, content: list[Part]) -> list[Part]:
         return part._replace(arguments=as_mapping(with_numbers(part.arguments))) if isinstance(part, Call) else part
 
     parts = content
-    for more in (
-        message.parts("parts"),
-        list(openai.beside_content(message)),
-        list(openai.calls(message, "tool_calls", "function_call", "tool_invocations")),
-        list(langchain.beside_content(message)),
-    ):
+    for reader in _BESIDE_CONTENT:
+        more = list(reader(message)) if message.left else []
         known = {(type(part), repr(identity(part))) for part in parts} if more else set()
         parts = parts + [part for part in more if not known or (type(part), repr(identity(part))) not in known]
     return parts
@@ -148,7 +178,8 @@ def _message(fields: Message, parts: list[Part]) -> Message:
 
 def _messages(turn: _Turn) -> Iterator[Message]:
     """A tool's result is a message of its own: before the rest of a user's turn, or in its place within a reply."""
-    fields, waiting, had_results = turn.fields, list[Part](), False
+    waiting: list[Part]
+    fields, waiting, had_results = turn.fields, [], False
     marks = {key: True for key in (WHOLE, GENERATE) if key in fields}
     for part in turn.parts:
         if not isinstance(part, Result):

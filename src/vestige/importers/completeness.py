@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from vestige.core.conversation import strings_in
 from vestige.importers.metadata import is_machine_made
 from vestige.importers.patterns import Patterns
 from vestige.importers.records import DECODER
@@ -47,11 +48,12 @@ def require_all_read(chat: Chat, messages: list[dict[str, Any]], patterns: Patte
         if any(_is_lost(keys, text, "", patterns) for keys, text in _leaves(value, [name])):
             raise ValueError(f"{place}: --find matches in what is passed over ({name}), and so in no item. {_ADVICE}")
 
-    read = {text for _, text in _leaves(messages, [])}
-    others = [(place, leaf) for place, raw in chat.raw for leaf in _leaves(raw, []) if leaf[1] not in read]
+    read = set(strings_in(chat.messages))
+    changed = [(place, raw) for place, raw in chat.raw if not read.issuperset(strings_in(raw))]
+    others = [(place, leaf) for place, raw in changed for leaf in _leaves(raw, []) if leaf[1] not in read]
     if others := [(place, leaf) for place, leaf in others if _is_lost(*leaf, "", patterns)]:
-        keys_too = (key for message in messages for keys, _ in _leaves(message, []) for key in keys)
-        reached = "\n".join(value for text in {*read, *keys_too} for value in _matches(text, patterns))
+        texts = {*strings_in(messages), *(text for _, text in _leaves(messages, []))}
+        reached = "\n".join(value for text in texts for value in _matches(text, patterns))
         for place, (keys, text) in others:
             if _is_lost(keys, text, reached, patterns):
                 field = ".".join(map(field_name, keys))

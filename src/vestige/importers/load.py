@@ -41,6 +41,8 @@ class Loaded:
 
 
 def _cleaned(text: str) -> str:
+    if text.isascii() and "{" not in text and "<" not in text:
+        return str(text)
     if MARKS.search(text):
         raise ValueError("the text holds a Unicode noncharacter, from U+FDD0 on")
     text.encode()  # Refuses half a surrogate pair, which no tokenizer takes.
