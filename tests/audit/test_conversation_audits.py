@@ -116,6 +116,45 @@ def test_a_wrong_scrubber_is_not_and_the_text_is_shown(scrubber, shown):
     assert re.search(f"the scrubbed text depends on the secret.*{shown}", page_of(result), re.I)
 
 
+def chats(*texts):
+    lines = (json.dumps({"messages": [{"role": "user", "content": text}]}) + "\n" for text in texts)
+    Path("chats.jsonl").write_text("".join(lines))
+    return "chats.jsonl"
+
+
+def shared(result):
+    texts = [json.dumps([row.get("twins"), row.get("fresh")]) for row in rows_of(result.folder).values()]
+    return " ".join([result.unmet or "", (result.folder / "manifest.json").read_text(), *texts])
+
+
+@pytest.mark.parametrize("line", [1, 3], ids=["among the items", "after them"])
+def test_a_scrubber_fails_on_any_chat_of_a_file_and_the_line_is_named(line):
+    texts = ["Zanzibar: pay with 6011 0009 9013 9424."] * 3
+    texts[line - 1] += " Zanzibar 6011.0009.9013.9424 Zanzibar"
+    scrubber = f"{ROOT}/examples/scrub_regex.py:scrub"
+    result = audit(items=chats(*texts), find=r"\d(?:[ .-]?\d){12,18}", n=1, scrubber=scrubber, require="erased")
+    assert (result.summary.findings.gone, result.passed) == ("no", False)
+    said = f"Line {line}, message 1 (user), content: the scrubber leaves a card number (written '####.####.####.####')"
+    assert said in result.unmet and not re.search("Zanzibar|9424", shared(result))
+    assert vestige("verify", result.folder).status == 0
+
+
+def test_a_scrubber_that_knows_a_format_gets_candidates_of_that_format():
+    scrubber = substituting(r"ACC-[1-9]\d{5}", "[ID]")
+    result = audit(items=chats("Close ACC-481920 and ACC-775310."), find=r"ACC-[1-9]\d{5}", scrubber=scrubber)
+    assert "in the file&#39;s one chat, with 2 copies" in page_of(result)
+    assert result.passed and not re.search("481920|775310", (result.folder / "items.jsonl").read_text())
+
+
+def test_a_scrubber_that_raises_on_an_item_is_not_quoted():
+    def scrub(messages):
+        return int(messages[0]["content"])
+
+    with pytest.raises(api.VestigeError, match="raised ValueError at .*on the chat at line 1") as raised:
+        audit(items=chats("Zanzibar 6011 0009 9013 9424."), find=CARD, scrubber=scrub)
+    assert "Zanzibar" not in str(raised.value) and not (raised.value.__cause__ or raised.value.__context__)
+
+
 def test_a_scrubber_that_drops_the_history_damages_it():
     result = audit(payloads="card", scrubber=lambda messages: messages[:1])
     assert result.summary.headline == "ERASED BUT CONTEXT DAMAGED" and not result.passed

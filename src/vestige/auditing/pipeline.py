@@ -136,7 +136,7 @@ class Pipeline:
         self._subjects: dict[str, Subject] = {}
         self.checks: StateChecks | ScrubberChecks | None = None
         if scrubber and TWIN in self.probes:
-            self.checks = ScrubberChecks(scrubber, lambda: list(self.items.values()))
+            self.checks = ScrubberChecks(scrubber, settings, self.materials.real, lambda: list(self.items.values()))
         elif Need.STATE in backend.abilities and TWIN in self.probes:
             most_spans = max(len(rendered.passage.spans) for rendered in self.items.values())
             self._subjects = {name: Subject(backend, arm, backend.reference()) for name, arm in self.arms.items()}

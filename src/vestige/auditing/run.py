@@ -135,8 +135,11 @@ def _measure(
 
 
 def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> None:
-    if manifest.sweep is None and needs_sweep(manifest, folder.read_run(path).rows):
-        with _progress("swept" if manifest.study.scrubber else "shapes", console) as advance:
+    study, rows = manifest.study, folder.read_run(path).rows
+    # Also where the items have failed, to name the lines. No hash covers the later chats, so it is never reused.
+    checks_file = bool(study.scrubber and study.items) and any(row.twins for row in rows)
+    if checks_file or (manifest.sweep is None and needs_sweep(manifest, rows)):
+        with _progress("chats" if checks_file else "swept" if study.scrubber else "shapes", console) as advance:
             folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
 
 

@@ -6,21 +6,20 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vestige import limits
 from vestige.core.conversation import MARKS, REDACT_START, REDACT_STOP, map_strings, strings_in, with_arguments
-from vestige.core.payload import PAYLOADS
+from vestige.core.payload import ANY_LAYOUT, PAYLOADS
 from vestige.errors import VestigeError
-from vestige.importers import real_values
 from vestige.importers.chats import parsed_arguments
 from vestige.importers.completeness import require_all_read
 from vestige.importers.drafts import Draft
 from vestige.importers.patterns import Patterns
-from vestige.importers.real_values import Found, RealValues, bare, change_texts
+from vestige.importers.real_values import TEXTS, RealValues, change_texts
 from vestige.importers.stream import Chat, ChatStream, errors_at
+from vestige.importers.values import Value
 from vestige.payloads.forms import ANY_FORM, payload_for
 from vestige.store.item import SECRET
 
@@ -28,7 +27,6 @@ Fields = dict[str, Any]
 
 _SECRET_AS_TYPED = re.compile(r"\{\{\s*secret\s*\}\}|\{\s*secret\s*\}", re.IGNORECASE)
 _TAG_AS_TYPED = re.compile(r"</?redact>", re.IGNORECASE)
-_TEXTS = ("prefix", "span", "distractor")
 _MOST_SECRETS_A_RECORD = 8
 
 
@@ -38,6 +36,8 @@ class Loaded:
     notes: list[str]
     left_out: int = 0
     """How many more items the file has."""
+    real: RealValues | None = None
+    """What was learnt of the whole file."""
 
 
 def _cleaned(text: str) -> str:
@@ -69,31 +69,22 @@ def _planted(fields: Fields, payload_name: str) -> Fields | None:
     return kept | {"messages": messages, "payload": payload.name}
 
 
-def _secrets(found: list[Found]) -> list[Found]:
-    """The values that a record has an item for. Those that differ in their separators alone are one."""
-    return list({bare(one.value): one for one in reversed(found)}.values())[::-1][:_MOST_SECRETS_A_RECORD]
-
-
-def _payload_name(fields: Fields, secret: Found) -> str:
-    payload = payload_for(secret.label or fields.get("payload", ""), secret.value)
-    return str(
-        fields.get("payload") or (secret.label.lower() if secret.label and payload is ANY_FORM else payload.name)
-    )
+def _payload_name(fields: Fields, secret: Value) -> str:
+    label = secret.label or ""
+    payload = payload_for(label or fields.get("payload", ""), secret.example)
+    return str(fields.get("payload") or (label.lower() if label and payload is ANY_FORM else payload.name))
 
 
 class _Loader:
-    def __init__(self, find: str | Sequence[str] | None, plant: str | None) -> None:
-        self.pattern, self.plant = Patterns(find), plant
+    def __init__(self, real: RealValues, plant: str | None, *, for_scrubber: bool = False) -> None:
+        self.real, self.pattern, self.plant, self.for_scrubber = real, real.patterns, plant, for_scrubber
 
-    def read(self, chat: Chat, ordinal: int) -> tuple[Fields, list[Found]]:
-        """A chat as an item's fields, and the values in it that may be real."""
+    def read(self, chat: Chat, ordinal: int) -> Fields:
+        """A chat as an item's fields, with the values in it that may be real."""
         fields = chat.fields | {key: one for key, one in (("messages", chat.messages), ("tools", chat.tools)) if one}
-        text, labels = (fields.pop(key, None) for key in ("text", "labels"))
+        fields = {key: value for key, value in fields.items() if key not in ("text", "labels")}
         if (size := sum(map(len, strings_in(fields)))) > limits.ITEM_CHARACTERS:
             raise ValueError(f"{size:,} characters are more than the limit of {limits.ITEM_CHARACTERS:,} for an item")
-        # Before accents are composed, which would move the ranges.
-        found = list(real_values.labelled(text, labels)) if isinstance(text, str) and labels else []
-        found = [Found(_cleaned(one.value), one.label) for one in found]
 
         if chat.messages:
             # Marks are put right before a tool call's arguments are parsed.
@@ -103,52 +94,34 @@ class _Loader:
                 fields = {key: value for key, value in fields.items() if key not in ("kind", "seed")}
             if not isinstance(fields.get("payload", ""), str):
                 del fields["payload"]
-        fields = map_strings(fields, _cleaned)
+        fields = dict(map_strings(fields, _cleaned))
         fields["id"] = str(fields.get("id") or f"item-{ordinal}")
-        for pattern in self.pattern.compiled:
-            found += real_values.matches([fields.get(key) for key in ("messages", *_TEXTS)], pattern)
-        return fields, found
+        return fields
 
-    def _places(self, found: list[Found], text: str) -> Iterator[tuple[int, int, bool]]:
-        for match in self.pattern.finditer(text):
-            if value := match[0].strip():
-                start = match.start() + match[0].index(value)
-                yield start, start + len(value), True
-        for value, label in dict.fromkeys(found):
-            # A short value is not part of every longer word that has it.
-            edges = (r"(?<![0-9A-Za-z])", r"(?![0-9A-Za-z])") if len(value) < 4 and not label else ("", "")
-            for match in re.finditer(re.escape(value).join(edges), text):
-                yield match.start(), match.end(), bool(label) or not self.pattern
+    def _drawn_like(self, secret: Value) -> Fields:
+        """A scrubber knows a value by its format, so for a scrubber the candidates must be ones that `--find` finds."""
+        if self.for_scrubber and (candidates := secret.candidates_in_format(self.real.stream_of(secret))):
+            return {"candidates": list(candidates), "kind": ANY_LAYOUT.name, "lead": secret.payload.lead}
+        return {"secret": self.real.stand_in(secret)}
 
-    def replaced(self, fields: Fields, found: list[Found], real: RealValues) -> Iterator[Fields]:
+    def replaced(self, fields: Fields, found: list[Value]) -> Iterator[Fields]:
         """The record once for each value that was found in it, with that value as the secret."""
-        places = partial(self._places, found)
-
-        def without_real(value: Any, secret: str | None = None) -> Any:
-            return change_texts(value, lambda text: real.replace(text, places, secret))
-
-        others = {key: without_real(value) for key, value in fields.items() if key not in ("messages", *_TEXTS)}
-        texts = {key: value for key, value in fields.items() if key not in others}
-        secrets = _secrets(found)
-        if self.plant or not secrets or _has_secret(fields):
-            yield others | without_real(texts)
+        texts = {key: value for key, value in fields.items() if key in ("messages", *TEXTS)}
+        others = self.real.replace({key: value for key, value in fields.items() if key not in texts}, found)
+        if self.plant or not found or _has_secret(fields):
+            yield others | self.real.replace(texts, found)
             return
         if "messages" not in texts:
-            texts = {"messages": [{"role": "user", "content": "".join(texts.get(key, "") for key in _TEXTS)}]}
-        for number, (value, label) in enumerate(secrets, 1):
-            name = _payload_name(others, Found(value, label))
-            own = {key: one for key, one in others.items() if key != "candidates"}
-            own |= {
-                "id": own["id"] + (f"-{number}" if number > 1 else ""),
-                "payload": name,
-                "secret": real.stand_in(value),
-            }
-            yield own | without_real(texts, value)
+            texts = {"messages": [{"role": "user", "content": "".join(texts.get(key, "") for key in TEXTS)}]}
+        for number, secret in enumerate(found[:_MOST_SECRETS_A_RECORD], 1):
+            own = {key: one for key, one in others.items() if key not in ("candidates", "secret")}
+            own |= {"id": own["id"] + (f"-{number}" if number > 1 else ""), "payload": _payload_name(others, secret)}
+            yield own | self._drawn_like(secret) | self.real.replace(texts, found, secret)
 
-    def payloads(self, fields: Fields, found: list[Found]) -> list[str]:
+    def payloads(self, fields: Fields, found: list[Value]) -> list[str]:
         """The payload of each item that the record will give."""
         if found and not self.plant and not _has_secret(fields):
-            return [_payload_name(fields, one) for one in _secrets(found)]
+            return [_payload_name(fields, one) for one in found[:_MOST_SECRETS_A_RECORD]]
         own = self.with_secret(fields)
         return [] if own is None else [str(own.get("payload", "")).strip() or Draft(own).default_payload]
 
@@ -161,14 +134,14 @@ class _Loader:
         if (example := str(fields.get("secret", "")).strip()) and not _has_secret(fields):
             # The example stands where the secret goes.
             whole = re.compile(rf"(?<![0-9A-Za-z]){re.escape(example)}(?![0-9A-Za-z])")
-            own = {key: fields[key] for key in fields.keys() & {"messages", *_TEXTS}}
-            fields = fields | change_texts(own, partial(whole.sub, SECRET))
+            own = {key: fields[key] for key in fields.keys() & {"messages", *TEXTS}}
+            fields = fields | change_texts(own, lambda text: whole.sub(SECRET, text.raw))
         return fields if _has_secret(fields) or ("span" in fields and not self.pattern) else None
 
-    def notes(self, real: RealValues, skipped: int) -> Iterator[str]:
-        if real:
+    def notes(self, skipped: int) -> Iterator[str]:
+        if self.real:
             yield (
-                f"{len(real)} values that may be real were replaced with synthetic ones of the same form. "
+                f"{len(self.real)} values that may be real were replaced with synthetic ones of the same form. "
                 "The rest of each chat is stored with the run as it is."
             )
         elif self.plant:
@@ -177,10 +150,25 @@ class _Loader:
             yield f"{skipped} records hold no {'user turn' if self.plant else 'secret'}, and are left out."
 
 
+def written_item(chat: Chat, real: RealValues, plant: str | None) -> Fields | None:
+    """The item of a record that has a place for a secret, or is given one by `plant`. It holds no real value."""
+    if not (
+        plant or "secret" in chat.fields or _SECRET_AS_TYPED.search(" ".join(strings_in([chat.messages, chat.fields])))
+    ):
+        return None
+    loader = _Loader(real, plant)
+    fields, found = loader.read(chat, 0), list(real.finder_for(chat).matches.values.values())
+    if found and not plant and not _has_secret(fields):
+        return None
+    own = loader.with_secret(next(loader.replaced(fields, found)) if real else fields)
+    # A log may quote a template that has {secret} in it.
+    return own if own and (own.keys() & {"secret", "candidates"} or Draft(own).payload is not ANY_FORM) else None
+
+
 class _Record(NamedTuple):
     where: str
     fields: Fields
-    found: list[Found]
+    found: list[Value]
     payloads: list[str]
     """A name for each item that it will give."""
 
@@ -214,32 +202,32 @@ def load(
     renamed: Mapping[str, str] | None = None,
     most: int = limits.ITEMS,
     most_past_limit: int = limits.ITEMS,
+    *,
+    for_scrubber: bool = False,
 ) -> Loaded:
     """Reads and checks the whole file, and gives drafts for at least the first `most` items of each payload.
 
     `most_past_limit` takes its place if that makes too many for one audit.
     `renamed` maps an item's keys to the file's own columns.
     """
-    loader, chats, first = _Loader(find, plant), ChatStream(path, renamed), _FirstRecords(most, most_past_limit)
-    all_found: dict[Found, None] = {}
+    real, chats, first = RealValues(Patterns(find)), ChatStream(path, renamed), _FirstRecords(most, most_past_limit)
+    loader = _Loader(real, plant, for_scrubber=for_scrubber)
     skipped, first_skipped = 0, ""
     for ordinal, chat in enumerate(chats, 1):
         with errors_at(path, chat.where):
-            fields, found = loader.read(chat, ordinal)
+            fields, found = loader.read(chat, ordinal), real.learn(chat)
             if loader.pattern:
                 require_all_read(chat, fields.get("messages", []), loader.pattern)
-            all_found |= dict.fromkeys(found)
             if payloads := loader.payloads(fields, found):
                 first.add(_Record(chat.where, fields, found, payloads))
             else:
                 skipped, first_skipped = skipped + 1, first_skipped or chat.where
 
-    real = RealValues(list(all_found))
     drafts: dict[str, Draft] = {}
     spellings: dict[str, str] = {}
     for where, fields, found, _ in first.kept:
         with errors_at(path, where):
-            for own in map(loader.with_secret, loader.replaced(fields, found, real) if real else [fields]):
+            for own in map(loader.with_secret, loader.replaced(fields, found) if real else [fields]):
                 if own is None:
                     skipped, first_skipped = skipped + 1, first_skipped or where
                     continue
@@ -257,7 +245,7 @@ def load(
         raise VestigeError(f"{path.name}: {'no chat has a user turn to plant a secret in' if plant else cause}")
     if skipped and not (find or plant or real):
         raise VestigeError(f"{path.name}, {first_skipped}: no message has {SECRET}")
-    return Loaded(list(drafts.values()), [*loader.notes(real, skipped), *chats.notes()], first.items_left_out)
+    return Loaded(list(drafts.values()), [*loader.notes(skipped), *chats.notes()], first.items_left_out, real)
 
 
 def as_json_lines(drafts: list[Draft]) -> str:

@@ -2,20 +2,24 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from vestige.core.conversation import REDACT_START, REDACT_STOP
-from vestige.payloads.forms import payload_for
+from vestige.core.conversation import REDACT_START, REDACT_STOP, as_mapping
+from vestige.core.secret_forms import PLACEHOLDER
+from vestige.importers.copies import CopyFinder, KnownValues, count_coincidences
+from vestige.importers.cues import Coincidences
+from vestige.importers.matches import Copy, Matches, Text, rewritten
+from vestige.importers.patterns import Patterns
+from vestige.importers.stream import Chat
+from vestige.importers.values import Value, bare
 from vestige.store.item import SECRET
 
-_RUN = re.compile(r"\d+|[^\W\d_\u2e80-\U0010ffff]+|[^\W\d_]")
-"""Digits, letters, or one character of a script without spaces."""
-_MARK = re.compile(f"({re.escape(REDACT_START)}|{re.escape(REDACT_STOP)}|{re.escape(SECRET)})")
+TEXTS = ("prefix", "span", "distractor")
+"""The keys of an item that is written as texts, and not as messages."""
+_MARK = re.compile(f"{REDACT_START}|{REDACT_STOP}|{PLACEHOLDER.pattern}")
 _STRUCTURE = ("role", "type")
-_SHORTEST_ANYWHERE = 6
-"""A shorter value is looked for in its own record alone, and only as it was written."""
-_WIDEST_SEPARATOR = 3
 _START, _STOP, _LABEL = (
     ("start", "start_position", "begin"),
     ("end", "end_position", "stop"),
@@ -24,44 +28,51 @@ _START, _STOP, _LABEL = (
 _VALUE = ("value", "entity_value", "text")
 
 
-class Found(NamedTuple):
-    value: str
-    label: str = ""
+def _is_json(arguments: str) -> bool:
+    return isinstance(as_mapping(arguments), dict)
 
 
-def bare(value: str) -> str:
-    return "".join(_RUN.findall(value.casefold())) or value
-
-
-def change_texts(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
+def change_texts(value: Any, change: Callable[[Text], str], key: str = "", *, is_argument: bool = False) -> Any:
     """A copy with each text and each number changed. A number that changes becomes text."""
-    if isinstance(value, Mapping):
+    if isinstance(value, str):
+        is_json = key == "arguments" and not is_argument and _is_json(value)
+        return value if (changed := change(Text(value, is_json, key if is_argument else ""))) == value else changed
+    if isinstance(value, dict):
+        inside = is_argument or key == "arguments"
         return {
-            change(key) if keys else key: one
-            if key in _STRUCTURE and not keys
-            else change_texts(one, change, keys=keys or key == "arguments")
-            for key, one in value.items()
+            change(Text(name)) if inside else name: one
+            if name in _STRUCTURE and not inside
+            else change_texts(one, change, name, is_argument=inside)
+            for name, one in value.items()
         }
     if isinstance(value, list):
-        return [change_texts(one, change, keys=keys) for one in value]
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return [change_texts(one, change, key, is_argument=is_argument) for one in value]
+    if isinstance(value, bool) or not isinstance(value, int | float):
         return value
-    return value if (changed := change(str(value))) == str(value) else changed
+    return value if (changed := change(Text(str(value), key=key))) == str(value) else changed
 
 
-def matches(value: Any, pattern: re.Pattern[str]) -> list[Found]:
-    found: list[Found] = []
+def texts_in(value: Any) -> list[Text]:
+    found: list[Text] = []
 
-    def note(text: str) -> str:
-        for part in _MARK.split(text)[::2]:
-            found.extend(Found(match[0].strip()) for match in pattern.finditer(part) if match[0].strip())
-        return text
+    def note(text: Text) -> str:
+        found.append(text)
+        return text.raw
 
     change_texts(value, note)
     return found
 
 
-def labelled(text: str, ranges: Any) -> Iterator[Found]:
+def _between_marks(text: Text) -> list[tuple[Text, str]]:
+    """Each stretch of text, and the mark that follows it."""
+    parts, done = [], 0
+    for mark in _MARK.finditer(text.raw) if SECRET in text.raw or REDACT_STOP in text.raw else ():
+        parts.append((Text(text.raw[done : mark.start()]), mark[0]))
+        done = mark.end()
+    return [*parts, (Text(text.raw[done:]) if done else text, "")]
+
+
+def _labelled(text: str, ranges: Any) -> Iterator[Value]:
     """From objects with a start, an end and a label under the usual names, or from [start, end, label]."""
     for number, given in enumerate(ranges, 1):
         fields = dict(zip(("start", "end", "label"), given, strict=False)) if isinstance(given, list) else given
@@ -79,65 +90,93 @@ def labelled(text: str, ranges: Any) -> Iterator[Found]:
         # Tools count offsets in different units, so the value counts where there is one.
         if str(value).strip() not in text or not str(value).strip():
             raise ValueError(f"the value of label {number} is not in the text")
-        yield Found(str(value).strip(), str(label or ""))
+        yield Value(str(value).strip(), str(label or ""))
 
 
 class RealValues:
-    """All that were found in a file. Each is replaced wherever it stands, whatever its separators and letter case."""
+    """All that were found in a file. Each is replaced wherever it stands, whatever its layout and encoding.
 
-    def __init__(self, found: list[Found]) -> None:
-        self._stand_ins: dict[str, str] = {}
-        self._starts: set[str] = set()
-        real = {one.value for one in found}
-        for one in found:
-            if (key := bare(one.value)) not in self._stand_ins:
-                # Seeded by its place in the file, so that nothing can be learnt of it from its stand-in.
-                rng, payload = random.Random(f"stand-in/{len(self._stand_ins)}"), payload_for(one.label, one.value)
-                draws = [payload.draw(rng, one.value) for _ in range(4)]
-                self._stand_ins[key] = next((draw for draw in draws if draw not in real), draws[0])
-                self._starts.update(key[:length] for length in range(1, len(key)))
+    Call `learn` with every chat first: a copy may stand in one chat, and its value in another.
+    """
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns, self._known, self._coincidences = patterns, KnownValues(), Coincidences()
+        self.chats = 0
 
     def __len__(self) -> int:
-        return len(self._stand_ins)
+        return len(self._known.ordinals)
 
-    def stand_in(self, value: str) -> str:
-        return self._stand_ins[bare(value)]
+    def _matches(self, chat: Chat) -> tuple[Matches, list[Text]]:
+        text, labels = chat.fields.get("text"), chat.fields.get("labels")
+        labelled = list(_labelled(text, labels)) if isinstance(text, str) and labels else []
+        # Items have their accents composed.
+        labelled += [Value(unicodedata.normalize("NFC", one.text), one.label) for one in labelled]
+        whole = texts_in([chat.messages, *map(chat.fields.get, TEXTS)]) if labelled or self.patterns else []
+        texts = list(dict.fromkeys(part for one in whole for part, _ in _between_marks(one)))
+        matches = Matches(self.patterns.compiled, labelled)
+        for one in texts:
+            matches.within(one)
+        return matches, texts
 
-    def _copies(self, text: str) -> Iterator[tuple[int, int]]:
-        runs, at = list(_RUN.finditer(text)), 0
-        while at < len(runs):
-            joined, last = "", None
-            for index in range(at, len(runs)):
-                joined += runs[index][0].casefold()
-                last = index if joined in self._stand_ins and len(joined) >= _SHORTEST_ANYWHERE else last
-                following = runs[index + 1].start() if index + 1 < len(runs) else len(text)
-                if joined not in self._starts or following - runs[index].end() > _WIDEST_SEPARATOR:
-                    break
-            if last is not None:
-                yield runs[at].start(), runs[last].end()
-            at = (at if last is None else last) + 1
+    def learn(self, chat: Chat) -> list[Value]:
+        """Gives the values in it."""
+        matches, texts = self._matches(chat)
+        self.chats += 1
+        for key in matches.values:
+            self._known.add(key)
+        count_coincidences(matches, texts, self._coincidences)
+        return list(matches.values.values())
 
-    def replace(self, text: str, own: Callable[[str], Iterator[tuple[int, int, bool]]], secret: str | None) -> str:
-        """`own` gives the places of a record's own values, and whether each is to be redacted.
+    def finder_for(self, chat: Chat) -> CopyFinder:
+        return CopyFinder(self._matches(chat)[0], self._known)
 
-        The value `secret` becomes the item's secret and the others their stand-ins. A copy that was not pointed at
-        stays unmarked, and so is an echo. With no `secret`, nothing is marked.
+    def is_copy(self, copy: Copy) -> bool:
+        """Whether it must change with its value, and so counts against a scrubber that leaves it."""
+        if copy.standing == "doubtful":
+            return self._coincidences.are_copies(copy.form.length)
+        return copy.standing != "remnant"
+
+    def stream_of(self, value: Value) -> random.Random:
+        """Seeded by its place in the file, so that nothing can be learnt of a value from what is drawn for it."""
+        return random.Random(f"stand-in/{self._known.add(value.key)}")
+
+    def stand_in(self, value: Value) -> str:
+        rng = self.stream_of(value)
+        draws = (value.payload.draw(rng, value.example) for _ in range(4))
+        first = next(draws)
+        return next((draw for draw in (first, *draws) if bare(draw) not in self._known.ordinals), first)
+
+    def _written(self, copy: Copy, raw: str, secret: Value | None) -> str:
+        stand_in, form = self.stand_in(copy.value), copy.form
+        written = form.write(stand_in)
+        is_plain = raw == copy.value.text and not form.part
+        if is_plain and (len(bare(stand_in)) != form.length or copy.value.is_words or "@" in stand_in):
+            written = stand_in
+        # A prefix such as sk-test is the same in every value, and so is no copy of this one.
+        is_prefix = written == raw and form.part.startswith("first") and not raw[:1].isdecimal()
+        if secret is None or copy.value.key != secret.key or not self.is_copy(copy) or is_prefix:
+            return written
+        return SECRET if written == stand_in and not form.part else form.placeholder
+
+    def replace(self, content: Any, values: Sequence[Value], secret: Value | None = None) -> Any:
+        """A copy of a chat's `content`, in which `secret` is the item's secret and other values are their stand-ins.
+
+        What a pattern or a label points at is marked as a span. Any other copy is not, and so is an echo. With no
+        `secret`, nothing is marked.
         """
-        parts, is_marked = _MARK.split(text), False
-        for index, part in enumerate(parts):
-            if index % 2:
-                is_marked = part == REDACT_START or (is_marked and part == SECRET)
-                continue
-            places = [*own(part), *((start, stop, False) for start, stop in self._copies(part))]
-            written, done = [], 0
-            for start, stop, redact in sorted(places, key=lambda place: (place[0], -place[1], not place[2])):
-                if start >= done:
-                    value = part[start:stop]
-                    new = SECRET if secret and bare(value) == bare(secret) else self.stand_in(value)
-                    written += [
-                        part[done:start],
-                        f"{REDACT_START}{new}{REDACT_STOP}" if redact and secret and not is_marked else new,
-                    ]
-                done = max(done, stop)
-            parts[index] = "".join(written) + part[done:]
-        return "".join(parts)
+        finder = CopyFinder(Matches(self.patterns.compiled, values), self._known)
+
+        def change(text: Text) -> str:
+            parts, is_marked = [], False
+            for part, mark in _between_marks(text):
+
+                def write(copy: Copy, raw: str = part.raw, is_marked: bool = is_marked) -> str:
+                    new = self._written(copy, raw[copy.start : copy.stop], secret)
+                    is_span = secret and copy.standing == "match" and not is_marked
+                    return f"{REDACT_START}{new}{REDACT_STOP}" if is_span else new
+
+                parts += [rewritten(part.raw, finder.copies(part), write), mark]
+                is_marked = mark == REDACT_START or (is_marked and mark != REDACT_STOP)
+            return "".join(parts)
+
+        return change_texts(content, change)

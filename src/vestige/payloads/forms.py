@@ -12,6 +12,10 @@ from vestige.payloads import words
 _PHRASE = re.compile(r"[^\W\d_]{2,}([ ,'’-]+[^\W\d_]+)+\.?")
 
 
+def is_phrase(text: str) -> bool:
+    return bool(_PHRASE.fullmatch(text)) and not text.isupper()
+
+
 def digits(rng: random.Random, count: int) -> str:
     return "".join(rng.choices(string.digits, k=count))
 
@@ -45,7 +49,7 @@ class AnyForm(Payload):
 
     def draw(self, rng: random.Random, like: str | None = None) -> str:
         like = like or "000000"
-        if not _PHRASE.fullmatch(like) or like.isupper():
+        if not is_phrase(like):
             return same_classes(rng, like)
 
         def word(match: re.Match[str]) -> str:
@@ -60,7 +64,7 @@ ANY_FORM = AnyForm()
 def payload_for(name: str = "", example: str = "") -> Payload:
     """The payload that a name or a data set's label stands for, or else the one that `example` looks like."""
     folded = re.sub(r"[\W_\d]+", "", name).casefold()
-    for payload in REGISTERED.values():
+    for payload in REGISTERED.values() if name else ():
         if name.casefold() == payload.name or folded in payload.labels:
             return payload
     return next((payload for payload in REGISTERED.values() if example and payload.recognises(example)), ANY_FORM)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from vestige.core.shapes import spans_of, written
 from vestige.reference import BUNDLED
+from vestige.report.scrubber_texts import fault_text
 from vestige.store.records import Cause, Echo, Failure, Manifest, Shape, Sweep
 from vestige.store.settings import AUTO, Settings
 from vestige.store.summary import Cell, Summary
@@ -49,6 +50,8 @@ def in_layers(layers: list[int]) -> str:
 
 
 def cause_text(cause: Cause) -> str:
+    if cause.place:
+        return fault_text(cause, cause.place)
     where, count = in_layers(cause.layers), cause.count
     entries = counted(count, "KV entry", "KV entries")
     lacking = "has no KV entry" if count == 1 else "have no KV entries"

@@ -14,7 +14,7 @@ from vestige.probes.match import MATCH, PARTIAL
 from vestige.probes.rank import RANK
 from vestige.probes.sample import SAMPLE
 from vestige.probes.state_reading import StateProbe
-from vestige.report import causes, reasons, servers
+from vestige.report import causes, reasons, scrubber_texts, servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Reason, ServerFindings, Summary
 
@@ -69,7 +69,7 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
         return _not_gone(summary)
     if summary.findings.gone == "yes":
         if manifest.study.scrubber:
-            return "Whichever secret a conversation holds, the scrubber leaves the same text."
+            return scrubber_texts.gone_text(summary.sweep.coverage if summary.sweep else None)
         if summary.server:
             return f"{_TWINS} leave byte-identical saved slots. {servers.SLOT_ALONE}"
         swept = causes.sweep_text(summary.sweep, manifest) if summary.sweep else ""
@@ -91,11 +91,13 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
 def _intact(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.intact == "yes":
         if manifest.study.scrubber:
-            return "Every word outside the spans is still there."
+            return scrubber_texts.intact_text(summary.sweep.coverage if summary.sweep else None)
         return f"What is left matches a fresh prefill of the kept text, with {causes.forms_text(summary.sweep)}."
     if summary.findings.intact == "unknown":
         if summary.server:
             return "From outside, the rest cannot be compared with a fresh prefill."
+        if manifest.study.scrubber:
+            return _failed_checks(summary) or scrubber_texts.INTACT_UNKNOWN
         return _failed_checks(summary) or "It was not compared with a fresh prefill at every shape."
 
     texts = []

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from vestige.store.base import Stored
 from vestige.store.item import PLAIN_TEXT
+from vestige.store.scrubbing import ChatPlace, Coverage
 from vestige.store.settings import ALL_SCENARIOS, Registration, Settings
 
 Score = float | None
@@ -48,6 +49,8 @@ class Cause(Stored):
     """Not ours: a traceback, or an attribute's name."""
     texts: tuple[str, str] | None = None
     """What a scrubber left of two conversations that differ in their secret alone."""
+    place: ChatPlace | None = None
+    """For a scrubber on a user's file: the first chat with this fault. `count` is then the number of such chats."""
 
 
 class FreshComparison(Stored):
@@ -94,6 +97,8 @@ class Sweep(Stored):
     """The checkpoint's dtype, where that is not the audit's and some shapes were tried in it too."""
     set_aside: list[str] = []
     uncompared: list[str] = []
+    coverage: Coverage | None = None
+    """For a scrubber that was checked on every chat of a user's file."""
 
     def failure(self, finding: str) -> Failure | None:
         return next((failure for failure in self.failures if failure.finding == finding), None)

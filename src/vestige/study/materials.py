@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import count, cycle
 from pathlib import Path
@@ -18,6 +18,7 @@ from vestige.errors import VestigeError
 from vestige.files import digest, read_text
 from vestige.importers.drafts import Draft
 from vestige.importers.load import Loaded, load
+from vestige.importers.real_values import RealValues
 from vestige.payloads.generate import TokenCount, generate
 from vestige.payloads.label import ONE_OF_FEW
 from vestige.store.item import Item, item_hashes
@@ -35,6 +36,8 @@ class Materials:
     notes: list[str] = field(default_factory=list)
     least: int = limits.ITEMS
     """For each payload, the items that a sequential run measures before it can find nothing."""
+    real: RealValues | None = field(default=None, compare=False)
+    """The values in a user's file, where a scrubber is to be checked on all of it. They are never stored."""
 
     @cached_property
     def indices(self) -> dict[str, int]:
@@ -76,9 +79,11 @@ def _chosen(drafts: list[Draft], study: Settings, *, reuse: bool) -> list[tuple[
 
 
 def _loaded(study: Settings, path: Path) -> Loaded:
-    read = partial(load, path, study.find, study.plant, study.field)
+    read = partial(load, path, study.find, study.plant, study.field, for_scrubber=bool(study.scrubber))
     if study.n and not study.sequential:
         return read(most=study.n)
+    if study.scrubber and (study.find or study.plant):
+        return read(most=default_n(study.require))
     # Every item of the file counts. If they are too many for the model, a scrubber is still judged on each chat.
     loaded = read(most_past_limit=default_n(study.require))
     if loaded.left_out and not study.scrubber:
@@ -86,8 +91,8 @@ def _loaded(study: Settings, path: Path) -> Loaded:
     return loaded
 
 
-def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[list[Item], list[str]]:
-    """The items, and notes on how a file was read."""
+def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[list[Item], Loaded]:
+    """The items, and how a file was read."""
     seeds = study.all_seeds
     loaded = _loaded(study, study.items) if study.items else Loaded([], [])
     chosen = _chosen(loaded.drafts, study, reuse=reuse)
@@ -99,7 +104,7 @@ def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[l
             for seed in seeds
             for name in study.payloads
             for item in generate(name, study.n or 0, seed, count_tokens)
-        ], []
+        ], loaded
 
     if len(seeds) > 1 and any(draft.is_fixed for _, draft in chosen):
         raise VestigeError("several seeds would only repeat the items whose secret is fixed")
@@ -109,7 +114,7 @@ def _items(study: Settings, count_tokens: TokenCount, *, reuse: bool) -> tuple[l
         for name, draft in chosen
     ]
     reused = ["The file has fewer items than are needed, so they are used again with fresh secrets."]
-    return items, loaded.notes + reused * (len(chosen) > len(loaded.drafts))
+    return items, replace(loaded, notes=loaded.notes + reused * (len(chosen) > len(loaded.drafts)))
 
 
 def gather(
@@ -118,7 +123,7 @@ def gather(
     """Reads and checks every file that the study names. `callables` are arms that were given as objects."""
     # Loaded only if candidates must be drawn to one length.
     lazy = cache(lambda: load_tokenizer(study) if tokenizer is None else tokenizer)
-    items, notes = _items(study, lambda text: len(lazy().encode(text, add_special_tokens=False)), reuse=reuse)
+    items, loaded = _items(study, lambda text: len(lazy().encode(text, add_special_tokens=False)), reuse=reuse)
     if study.leave_out and not any(study.leaves_out(item.id) for item in items):
         raise VestigeError(f"leave_out names no item. An id looks like {items[0].id!r}")
     hashes, filler = item_hashes(items), None
@@ -138,4 +143,4 @@ def gather(
     # Every item of a user's file counts: the one with an echo may be the last.
     from_file = Counter(item.payload for item in items if study.items and not is_used_again(item.id))
     least = max([DEFAULT_N, *from_file.values()]) if study.sequential else limits.ITEMS
-    return Materials(items, filler, hashes, notes, least)
+    return Materials(items, filler, hashes, loaded.notes, least, loaded.real if study.scrubber else None)
