@@ -135,7 +135,7 @@ def test_a_match_in_what_is_passed_over_is_an_error(message, named):
 def test_a_reader_that_drops_text_is_caught(monkeypatch):
     path = chat_with({"content": "", "refusal": f"Not {OTHER}"})
     assert len(load(path, FIND).drafts) == 2
-    monkeypatch.setattr(chats.openai, "beside_content", lambda message: [message.take("refusal")][:0])
+    monkeypatch.setattr(chats, "_BESIDE_CONTENT", [lambda message: [message.take("refusal")][:0]])
     with pytest.raises(VestigeError, match="line 1: message 2: --find matches in `refusal`, but .* no item"):
         load(path, FIND)
 

@@ -219,7 +219,7 @@ class Reading:
     def read(self, given: dict[str, Any], reader: BlockReader | None = None) -> list[Part]:
         block = Block(given, self)
         if not (reader := reader or self.reader_of(block)):
-            return [Text(as_text(self.without_binary(given)))] if given else []
+            return [Text(as_text(self.without_binary(given)))] if block.left else []
         block.take("type", "content_type")
         parts = list(reader(block))
         (parts[-1].content if parts and isinstance(parts[-1], Result) else parts).extend(block.rest())

@@ -26,9 +26,10 @@ def _blob(block: Block) -> Iterator[Part]:
 
 def _value(typed: Any) -> Any:
     """OTLP wraps each value in an object that names its type."""
-    if not isinstance(typed, dict) or len(typed) != 1:
+    kind = next((key for key in typed if key.lower().endswith("value")), None) if isinstance(typed, dict) else None
+    if kind is None:
         return typed or None
-    ((kind, value),) = typed.items()
+    value = typed[kind]
     if kind.startswith(("array", "kvlist")) and isinstance(value, dict):
         return (
             _attributes(value.get("values"))
