@@ -40,7 +40,7 @@ CHANGES = {
 
 
 def history(text):
-    return [user("Hello."), assistant("OK."), user(text), assistant("OK."), user("Bye.")]
+    return [user("Hello."), assistant("OK."), user(text), assistant("OK."), user("That is all for today.")]
 
 
 def without(messages, value, replacement=""):
@@ -72,6 +72,7 @@ def test_a_list_without_the_value_is_taken(text):
     for messages in own:
         for name in ["grown", draw.choice(["trimmed", "trimmed and grown", "turn after", "system turn"])]:
             context.fork().sync(CHANGES[name](messages))
+    context.fork().sync([*own[1], assistant("OK."), user(text.replace("4821", "9035"))])
     context.fork().sync([*history(text)[:2], *history(text)[3:], *MORE])
     context.fork().sync([*context.messages[3:], assistant("Yes?"), user(text.replace("4821", "9035"))])
     context.sync([*context.messages, assistant("OK."), user(text.replace("4821", "9035"))])
@@ -97,6 +98,13 @@ def test_the_message_itself_may_have_been_edited(edit, is_refused):
     context = chat(history("Hello there. My locker code is 4821, so please open it."))
     context.erase_text("4821")
     assert_refused(context, history(edit), "messages[2]['content']") if is_refused else context.sync(history(edit))
+
+
+def test_short_turns_that_are_alike_do_not_hide_it():
+    old = [*MORE, *MORE[1:], user("Please note that the PIN is 4821.")]
+    context = chat(old)
+    context.erase_text("4821")
+    assert_refused(context, [old[-1], assistant("OK."), user("And?"), assistant("OK.")], "messages[0]")
 
 
 def test_the_message_may_have_moved():

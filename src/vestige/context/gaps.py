@@ -7,9 +7,9 @@ as the erased one, unless it is plainly a placeholder.
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 from uuid import UUID
 
@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from vestige.context.messages import Text, texts_of
 from vestige.context.occurrences import Cut, Source
-from vestige.context.pairing import identity
 from vestige.core.conversation import Message
 from vestige.core.decoding import Span
 
@@ -140,94 +139,99 @@ def _holds_more(pieces: list[str], text: str) -> bool:
     return False
 
 
-def _shared(old: Sequence[int], new: NDArray[np.int64], counts: Collection[int]) -> dict[int, NDArray[np.int32]]:
-    """For these prefixes of `old` and each prefix of `new`, the length of their longest common subsequence."""
-    row = np.zeros(len(new) + 1, np.int32)
+def _shared(
+    old: Sequence[int], new: Sequence[int], sizes: Sequence[int], counts: Collection[int]
+) -> dict[int, NDArray[np.int64]]:
+    """For prefixes of `old` of these lengths, and each prefix of `new`: their largest common subsequence's size."""
+    row, others = np.zeros(len(new) + 1, np.int64), np.array(new)
     rows = {0: row.copy()}
     for count, one in enumerate(old, 1):
-        row[1:] = np.maximum.accumulate(np.maximum(row[1:], row[:-1] + (new == one)))
+        row[1:] = np.maximum.accumulate(np.maximum(row[1:], row[:-1] + sizes[one] * (others == one)))
         if count in counts:
             rows[count] = row.copy()
     return rows
 
 
-class Refill(NamedTuple):
-    gaps: Gaps
-    message: int
-    """An index into the messages that were compared, of which the first is the tools."""
-
-
 class Comparison:
-    """A history that `sync` is given, against the one that is held."""
+    """A history that `sync` is given, against the one that is held. In both, the first message is the tools."""
 
     def __init__(self, gaps: Sequence[Gaps], held: Held, given: Sequence[Message]) -> None:
-        self._gaps, self._held, self._given = gaps, held, given
-        self._index = {key: index for index, key in enumerate(held)}
-        self._texts = {key: texts_of(message) for key, message in held.items()}
+        self._gaps, self._index = gaps, {key: index for index, key in enumerate(held)}
+        self._held = [(message["role"], texts_of(message)) for message in held.values()]
+        self._given = [(message["role"], texts_of(message)) for message in given]
         marks = {self._text(one).text[start:stop] for one in gaps for start, stop in one.spans} - {""}
         alone = (rf"\b{one}\b" if one.isalnum() else re.escape(one) for one in sorted(marks, key=len, reverse=True))
-        ignored = re.compile("|".join([*alone, _PLACEHOLDER, r"\s"]))
-        self._bare = cache(lambda text: ignored.sub("", text))
+        ignored = re.compile("|".join([*alone, _PLACEHOLDER]))
+        self._bare: Callable[[str], str] = cache(lambda text: "".join(ignored.sub("", text).split()))
+        """A text without replacements, placeholders and white space: the same however the value was taken out."""
 
     def _text(self, gaps: Gaps) -> Text:
-        return self._texts[gaps.turn][gaps.text or 0]
+        return self._held[self._index[gaps.turn]][1][gaps.text or 0]
 
     @cached_property
-    def _shared(self) -> tuple[dict[int, NDArray[np.int32]], dict[int, NDArray[np.int32]]]:
-        """How many messages the histories share before each turn with gaps, and after it."""
-        numbers: dict[str, int] = {}
+    def _shared(self) -> tuple[dict[int, NDArray[np.int64]], dict[int, NDArray[np.int64]]]:
+        """How much the histories share before each turn with gaps, and after it.
+
+        In characters, since an "OK." in both says little about how they align.
+        """
+        numbers: dict[tuple[str, str], int] = {}
         held, given = (
-            [numbers.setdefault(identity(one), len(numbers)) for one in side]
-            for side in (self._held.values(), self._given)
+            [
+                numbers.setdefault((role, "".join(sorted(self._bare(one.text) for one in texts))), len(numbers))
+                for role, texts in side
+            ]
+            for side in (self._held, self._given)
         )
+        sizes = [1 + len(text) for _, text in numbers]
         edges = {self._index[one.turn] + step for one in self._gaps for step in (0, 1)} | {len(held)}
-        after = _shared(held[::-1], np.array(given[::-1]), {len(held) - at for at in edges})
-        return _shared(held, np.array(given), edges), {len(held) - count: row[::-1] for count, row in after.items()}
+        after = _shared(held[::-1], given[::-1], sizes, {len(held) - at for at in edges})
+        return _shared(held, given, sizes, edges), {len(held) - count: row[::-1] for count, row in after.items()}
 
-    def _can_stand_for(self, start: int, stop: int, index: int) -> bool:
-        """Whether a given message takes the place of the held ones from `start` to `stop`, in any best alignment."""
+    @cached_property
+    def _missing(self) -> set[str]:
+        """The bare texts that are held more often than they are given."""
+        held, given = (
+            Counter(self._bare(one.text) for _, texts in side for one in texts) for side in (self._held, self._given)
+        )
+        return set(held - given)
+
+    @cached_property
+    def _cut(self) -> set[str]:
+        return {self._bare(self._text(one).text) for one in self._gaps if one.text is not None}
+
+    def _can_stand_for(self, start: int, stop: int, index: int, shared: int = 0) -> bool:
+        """Whether no alignment is better than putting a given message for the held ones from `start` to `stop`."""
         before, after = self._shared
-        return bool(before[start][index] + after[stop][index + 1] >= before[len(self._held)][-1])
+        return bool(before[start][index] + shared + after[stop][index + 1] >= before[len(self._held)][-1])
 
-    def _fills_gone(self, gaps: Gaps, index: int, text: str) -> bool:
-        text, after = text.strip(), self._index[gaps.turn] + 1
+    def _fills_gone(self, gaps: Gaps, index: int, given: Text) -> bool:
+        text, after = given.text.strip(), self._index[gaps.turn] + 1
         start, stop = gaps.head[0], len(text) - gaps.tail[0]
         if start >= stop or (_extent(text[:start]), _extent(text[stop:])) != (gaps.head, gaps.tail):
             return False
         inside = self._bare(_LABEL.sub("", text[start:stop]))
         return len(inside) > gaps.between and self._can_stand_for(after, after, index)
 
-    def _fills_held(self, gaps: Gaps, index: int, text: str, *, may_have_moved: bool) -> bool:
-        own, at = self._text(gaps).text, self._index[gaps.turn]
-        pieces = list(map(self._bare, _pieces(own, gaps.spans)))
-        if not (may_have_moved and len("".join(pieces)) >= _TELLING) and not self._can_stand_for(at, at + 1, index):
+    def _fills_held(self, gaps: Gaps, index: int, given: Text) -> bool:
+        own, at = self._text(gaps), self._index[gaps.turn]
+        pieces = list(map(self._bare, _pieces(own.text, gaps.spans)))
+        if given.is_name != own.is_name or not _holds_more(pieces, self._bare(given.text)):
             return False
-        if pieces[0] and pieces[-1] and f" {' '.join(own.split())} " in f" {' '.join(text.split())} ":
+        if pieces[0] and pieces[-1] and f" {' '.join(own.text.split())} " in f" {' '.join(given.text.split())} ":
             return False  # It has only grown at an end.
-        return _holds_more(pieces, self._bare(text))
-
-    def refills(self) -> Iterator[Refill]:
-        """Each text with gaps that a given message fills."""
-        held = Counter(one.text.strip() for texts in self._texts.values() for one in texts)
-        given = [(index, one) for index, message in enumerate(self._given) for one in texts_of(message)]
-        missing = held - Counter(one.text.strip() for _, one in given)
-        cut = {self._text(one).text.strip() for one in self._gaps if one.text is not None}
+        shared = len("".join(pieces)) if self._bare(own.text) in self._missing else 0
         # If other texts have gone too, the history was trimmed, and a like text in another place is a new one.
-        moved, cleaned = missing.keys() if missing.keys() <= cut else (), set(map(self._bare, cut))
-        new = defaultdict(list)
-        for index, one in given:
-            if one.text.strip() not in held and self._bare(one.text) not in cleaned:
-                new[self._given[index]["role"], one.field].append((index, one))
+        has_moved = shared >= _TELLING and self._missing <= self._cut
+        # A new message of the same form shares as much, so that counts for less than a message that is the same.
+        return has_moved or self._can_stand_for(at, at + 1, index, shared // 2)
 
+    def refills(self) -> Iterator[tuple[Gaps, int]]:
+        """Each text whose gaps are filled, and the index of a given message that fills them."""
+        held, new = {one.text.strip() for _, texts in self._held for one in texts}, defaultdict(list)
+        for index, (role, texts) in enumerate(self._given):
+            for one in texts:
+                if one.text.strip() not in held and self._bare(one.text) not in self._cut:
+                    new[role, one.field].append((index, one))
         for gaps in self._gaps:
-            for index, one in new[gaps.role, gaps.field]:
-                if gaps.text is None:
-                    is_filled = self._fills_gone(gaps, index, one.text)
-                else:
-                    own = self._text(gaps)
-                    is_filled = one.is_name == own.is_name and self._fills_held(
-                        gaps, index, one.text, may_have_moved=own.text.strip() in moved
-                    )
-                if is_filled:
-                    yield Refill(gaps, index)
-                    break
+            fills = self._fills_gone if gaps.text is None else self._fills_held
+            yield from islice(((gaps, at) for at, one in new[gaps.role, gaps.field] if fills(gaps, at, one)), 1)

@@ -27,7 +27,7 @@ _SPACED = f"[^\\W{UNSPACED}]"
 _EMAIL = re.compile(rf"(?<!{_SPACED})(?<![.+-])(?:{_SPACED}|[.+-])+@(?:{_SPACED}|-)+(?:\.(?:{_SPACED}|-)+)+")
 _VALUE = re.compile(r"""(?:\b(?:is|was|are) |[:=] ?|['"`])([^\W\d]{5,})(?=['"`.,;!)\n]|$)""")
 _MID_SENTENCE = re.compile(r"(?<=[^\W_]|,) ([^\W\d_]{3,})")
-_EMBEDDED = re.compile(f"(?<=[{UNSPACED}])[A-Za-z]{{3,}}|[A-Za-z]{{3,}}(?=[{UNSPACED}])")
+_EMBEDDED = re.compile(f"(?<=[{UNSPACED}])[A-Za-z]{{3,}}|(?<![A-Za-z])[A-Za-z]{{3,}}(?=[{UNSPACED}])")
 _PARTICLES = "的了是在有和与與或我你您他她它们們这這那吗嗎呢吧就都也还還很请請把被给給对對不没沒什么麼个個要会會能可好"
 _HAN = f"(?:(?![{_PARTICLES}])[\u3400-\u9fff])"
 """A Chinese character other than those that do the grammar."""
@@ -37,7 +37,7 @@ _UNSPACED_VALUES = (
     re.compile(
         f"(?:叫做?|(?:名字|姓名)[是为為:]|名前は|ชื่อ|[「『“\"'])([{UNSPACED}]{{2,}}?)(?=です|と|ครับ|ค่ะ|[^{UNSPACED}]|$)"
     ),
-    re.compile("([\u4e00-\u9fff\u30a1-\u30fc]{2,})(?:さん|様)"),
+    re.compile("([\u4e00-\u9fff\u30a1-\u30fc]{2,5})(?:さん|様)"),
     # A common surname and a given name; a run that is too long to be one everyday word.
     re.compile(f"(?=([王李张張刘劉陈陳杨楊黄黃赵趙吴吳徐孙孫胡朱郭林罗羅郑鄭梁宋唐韩韓冯馮邓鄧曹彭]{_HAN}{{2}}))"),
     re.compile(f"(?=({_HAN}{{{PHRASE_WORDS - 1}}}))"),
@@ -176,11 +176,12 @@ class ErasedText:
             wanted |= {word for word in coded if _fragments(word) & self._fragments}
 
         hits: list[tuple[int, int, Kind]] = []
-        spaced = f" {' '.join(words)} "
+        spaced = f" {'  '.join(words)} "
         for whole in (one for word in distinct & self._whole.keys() for one in self._whole[word]):
-            if f" {' '.join(whole)} " in spaced:
-                starts = (at for at, word in enumerate(words) if word == whole[0])
-                hits += [(at, len(whole), "text") for at in starts if tuple(words[at : at + len(whole)]) == whole]
+            at = -len(whole)
+            for before in spaced.split(f" {'  '.join(whole)} ")[:-1]:
+                at += len(whole) + len(before.split())
+                hits.append((at, len(whole), "text"))
         if inside := list(self._run_together.finditer("".join(words))):
             ends = list(accumulate(map(len, words)))
             edges = ((bisect_right(ends, one.start()), bisect_right(ends, one.end() - 1)) for one in inside)

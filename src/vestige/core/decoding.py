@@ -48,7 +48,7 @@ _READ_AS_LATIN_1 = re.compile("[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufdd0-\ufdef\ufe0e\ufe0f\ufeff]")
 _SCRIPT_CHANGE = re.compile(f"(?<=[{UNSPACED}])(?=[A-Za-z0-9])|(?<=[A-Za-z0-9])(?=[{UNSPACED}])")
 _WORD_EDGE = re.compile(r"\\b|!\[?\\w")
-_CODE_POINT = re.compile(rf"\\+u{_HEX}{{4}}")
+_CODE_POINT = re.compile(rf"\\u{_HEX}{{4}}")
 _NOT_ASCII = re.compile(r"[\x00-\x7f]?[^\x00-\x7f]+")
 
 
