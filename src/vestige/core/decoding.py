@@ -42,6 +42,8 @@ _FORM = re.compile(rf"{_PERCENT.pattern}|\+")
 _ENTITY = re.compile(rf"&(?:#[0-9]{{1,7}};?|#[Xx]{_HEX}{{1,6}};?|[A-Za-z][A-Za-z0-9]{{1,31}};)")
 # Not every byte: `id=41` is far more common than a quoted letter.
 _QUOTED_PRINTABLE = re.compile(_utf8("=") + r"|=3D|=\r?\n")
+_MAY_BE_ESCAPED = re.compile(r"[\\%+&=]")
+"""Every escape above begins with one of these."""
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _JSON_STRING = re.compile(r'(?:^|[\[{,:])\s*+"((?:[^"\\\n]|\\["\\/bfnrtu])*+)"(?=\s*+(?:(:)|[,\]}]|$))')
 _READ_AS_LATIN_1 = re.compile("[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
@@ -199,6 +201,8 @@ def readings(raw: str) -> list[Reading]:
     entities, quoted-printable and UTF-8 read as Latin-1, in any order. Each is also given in NFC, and in NFKC without
     invisible characters.
     """
+    if raw.isascii() and not _MAY_BE_ESCAPED.search(raw):
+        return [Reading(raw)]
     return _with_unicode_forms(_unescaped(raw))
 
 
