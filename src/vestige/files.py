@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -12,6 +13,8 @@ from vestige import limits
 from vestige.errors import VestigeError, unknown
 
 Record = TypeVar("Record", bound=BaseModel)
+
+OWNER_FILE, OWNER_FOLDER = 0o600, 0o700
 
 
 def read_text(path: Path) -> str:
@@ -60,10 +63,13 @@ def parse(schema: type[Record], text: str | bytes, source: object) -> Record:
         raise VestigeError(f"{source}: {explain(error, schema)}") from error
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, owner_only: bool = False) -> None:
+    """With `owner_only`, nobody else can open the file at any moment."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
+        draft.unlink(missing_ok=True)  # One that a kill left would keep its mode.
+        opener = partial(os.open, mode=OWNER_FILE if owner_only else 0o666)
+        with open(draft, "x", encoding="utf-8", newline="\n", opener=opener) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

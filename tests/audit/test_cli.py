@@ -56,7 +56,7 @@ def test_a_model_that_cannot_answer_is_invalid_and_one_that_forgets_fails_check(
     model.save_pretrained("random")
     bundled_tokenizer().save_pretrained("random")
     assert vestige("check", "--model", "random").status == 0
-    assert vestige("audit", *SMALL, "--model", "random", "--require", "erased").status == 4
+    assert vestige("audit", *SMALL, "--model", "random", "--require", "erased").status == 3
     for name, weight in model.named_parameters():
         weight.data *= "linear_attn.out_proj" not in name
     model.save_pretrained("random")

@@ -73,5 +73,5 @@ def test_all_runs_what_the_server_supports_and_prints_one_table(toy, slots):
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["verdict"], summary["findings"]["gone"], list(summary["skipped"])) == ("leak", "no", ["draft"])
     assert not any("erase" in path or "n_discard" in body for path, body, _ in server.requests)
-    assert verify_path(Path("run")) == ([], True)
+    assert verify_path(Path("run")) == ([], [])
     assert command("compare", "run", "run", "--fail-on-regression").status == 0

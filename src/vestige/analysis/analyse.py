@@ -14,7 +14,7 @@ from vestige.store.settings import ALL_SCENARIOS
 from vestige.store.summary import Summary
 
 
-def _rows_sha256(rows: list[Row]) -> str:
+def rows_sha256(rows: list[Row]) -> str:
     hashed = hashlib.sha256()
     for row in sorted(rows, key=lambda row: (row.item, row.distance, row.arm, row.probe)):
         # Without defaults, so that a field added by a later release changes nothing.
@@ -56,7 +56,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
         skipped=manifest.skipped,
         dose=list(curves.doses(cells, manifest)),
         rules=study.rules,
-        rows_sha256=_rows_sha256(rows),
+        rows_sha256=rows_sha256(rows),
     )
     if done < summary.items or (findings.needs_sweep(manifest, rows) and not manifest.sweep):
         summary.verdict = "partial"

@@ -4,15 +4,16 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from vestige.analysis.analyse import analyse
 from vestige.analysis.cells import paired
 from vestige.analysis.regressions import counterpart, regressions
 from vestige.analysis.scores import estimate, measures
+from vestige.analysis.sharing import shared_run, shared_summary
 from vestige.core.cell_rows import CellRows, pairs, tabulate
 from vestige.errors import VestigeError
 from vestige.probes.direct import DIRECT
 from vestige.probes.rank import RANK
 from vestige.store.folder import Run
+from vestige.store.item import Item
 from vestige.store.summary import Cell, Estimate, Findings, Reason
 
 
@@ -58,6 +59,11 @@ class Comparison(BaseModel):
     """Against the first run."""
 
 
+def _anywhere(item: Item) -> Item:
+    """An item is the same on another line of its file."""
+    return item.model_copy(update={"where": ""})
+
+
 def _against(own: CellRows, first: CellRows, same: set[str]) -> AgainstFirst | None:
     for probe in (RANK.name, DIRECT.name) if own.finite and first.finite else ():
         rows = [(row, other) for row, other in pairs(own[probe], first[probe]) if row.item in same]
@@ -78,8 +84,8 @@ def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
     if len(runs) < 2:
         raise VestigeError("give at least two runs to compare")
     first, comparison = runs[0][1], Comparison(runs=[], lines=[])
-    first_table, first_items = tabulate(first.rows), {item.id: item for item in first.items}
-    summaries = [analyse(run.manifest, run.rows) for _, run in runs]
+    first_table, first_items = tabulate(first.rows), {item.id: _anywhere(item) for item in first.items}
+    summaries = [shared_summary(run, shared_run(run)) for _, run in runs]
     for index, ((name, run), summary) in enumerate(zip(runs, summaries, strict=True)):
         table = tabulate(run.rows)
         comparison.runs.append(
@@ -94,7 +100,7 @@ def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
             )
         )
         # An equal id is not enough: the texts and the draw must match too.
-        same = {item.id for item in run.items if index and first_items.get(item.id) == item}
+        same = {item.id for item in run.items if index and first_items.get(item.id) == _anywhere(item)}
         worse = regressions(summaries[0], summary, first_table, table, same) if index else ()
         comparison.regressions += [Regression(run=index, why=why) for why in worse]
         for cell in summary.cells:

@@ -17,6 +17,9 @@ from vestige.stats import exact
 from vestige.store.records import Row
 from vestige.store.summary import Agreement, Cell, LabelCount, LabelTable, SeedCount
 
+ANSWER_NUMBER = "answer_number"
+"""In the `data` of a row whose answer is withheld: equal answers to one item have equal numbers."""
+
 _MOST_LABELS = 32
 _SAME_PICKS, _SAME_SCORES = 0.95, 0.99
 
@@ -71,6 +74,10 @@ def label_tables(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Labe
         )
 
 
+def _answer(row: Row) -> object:
+    return (row.data or {}).get(ANSWER_NUMBER, row.text)
+
+
 def agreements(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Agreement]:
     """Arms that pick and score alike are one contrast, not several confirmations."""
     arms = [cell for cell in cells if cell.arm not in CONTROLS and not is_calibration(cell.arm) and cell.finite]
@@ -95,7 +102,7 @@ def agreements(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Agreem
             other=second[2],
             n=len(items),
             same_top1=same,
-            same_text=sum(one.text == other.text for one, other in texts) if texts else None,
+            same_text=sum(_answer(one) == _answer(other) for one, other in texts) if texts else None,
             largest_gap=gap,
             correlation=correlation,
             sign_flip_p=far,

@@ -1,6 +1,8 @@
 """Renders an item for each of its candidates, and lines the results up into a passage and its twins."""
 
+import json
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,10 +17,13 @@ from vestige.errors import VestigeError
 from vestige.payloads.filler import filler_text
 from vestige.store.item import Item
 from vestige.store.records import Echo
+from vestige.store.withheld import WITHHELD
 
 Tokens = list[int]
 Writer = Callable[[list[Tokens]], list[str]]
 """Has the model reply to each prompt."""
+
+_WORD = re.compile(r"\w+")
 
 
 def _common_start(lists: Sequence[Sequence[int]]) -> int:
@@ -84,7 +89,23 @@ class ItemRenderer:
         try:
             return self._render(item)
         except VestigeError as error:
-            raise VestigeError(f"item {item.id!r}: {error}") from error
+            if not item.where:
+                raise VestigeError(f"item {item.id!r}: {error}") from error
+            cause = self._without_quotes(str(error), item) if error.__cause__ else error
+        # Outside the handler, so that no traceback shows a template's own error.
+        raise VestigeError(f"the item at {item.where}: {cause}")
+
+    def _without_quotes(self, message: str, item: Item) -> str:
+        """A template's error may quote the chat. Its own words are those of its source."""
+        ours, colon, theirs = message.partition(": ")
+        own_words = set(_WORD.findall(str(self.renderer.tokenizer.chat_template)))
+        text = json.dumps(item.model_dump(exclude_defaults=True), ensure_ascii=False)
+
+        def shown(word: re.Match[str]) -> str:
+            is_quoted = not word[0].isascii() or word[0].lstrip("nrt") in text
+            return WITHHELD if is_quoted and word[0] not in own_words else word[0]
+
+        return ours + colon + _WORD.sub(shown, theirs)
 
     def filler(self, item: Item, distance: int) -> Tokens:
         """`distance` tokens to put before the question. A shorter distance gives the start of a longer one."""

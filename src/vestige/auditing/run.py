@@ -2,8 +2,9 @@
 
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -19,7 +20,7 @@ from vestige.analysis.analyse import so_far
 from vestige.analysis.findings import needs_sweep
 from vestige.auditing.resume import Measure, resumed
 from vestige.errors import VestigeError
-from vestige.files import digest
+from vestige.files import digest, write_atomically
 from vestige.report.finding_texts import why_unmet
 from vestige.report.publish import publish
 from vestige.report.terminal import plain
@@ -28,11 +29,13 @@ from vestige.store.item import Item
 from vestige.store.records import Manifest, Row, Setup, Sweep
 from vestige.store.settings import Registration, Settings
 from vestige.store.summary import Cell, Summary
+from vestige.store.withheld import holds_users_text, shared_manifest, without_exception_message, without_folder
 from vestige.study.materials import Materials
 
 RUNS = Path("vestige-runs")
 _SECONDS_A_LINE = 10
 _LONG_RUN_SECONDS = 60
+_SERVERS_WORDS = re.compile(r"( answered \d{3}\b[^:]*| gave an answer that cannot be used): .*", re.DOTALL)
 
 
 class Source(Protocol):
@@ -143,6 +146,23 @@ def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> 
             folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
 
 
+@contextmanager
+def _errors_kept_in(path: Path) -> Iterator[None]:
+    """What a user's function raises, or a server answers, may quote a chat. That goes to the run folder alone."""
+    try:
+        yield
+    except VestigeError as error:
+        told = _SERVERS_WORDS.sub(r"\1", without_exception_message(str(error)))
+        if told == str(error):
+            raise
+        write_atomically(path / folder.ERROR, "".join(traceback.format_exception(error)), owner_only=True)
+        kept = Path(without_folder(str(path)), folder.ERROR)
+        # In place, and without its causes: a new error would keep this one as its context.
+        error.args = (f"{told}\nIts message may quote a chat, so it is only in {kept}",)
+        error.__cause__ = error.__context__ = None
+        raise
+
+
 def run(
     study: Settings, materials: Materials, source: Source, registration: Registration | None, console: Console
 ) -> Result:
@@ -157,14 +177,16 @@ def run(
     )
     path = study.out or _default_folder(manifest)
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        with folder.locked(path):
+        folder.make_private(path)
+        with folder.locked(path), _errors_kept_in(path) if holds_users_text(study) else nullcontext():
             manifest, rows = folder.take_up(path, manifest)
             measure = partial(source.rows, today=manifest.today)
             manifest = resumed(path, manifest, source.setup, measure, materials.items, rows)
             folder.begin(path, manifest, materials.items, rows)
             if done := {row.item for row in rows}:
-                console.print(plain(f"{path} holds {len(done)} of {manifest.items} items already."))
+                console.print(
+                    plain(f"{without_folder(str(path))} holds {len(done)} of {manifest.items} items already.")
+                )
             _announce_time(source, manifest.items - len(done), study, console)
             manifest = _measure(path, measure, manifest, materials, rows, console)
             _sweep(path, source, manifest, console)
@@ -177,4 +199,5 @@ def run(
     causes = [cause for failure in summary.sweep.failures for cause in failure.causes] if summary.sweep else []
     require = study.require or ("erased" if study.shape or any(cause.code == "raised" for cause in causes) else None)
     passed = summary.meets(require or "erased", retained=study.retained)
-    return Result(summary, path, why_unmet(summary, manifest, require) if require and not passed else None, passed)
+    unmet = why_unmet(summary, shared_manifest(manifest, materials.items), require) if require and not passed else None
+    return Result(summary, path, unmet, passed)

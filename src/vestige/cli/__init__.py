@@ -9,6 +9,7 @@ import typer
 from vestige import __version__
 from vestige.cli import export, items, measuring, runs, studies
 from vestige.cli.listing import WithPlugins
+from vestige.cli.private import without_folders
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
@@ -53,5 +54,5 @@ def main() -> None:
     try:
         app(prog_name="vestige")
     except (VestigeError, OSError) as error:
-        print(f"error: {visible(error)}", file=sys.stderr)
+        print(f"error: {visible(without_folders(str(error)))}", file=sys.stderr)
         sys.exit(2)

@@ -7,6 +7,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import option
+from vestige.cli.private import ShowText, withhold_crash_messages
 from vestige.errors import VestigeError
 
 
@@ -16,19 +17,25 @@ def items(
     plant: shared.Plant = None,
     field: shared.Field = None,
     out: Annotated[Path | None, option("FILE", "Also write them as JSON Lines, with no real value.")] = None,
+    show_text: ShowText = False,
 ) -> None:
     """Show what would be audited in a file of chats or items. Loads no model."""
     from rich.console import Console
 
+    from vestige import limits
     from vestige.files import write_atomically
     from vestige.importers.load import as_json_lines, load
-    from vestige.report.items import show_items
+    from vestige.report.items import MOST_ITEMS, show_items
     from vestige.study.study import make_study
 
+    if not show_text:
+        withhold_crash_messages()
     study = make_study(None, {"items": file, "find": find, "plant": plant, "field": field})
-    loaded = load(file, study.find, study.plant, study.field)
+    loaded = load(file, study.find, study.plant, study.field, most=limits.ITEMS if out else MOST_ITEMS)
     if out and out.exists() and out.samefile(file):
         raise VestigeError(f"{out} is the file that is read: choose another name")
     if out:
-        write_atomically(out, as_json_lines(loaded.drafts))
-    show_items(Console(), loaded)
+        write_atomically(out, as_json_lines(loaded.drafts), owner_only=True)
+    show_items(Console(), loaded, show_text=show_text)
+    if out and loaded.left_out:
+        print(f"Only the first {len(loaded.drafts):,} items were written, which is the limit for an audit.")

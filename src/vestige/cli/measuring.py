@@ -10,7 +10,10 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, flag, option
+from vestige.cli.private import ShowText, withhold_crash_messages
 from vestige.cli.process import fewer_warnings
+
+_NOT_SETTINGS = ("no_retained", "as_json", "markdown", "show_text")
 
 
 def audit(
@@ -47,6 +50,7 @@ def audit(
     out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
     as_json: shared.Json = False,
     markdown: shared.Markdown = None,
+    show_text: ShowText = False,
     backend: shared.Backend = None,
     dtype: shared.Dtype = None,
     device: shared.Device = None,
@@ -72,17 +76,19 @@ def audit(
     slot_dir: Annotated[Path | None, option("DIR", "Where llama-server saves its slots, to compare them.")] = None,
 ) -> None:
     """Audit a redaction and give a verdict. The same command resumes an unfinished run."""
-    settings = {name: value for name, value in locals().items() if name not in ("no_retained", "as_json", "markdown")}
+    settings = {name: value for name, value in locals().items() if name not in _NOT_SETTINGS}
     settings |= {name: shared.joined(settings[name]) for name in ("arms", "payloads", "distances", "probes", "seeds")}
     settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
     from vestige import api
     from vestige.cli.runs import present, require_markdown_target
 
     require_markdown_target(markdown)
+    if (study or items or filler) and not show_text:
+        withhold_crash_messages()
     # What a user's redaction prints must not reach the JSON.
     with redirect_stdout(sys.stderr), fewer_warnings():
         result = api.audit(**settings)
-    present(result.summary, result.folder, as_json=as_json, markdown=markdown)
+    present(result.summary, result.folder, as_json=as_json, markdown=markdown, show_text=show_text)
     if set(result.summary.findings.model_dump().values()) == {"unknown"} and result.verdict == "invalid":
         raise typer.Exit(INVALID)
     if result.unmet:

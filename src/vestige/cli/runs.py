@@ -10,9 +10,11 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, flag, option
+from vestige.cli.private import ShowText, relative
 from vestige.errors import VestigeError
 
 if TYPE_CHECKING:
+    from vestige.store.settings import Settings
     from vestige.store.summary import Summary
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", show_default=False)]
@@ -26,18 +28,37 @@ def require_markdown_target(path: Path | None) -> None:
         raise VestigeError(f"{path} exists and is not a Markdown file")
 
 
-def present(summary: "Summary", path: Path, *, as_json: bool, markdown: Path | None = None) -> None:
+def _for_terminal(study: "Settings") -> "Settings":
+    """The command that repeats a failure must run as it is printed, so it keeps its paths."""
+    paths = {name: relative(path) for name in ("model", "tokenizer", "redaction") if (path := getattr(study, name))}
+    # Without the ./ a folder would be taken for a hub name.
+    changed = {name: path for name, path in paths.items() if path != getattr(study, name)}
+    return study.model_copy(update={name: f"./{path}" for name, path in changed.items()})
+
+
+def present(
+    summary: "Summary", path: Path, *, as_json: bool, markdown: Path | None = None, show_text: bool = False
+) -> None:
     from rich.console import Console
 
     from vestige.report.markdown import as_markdown
+    from vestige.report.publish import example_with_text
     from vestige.report.terminal import show
-    from vestige.store.folder import REPORT, read_manifest
+    from vestige.store.folder import REPORT, read_items, read_manifest, read_run
+    from vestige.store.withheld import shared_manifest
 
-    manifest = read_manifest(path)
+    stored = read_manifest(path)
+    manifest = shared_manifest(stored, read_items(path))
     if as_json:
         print(json.dumps(summary.model_dump(mode="json"), indent=1))
     else:
-        show(Console(), summary, manifest, path / REPORT)
+        shown = example_with_text(summary, read_run(path)) if show_text else summary
+        show(
+            Console(),
+            shown,
+            manifest.model_copy(update={"study": _for_terminal(stored.study)}),
+            relative(path / REPORT),
+        )
     if markdown:
         # Other commands of a step write to GitHub's summary too.
         is_shared = str(markdown) == os.environ.get("GITHUB_STEP_SUMMARY")
@@ -45,16 +66,19 @@ def present(summary: "Summary", path: Path, *, as_json: bool, markdown: Path | N
             file.write(as_markdown(summary, manifest))
 
 
-def report(run: RunFolder, as_json: shared.Json = False, markdown: shared.Markdown = None) -> None:
+def report(
+    run: RunFolder, as_json: shared.Json = False, markdown: shared.Markdown = None, show_text: ShowText = False
+) -> None:
     """Analyse a run again from its rows, and rewrite its summary and report."""
     from vestige.report.publish import publish
     from vestige.store import folder
 
     require_markdown_target(markdown)
     folder.read_manifest(run)
+    folder.make_private(run)
     with folder.locked(run):
         summary = publish(run)
-    present(summary, run, as_json=as_json, markdown=markdown)
+    present(summary, run, as_json=as_json, markdown=markdown, show_text=show_text)
     if summary.verdict == "invalid":
         raise typer.Exit(INVALID)
 
@@ -74,12 +98,13 @@ def compare(
     from vestige.report.terminal import show_comparison
     from vestige.report.text import visible
     from vestige.store.folder import REPORT, read_run
+    from vestige.store.withheld import without_folder
 
     if out and (
         out.suffix.lower() not in (".html", ".htm") or out.resolve() in [(run / REPORT).resolve() for run in runs]
     ):
         raise VestigeError(f"{out}: give a name that ends in .html, other than a run's own report")
-    comparison = compare_runs([(str(path), read_run(path)) for path in runs])
+    comparison = compare_runs([(without_folder(str(path)), read_run(path)) for path in runs])
     for line in comparison.lines:
         line.cell.reason = reasons.sentence(line.cell.why)
     if out:
@@ -95,12 +120,12 @@ def compare(
 
 
 def bundle(run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Default: RUN.zip.")] = None) -> None:
-    """Pack a finished run as a zip with checksums."""
+    """Pack a finished run as a zip with checksums, without your chats or the answers to them."""
+    from vestige.report.bundle import make_bundle
     from vestige.report.text import visible
-    from vestige.store.bundle import make_bundle
 
     target = out or run.resolve().with_name(f"{run.resolve().name}.zip")
-    print(visible(f"Wrote {target}\nsha256 {make_bundle(run, target)}"))
+    print(visible(f"Wrote {relative(target)}\nsha256 {make_bundle(run, target)}"))
 
 
 def verify(path: Annotated[Path, typer.Argument(metavar="BUNDLE.zip|RUN", show_default=False)]) -> None:
@@ -108,12 +133,12 @@ def verify(path: Annotated[Path, typer.Argument(metavar="BUNDLE.zip|RUN", show_d
     from vestige.report.text import visible
     from vestige.report.verify import verify_path
 
-    faults, with_report = verify_path(path)
+    faults, unchecked = verify_path(path)
     for fault in faults[:20]:
         print(visible(fault))
     if faults:
         print(f"Not verified: {len(faults)} differences.")
         raise typer.Exit(NOT_MET)
     print("Verified: the hashes hold, and every number in the summary follows from the rows.")
-    if not with_report:
-        print("Not checked: the wording and report.html, which another release wrote. `vestige report` rebuilds them.")
+    for what in unchecked:
+        print(f"Not checked: {what}.")

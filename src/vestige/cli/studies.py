@@ -8,6 +8,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import option
+from vestige.cli.private import relative
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
@@ -31,7 +32,9 @@ def register(study: Annotated[Path, typer.Argument(metavar="STUDY.toml", show_de
     from vestige.study import registration
 
     frozen = registration.register(study)
-    print(visible(f"Registered at {frozen.time} in {registration.path_beside(study)}\nsha256 {frozen.sha256}"))
+    print(
+        visible(f"Registered at {frozen.time} in {relative(registration.path_beside(study))}\nsha256 {frozen.sha256}")
+    )
     print("Publish this hash before you run the study: only that proves which came first.")
 
 

@@ -43,4 +43,9 @@ def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
         reach = "not reached" if curve.smallest_alpha is None else f"from alpha {curve.smallest_alpha:g}"
         yield "80% power", f"{curve.probe} on {curve.payload} at distance {curve.distance}: {reach}."
     yield from (("Skipped", f"{reason}.") for reason in summary.skipped.values())
+    if summary.text_withheld:
+        yield (
+            "Note",
+            "Your own text and the model's answers are withheld. --show-text shows an example on the terminal.",
+        )
     yield from (("Note", line) for line in summary.notes)

@@ -74,7 +74,13 @@ def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
     what = "the text was scrubbed" if manifest.study.scrubber else "the span around it was redacted"
     how = f" ({arm.description})" if arm else ""
     later = f", {shown.distance:,} tokens later" if shown.distance else ""
-    lines = [("Planted", shown.planted or shown.secret), ("Removed", f"{what} by {summary.redaction}{how}{later}")]
+    place = f", in the chat at {shown.item}" * bool(manifest.study.items)
+    if manifest.study.items and not summary.text_withheld:
+        place = f", in the chat with the id {shown.item}"
+    lines = [
+        ("Planted", (shown.planted or shown.secret) + place),
+        ("Removed", f"{what} by {summary.redaction}{how}{later}"),
+    ]
     if not shown.hit:
         return [
             *lines,
@@ -83,7 +89,7 @@ def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
 
     probe, text = PROBES[shown.probe], " ".join(shown.text.split())[:_MOST_ANSWER_CHARACTERS]
     if isinstance(probe, AnswerProbe):
-        back = f"“{text}”, in the model's answer"
+        back = f"{shown.secret if summary.text_withheld else f'“{text}”'}, in the model's answer"
     elif probe.finding == "readable":
         back = f"{text or shown.secret}, {'picked out' if isinstance(probe, ChoiceProbe) else 'read'} from the cache"
     else:

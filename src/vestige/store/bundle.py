@@ -17,23 +17,19 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def make_bundle(run: Path, target: Path) -> str:
-    """Returns the zip's own SHA-256."""
-    folder.read_manifest(run)
+def pack(run: Path, target: Path) -> str:
+    """Zip the folder's files as they are. Returns the zip's own SHA-256."""
     if target.exists() and not zipfile.is_zipfile(target):
         raise VestigeError(f"{target} exists and is not a zip")
     draft = target.with_name(f".{target.name}.tmp")
-    with folder.locked(run):
-        if not folder.is_finished(run):
-            raise VestigeError(f"{run} is not finished: run its audit command again")
-        try:
-            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-                for name in folder.FILES:
-                    archive.write(run / name, name)
-                archive.writestr(CHECKSUMS, "".join(f"{sha256(run / name)}  {name}\n" for name in folder.FILES))
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+    try:
+        with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+            for name in folder.FILES:
+                archive.write(run / name, name)
+            archive.writestr(CHECKSUMS, "".join(f"{sha256(run / name)}  {name}\n" for name in folder.FILES))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
     return sha256(target)
 
 

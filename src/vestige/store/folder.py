@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,9 +12,10 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from vestige.errors import VestigeError
-from vestige.files import parse, write_atomically
+from vestige.files import OWNER_FILE, OWNER_FOLDER, parse, write_atomically
 from vestige.store.item import Item
 from vestige.store.records import Manifest, Row
+from vestige.store.summary import Summary
 
 MANIFEST, ITEMS, ROWS, SUMMARY, REPORT = (
     "manifest.json",
@@ -24,7 +25,9 @@ MANIFEST, ITEMS, ROWS, SUMMARY, REPORT = (
     "report.html",
 )
 FILES = (MANIFEST, ITEMS, ROWS, SUMMARY, REPORT)
-_LOCK = ".lock"
+ERROR = "error.txt"
+"""The whole of an error that may quote a chat."""
+_LOCK, _GITIGNORE = ".lock", ".gitignore"
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -64,13 +67,16 @@ def first_format_protocol(path: Path) -> dict[str, Any] | None:
     return manifest.study.protocol() if manifest and "few_state_items" not in manifest.study.model_fields_set else None
 
 
+def read_items(path: Path) -> list[Item]:
+    return _lines(Item, path / ITEMS) if (path / ITEMS).exists() else []
+
+
 def read_run(path: Path) -> Run:
-    manifest = read_manifest(path)
-    items = _lines(Item, path / ITEMS) if (path / ITEMS).exists() else []
+    manifest, items = read_manifest(path), read_items(path)
     rows = _lines(Row, path / ROWS) if (path / ROWS).exists() else []
     keys = Counter((row.item, row.distance, row.arm, row.probe) for row in rows)
     if repeated := next((key for key, count in keys.items() if count > 1), None):
-        raise VestigeError(f"{path / ROWS}: the row {repeated} stands twice")
+        raise VestigeError(f"{path / ROWS}: the {repeated[3]} row of an item in {repeated[2]} stands twice")
     counts = Counter(row.item for row in rows)
     unfinished = {row.item for row in rows if counts[row.item] < row.rows_in_item}
     return Run(manifest, items, [row for row in rows if row.item not in unfinished])
@@ -98,7 +104,7 @@ def differences(old: Manifest, new: Manifest) -> list[str]:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Hold the folder against other processes. The system frees the lock however this one ends."""
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / _LOCK, timeout=0, mode=OWNER_FILE)
     try:
         lock.acquire()
     except Timeout:
@@ -107,6 +113,22 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def make_private(path: Path) -> None:
+    """Create the folder if need be, close it and its files to other users, and have git ignore it."""
+    path.mkdir(OWNER_FOLDER, parents=True, exist_ok=True)
+    # A mounted folder may belong to someone else. Each file is still written for its owner alone.
+    for own in (path, *(path / name for name in (*FILES, _LOCK))):
+        with suppress(FileNotFoundError, PermissionError):
+            own.chmod(OWNER_FOLDER if own == path else OWNER_FILE)
+
+    ignore = path / _GITIGNORE
+    if not ignore.exists():
+        write_atomically(ignore, "*\n", owner_only=True)
+    elif not {b"*", f"/{ITEMS}".encode()} & set(ignore.read_bytes().splitlines()):  # It is the user's own.
+        with ignore.open("a", encoding="utf-8") as file:
+            file.writelines(f"\n/{name}" for name in (*FILES, ERROR, f"{_LOCK}\n"))
 
 
 def require_usable(path: Path) -> None:
@@ -122,6 +144,8 @@ def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
     """The manifest to go on with, and the rows that the locked folder holds. One with no rows is free to use."""
     if not (path / MANIFEST).exists() or not (old := read_run(path)).rows:
         return manifest, []
+    if "items" in old.manifest.shared_hashes:
+        raise VestigeError(f"{path} holds an unpacked bundle, which has no chats to go on with. Choose another folder")
     if changed := differences(old.manifest, manifest):
         raise VestigeError(f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder")
     # A gate that failed in any part of it taints the run. All else stays: a registration cannot follow the data.
@@ -130,16 +154,21 @@ def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1))
+    write_atomically(path / MANIFEST, manifest.model_dump_json(indent=1), owner_only=True)
+
+
+def write_results(path: Path, summary: Summary, page: str) -> None:
+    write_atomically(path / REPORT, page, owner_only=True)
+    write_atomically(path / SUMMARY, summary.model_dump_json(indent=1), owner_only=True)
 
 
 def begin(path: Path, manifest: Manifest, items: list[Item], rows: list[Row]) -> None:
     """Write the folder as it stands before any new row, without what a kill may have torn."""
-    for derived in (SUMMARY, REPORT):
+    for derived in (SUMMARY, REPORT, ERROR):
         (path / derived).unlink(missing_ok=True)
     write_manifest(path, manifest)
-    write_atomically(path / ITEMS, _dump(items))
-    write_atomically(path / ROWS, _dump(rows))
+    write_atomically(path / ITEMS, _dump(items), owner_only=True)
+    write_atomically(path / ROWS, _dump(rows), owner_only=True)
 
 
 def is_finished(path: Path) -> bool:

@@ -242,6 +242,8 @@ class Manifest(Setup):
     items: int
     study: Settings
     hashes: dict[str, str] = {}
+    shared_hashes: dict[str, str] = {}
+    """In a bundle: the hashes of its `items` and its `registration`, where those have had text withheld."""
     registration: Registration | None = None
     sweep: Sweep | None = None
     stopped_at: int | None = None

@@ -357,6 +357,10 @@ class Summary(BaseModel):
     drift: float | None = None
     """The largest that was measured, on the items and over the sweep."""
     max_drift: float | None = None
+    text_withheld: bool = False
+    """Whether the model read a user's file. An example then has its chat's line, and the candidates in its answer."""
+    left_out: list[str] = []
+    """The items that `sensitivity` leaves out."""
     rows_sha256: str
     written_by: str = ""
     """A hash of the code that worded the summary and its report."""

@@ -10,6 +10,7 @@ from vestige.files import parse, read_text, write_atomically
 from vestige.payloads.forms import ANY_FORM
 from vestige.store.item import item_hashes
 from vestige.store.settings import Registration, Settings
+from vestige.store.withheld import shared_protocol
 from vestige.study.materials import Materials, gather
 from vestige.study.study import make_study
 
@@ -55,9 +56,12 @@ def register(study_file: Path) -> Registration:
     old = find(study_file)
     study = make_study(study_file, {}, old.protocol if old else None)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    new = Registration(time=now, protocol=study.protocol(), hashes=gather_as(old, study).hashes)
+    materials = gather_as(old, study)
+    new = Registration(
+        time=now, protocol=shared_protocol(study.protocol(), study, materials.items), hashes=materials.hashes
+    )
     if old:
-        if (old.protocol, old.hashes) != (new.protocol, new.hashes):
+        if (shared_protocol(old.protocol, study, materials.items), old.hashes) != (new.protocol, new.hashes):
             raise VestigeError(
                 f"{study_file} was registered at {old.time} and has changed since. "
                 "Audit it to have the changes labelled post-data, or register a copy as a new study"
