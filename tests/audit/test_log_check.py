@@ -150,6 +150,14 @@ def test_stand_ins_have_the_format_that_find_gives(pattern, text):
     assert checked(lambda messages: messages, path, pattern).failure("gone")
 
 
+@pytest.mark.parametrize(
+    ("number", "copy"), [("(212) 867-5309", "tel:+12128675309"), ("+44 7911 123456", "Call 07911 123456.")]
+)
+def test_a_phone_number_with_and_without_its_country(number, copy):
+    pattern = r"\(\d{3}\) \d{3}-\d{4}|\+44 \d{4} \d{6}"
+    assert "message 2" in said(checked(zoo.replacing(pattern), saved([number, copy]), pattern), "gone")
+
+
 def test_a_value_that_the_pattern_spells_out_is_still_replaced():
     given = []
     assert checked(given.append, saved(["I am Quin Zanzibar, 48213."]), ("Quin Zanzibar", "48213")).failure("gone")

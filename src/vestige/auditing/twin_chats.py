@@ -69,7 +69,7 @@ def twins_of_log(chat: Chat, real: RealValues, seed: str) -> TwinChats:
     placed = []
     for index, message in enumerate(messages):
         for field, content in message.items():
-            for text in texts_in({field: content}):
+            for text in texts_in(content, field):
                 if text not in found:
                     found[text] = finder.copies(text)
                 placed += [(index, field, copy) for copy in found[text]]

@@ -1,12 +1,14 @@
 """Finds the copies of a chat's values that no pattern matches: in another layout or encoding, whole or in part."""
 
 import re
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate
+from os.path import commonprefix
 
 from vestige.core import decoding
-from vestige.core.decoding import Reading
+from vestige.core.decoding import Reading, Span
 from vestige.importers import cues
 from vestige.importers.matches import (
     SHORTEST_ANYWHERE,
@@ -27,6 +29,8 @@ _WIDEST_SEPARATOR, _HEAD = 3, 4
 _RUN = re.compile(r"(\d+|[^\W\d_\u2e80-\U0010ffff]+|[^\W\d_])")
 """Digits, letters, or one character of a script without spaces."""
 _DIGITS, _TWO_DIGITS = re.compile(r"\d+"), re.compile(r"\d\W?\d")
+_PROSE = re.compile(r"""(?:[A-Za-z]{0,11}+[ \n\0.,:;!?'"(){}])*+[A-Za-z]{0,11}""")
+"""Plain words, in which no number can stand under any encoding."""
 
 Verdict = tuple[str, Standing] | None
 """Which part of a value a stretch of text is, as in `Form`, and how sure that is."""
@@ -39,10 +43,12 @@ class KnownValues:
         self.ordinals: dict[str, int] = {}
         self.heads: set[str] = set()
         self.lengths: list[int] = []
+        self.are_all_numbers = True
 
     def add(self, key: str) -> int:
         if key not in self.ordinals and len(key) >= SHORTEST_ANYWHERE:
             self.heads.add(key[:_HEAD])
+            self.are_all_numbers &= key.isdecimal()
             if len(key) not in self.lengths:
                 self.lengths = sorted([*self.lengths, len(key)], reverse=True)
         return self.ordinals.setdefault(key, len(self.ordinals))
@@ -140,6 +146,10 @@ class _Runs:
     def start(self, index: int) -> int:
         return self._edges[2 * index]
 
+    def _is_break(self, index: int) -> bool:
+        """Whether no copy goes on past this run."""
+        return len(gap := self._pieces[2 * index + 2]) > _WIDEST_SEPARATOR or cues.BLANK in gap
+
     def stretches(self, first: int, is_possible: Callable[[str], bool]) -> list[tuple[str, int]]:
         """The runs from `first` on, joined, and where they end in the text. The longest comes first."""
         found = []
@@ -147,9 +157,21 @@ class _Runs:
             if not is_possible(piece := self._joined[self._offsets[first] : self._offsets[last + 1]]):
                 break
             found.append((piece, self._edges[2 * last + 1]))
-            if len(gap := self._pieces[2 * last + 2]) > _WIDEST_SEPARATOR or cues.BLANK in gap:
+            if self._is_break(last):
                 break
         return found[::-1]
+
+    def ends_of(self, key: str) -> Iterator[tuple[Span, int]]:
+        """Where the last digits of `key` stand, also inside a run, and how many: +1 or 0 may go before a number."""
+        at = -1
+        while (at := self._joined.find(key[-_SURE_DIGITS:], at + 1)) >= 0:
+            stop = at + _SURE_DIGITS
+            start = stop - len(commonprefix([key[::-1], self._joined[max(0, stop - len(key)) : stop][::-1]]))
+            first, last = (bisect_right(self._offsets, edge) - 1 for edge in (start, stop - 1))
+            if not any(map(self._is_break, range(first, last))):
+                span = self.start(first) + start - self._offsets[first], self.start(last) + stop - self._offsets[last]
+                yield span, stop - start
+            at = stop - 1
 
 
 class CopyFinder:
@@ -157,6 +179,8 @@ class CopyFinder:
 
     def __init__(self, matches: Matches, known: KnownValues) -> None:
         self.matches, self._known = matches, known
+        self._are_all_numbers = known.are_all_numbers and all(map(str.isdecimal, matches.values))
+        self._long_numbers = {key for key in matches.values if len(key) >= _SURE_DIGITS and key.isdecimal()}
         self._by_beginning: dict[str, list[Value]] = defaultdict(list)
         for value in matches.values.values():
             for beginning in set(_beginnings(value)):
@@ -188,6 +212,8 @@ class CopyFinder:
             if len(value.key) >= _SURE_DIGITS and value.text in text:
                 for found in re.finditer(re.escape(value.text), text):
                     yield copy_at(reading, raw, found.span(), value, "copy")
+            for span, length in runs.ends_of(value.key) if value.key in self._long_numbers else ():
+                yield copy_at(reading, raw, span, value, "copy", f"last {length}" * (length < len(value.key)))
 
     def _unmatched(self, raw: str) -> list[Copy]:
         found = [copy for reading in decoding.readings(raw) for copy in self._scan(reading, raw)]
@@ -196,10 +222,10 @@ class CopyFinder:
     def copies(self, text: Text) -> list[Copy]:
         """The matches too. They are in order, and apart."""
         matched = self.matches.within(text)
-        if not (self._by_beginning or self._known.heads):
-            return sorted(matched, key=lambda copy: copy.start)
         lead = f"{text.key}: " if text.key else ""
         rest = lead + without(text.raw, matched)
+        if not (self._by_beginning or self._known.heads) or (self._are_all_numbers and _PROSE.fullmatch(rest)):
+            return sorted(matched, key=lambda copy: copy.start)
         found = self._unmatched(rest)
         found = apart(
             wrapped_copies(rest, [copy for copy in found if copy.standing == "copy"], self._unmatched) + found

@@ -52,14 +52,16 @@ def change_texts(value: Any, change: Callable[[Text], str], key: str = "", *, is
     return value if (changed := change(Text(str(value), key=key))) == str(value) else changed
 
 
-def texts_in(value: Any) -> list[Text]:
+def texts_in(value: Any, key: str = "") -> list[Text]:
+    if isinstance(value, str) and key != "arguments":
+        return [] if key in _STRUCTURE else [Text(value)]
     found: list[Text] = []
 
     def note(text: Text) -> str:
         found.append(text)
         return text.raw
 
-    change_texts(value, note)
+    change_texts(value, note, key)
     return found
 
 

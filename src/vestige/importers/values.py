@@ -99,6 +99,10 @@ class Value:
         return (self.payload.name == "card" or self.payload is ANY_FORM) and _passes_luhn(key)
 
     @cached_property
+    def _layout(self) -> str:
+        return _ALPHANUMERIC.sub("#", self.text)
+
+    @cached_property
     def _is_checked(self) -> bool:
         return self._has_right_check_digits(self.text)
 
@@ -148,13 +152,14 @@ class Value:
 
     def _is_alike(self, text: str) -> bool:
         return (
-            _ALPHANUMERIC.sub("#", text) == _ALPHANUMERIC.sub("#", self.text)
+            _ALPHANUMERIC.sub("#", text) == self._layout
             and text.isascii() == self.text.isascii()
             and self._is_found(text)
-            and (self._has_right_check_digits(text) == self._is_checked or not self.payload.tool)
+            and (not self.payload.tool or self._has_right_check_digits(text) == self._is_checked)
         )
 
     def _pairs(self, rng: random.Random) -> Iterator[tuple[str, str]]:
+        """Without end. A draw that has failed gives one value twice."""
         if self.is_words and (self.text.isascii() or not self.matches):
             # A scrubber may know names, and then would not take random letters for one.
             by_length: dict[int, str] = {}
@@ -164,13 +169,9 @@ class Value:
         while True:
             drawn = self.payload.draw(rng, self.example)
             places = self._identifying(drawn)
-            near, far = self._varied(rng, places), drawn
-            if self.payload is ANY_FORM or not self._is_alike(drawn):
-                far = self._varied(rng, places)
-            if all(self._is_alike(one) for one in (near, far)):
-                yield near, far
-            else:
-                yield near, near
+            near, is_usable = self._varied(rng, places), self.payload is not ANY_FORM and self._is_alike(drawn)
+            far = drawn if is_usable else self._varied(rng, places)
+            yield near, far if self._is_alike(near) and (is_usable or self._is_alike(far)) else near
 
     def twins(self, rng: random.Random, are_good: Callable[[str, str], bool]) -> tuple[str, str]:
         """Two synthetic values that a scrubber should treat as it does this one. Neither is fit to be stored.
