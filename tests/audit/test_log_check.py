@@ -230,7 +230,7 @@ def test_labelled_text():
 
 
 def test_it_shows_progress_and_does_not_hold_the_file():
-    path, steps = saved(*random_chats(200, "Use {card}." + " " * 5_000)), []
+    path, steps = saved(*random_chats(200, "Use {card}." + " " * 20_000)), []
     real = load(path, CARD, most=1).real
     tracemalloc.start()
     check_log(UserFunction("scrub", zoo.cards), real, Settings(items=path), lambda *step: steps.append(step))

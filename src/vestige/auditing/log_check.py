@@ -57,15 +57,16 @@ def _left_in(twins: TwinChats, first: list[Message], second: list[Message]) -> I
     """The copies that stand in what the scrubber left, as they were written."""
     is_aligned = len(first) == len(second) == len(twins.kept)
     texts: dict[tuple[int, str] | None, list[str]] = {}
-    for placed in sorted(twins.copies, key=lambda placed: -len(placed.written)):
+    for placed in sorted(twins.copies, key=lambda placed: -placed.copy.form.length):
+        written = twins.written(placed.copy)
         place = (placed.message, placed.field) if is_aligned else None
         if place not in texts:
             texts[place] = [
                 "\n".join(strings_in(one[place[0]].get(place[1]) if place else one)) for one in (first, second)
             ]
         own, other = texts[place]
-        if own.count(placed.written) > other.count(placed.written):
-            texts[place][0] = own.replace(placed.written, "\n", 1)  # Its last digits are not a further copy.
+        if own.count(written) > other.count(written):
+            texts[place][0] = own.replace(written, "\n", 1)  # Its last digits are not a further copy.
             yield placed
 
 

@@ -39,6 +39,11 @@ def backend_class(settings: Settings) -> type[Backend]:
     return BACKENDS["http" if settings.server else settings.backend].load()
 
 
+def _name_of(item: Item) -> str:
+    """A log's id may be an email address."""
+    return item.where or f"item {item.id!r}"
+
+
 class Pipeline:
     """Checks all that it can before the weights load. `close` must follow."""
 
@@ -85,7 +90,7 @@ class Pipeline:
         for item in self.materials.items if limit else ():
             text = " ".join(strings_in([item.prefix, item.span, item.distractor, item.messages]))
             if limit and len(text) > 2 * limit and (length := len(self.renderer.control_text(text))) > 2 * limit:
-                raise VestigeError(f"item {item.id!r} needs {length:,} tokens, and the model's context holds {limit:,}")
+                raise VestigeError(f"{_name_of(item)} needs {length:,} tokens, and the model's context holds {limit:,}")
 
     def _longest(self) -> tuple[int, Item]:
         """The longest context that any probe has, and its item."""
@@ -112,7 +117,7 @@ class Pipeline:
         length, item = self._longest()
         if backend.context_limit and length > backend.context_limit:
             raise VestigeError(
-                f"item {item.id!r} needs {length:,} tokens at distance {max(settings.distances):,}, "
+                f"{_name_of(item)} needs {length:,} tokens at distance {max(settings.distances):,}, "
                 f"and the model's context holds {backend.context_limit:,}"
             )
         longest_in_sweep = max_context(settings, backend.context_limit)

@@ -1,9 +1,10 @@
 """One chat of a user's file, written again with different synthetic values, for a scrubber to be tried on."""
 
+import json
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from vestige.core.conversation import Conversation, Message, strings_in
 from vestige.core.payload import distinct
 from vestige.importers.cues import BLANK, without_masked_values
 from vestige.importers.drafts import Draft
-from vestige.importers.matches import Copy, Text, rewritten
-from vestige.importers.real_values import TEXTS, RealValues, change_texts, texts_in
+from vestige.importers.matches import Copy, rewritten, without
+from vestige.importers.real_values import TEXTS, RealValues, text_slots
 from vestige.importers.stream import Chat
 from vestige.importers.values import Value, bare
 from vestige.store.item import Item
@@ -24,8 +25,6 @@ class PlacedCopy(NamedTuple):
     message: int
     field: str
     copy: Copy
-    written: str
-    """As it stands in the first twin."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class TwinChats:
     """The same messages, with only the text that a scrubber must keep."""
     copies: Sequence[PlacedCopy] = ()
     coincidences: int = 0
+    written: Callable[[Copy], str] = str
+    """A copy as it stands in the first twin."""
 
 
 def _telling_pieces(value: Value, drawn: str) -> list[str]:
@@ -60,29 +61,30 @@ def _are_good(value: Value, copies: list[Copy], seen: str, first: str, second: s
     return True
 
 
+def _drawn_twins(copies: Iterable[Copy], text: str, rng: random.Random) -> dict[str, tuple[str, str]]:
+    """For each value of a chat with this text, by its key."""
+    by_value: dict[str, list[Copy]] = defaultdict(list)
+    for copy in copies:
+        by_value[copy.value.key].append(copy)
+    drawn, seen = {}, text.casefold()
+    for key, own in by_value.items():
+        value = own[0].value
+        drawn[key] = value.twins(rng, partial(_are_good, value, own, seen))
+        seen += "".join(f"\n{piece}" for one in drawn[key] for piece in _telling_pieces(value, one))
+    return drawn
+
+
 def twins_of_log(chat: Chat, real: RealValues, seed: str) -> TwinChats:
     """Every value of the chat differs between the two twins, in each of its copies. All else is as in the file."""
     plain = [{"role": "user", "content": "".join(str(chat.fields.get(key, "")) for key in TEXTS)}]
     messages = Conversation(tuple(chat.messages or plain)).openai_messages()
-    finder = real.finder_for(chat)
-    found: dict[Text, list[Copy]] = {}
-    placed = []
-    for index, message in enumerate(messages):
-        for field, content in message.items():
-            for text in texts_in(content, field):
-                if text not in found:
-                    found[text] = finder.copies(text)
-                placed += [(index, field, copy) for copy in found[text]]
-
-    by_value: dict[str, list[Copy]] = defaultdict(list)
-    for *_, copy in placed:
-        by_value[copy.value.key].append(copy)
-    rng, seen = random.Random(seed), "\n".join(text.raw for text in found).casefold()
-    drawn: dict[str, tuple[str, str]] = {}
-    for key, copies in by_value.items():
-        value = copies[0].value
-        drawn[key] = value.twins(rng, partial(_are_good, value, copies, seen))
-        seen += "\n".join(piece for one in drawn[key] for piece in ("", *_telling_pieces(value, one)))
+    slots = [(at, field, *slot) for at, one in enumerate(messages) for field in one for slot in text_slots(one, field)]
+    texts = list(dict.fromkeys(slot[-1] for slot in slots))
+    finder = real.finder_for(chat, texts)
+    found = {text: finder.copies(text) for text in texts}
+    placed = [(at, field, copy) for at, field, _, _, text in slots for copy in found[text]]
+    rest = "\n".join(without(text.raw, finder.matches.within(text)) for text in texts)
+    drawn = _drawn_twins((copy for *_, copy in placed), rest, random.Random(seed))
 
     def write(twin: int, raw: str, copy: Copy) -> str:
         if real.is_copy(copy):
@@ -91,17 +93,18 @@ def twins_of_log(chat: Chat, real: RealValues, seed: str) -> TwinChats:
         is_own = copy.value.key in finder.matches.values
         return raw[copy.start : copy.stop] if is_own else copy.form.write(drawn[copy.value.key][0])
 
+    def with_texts(change: Callable[[str, list[Copy]], str]) -> list[Message]:
+        for _, _, holder, key, text in slots:
+            holder[key] = change(text.raw, found[text])
+        return list(json.loads(json.dumps(messages)))
+
     def twin(index: int) -> list[Message]:
-        return list(
-            change_texts(messages, lambda text: rewritten(text.raw, found[text], partial(write, index, text.raw)))
-        )
+        return with_texts(lambda raw, copies: rewritten(raw, copies, partial(write, index, raw)) if copies else raw)
 
-    def to_keep(text: Text) -> str:
-        return without_masked_values(rewritten(text.raw, found[text], lambda copy: BLANK))
-
-    judged = [PlacedCopy(index, field, copy, write(0, "", copy)) for index, field, copy in placed if real.is_copy(copy)]
+    kept = with_texts(lambda raw, copies: without_masked_values(rewritten(raw, copies, lambda copy: BLANK)))
+    judged = [PlacedCopy(at, field, copy) for at, field, copy in placed if real.is_copy(copy)]
     coincidences = sum(copy.standing == "doubtful" and not real.is_copy(copy) for *_, copy in placed)
-    return TwinChats(twin, 2 if judged else 1, change_texts(messages, to_keep), judged, coincidences)
+    return TwinChats(twin, 2 if judged else 1, kept, judged, coincidences, partial(write, 0, ""))
 
 
 def twins_of_item(fields: dict[str, Any], count: int, seed: str) -> TwinChats:

@@ -246,7 +246,7 @@ def count_coincidences(matches: Matches, texts: list[Text], tally: cues.Coincide
             continue
         own = set[str]()
         for read in (reading.text for reading in decoding.readings(rest)):
-            own.update(number for number in cues.unexplained_numbers(read, _SURE_DIGITS - 1) if len(number) in parts)
+            own.update(cues.unexplained_numbers(read, parts))
         # Only a chat with such a number needs the closer look.
         if any(number in key for number in own for key in matches.values):
             finder = finder or CopyFinder(matches, KnownValues())

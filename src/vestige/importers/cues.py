@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Container, Hashable, Iterator
 
 _REACH = 48
 _MASK = r"[*•●∗＊×]"
@@ -103,10 +103,12 @@ def is_unexplained_number(text: str, start: int, stop: int, *, may_be_year: bool
     )
 
 
-def unexplained_numbers(text: str, longest: int) -> Iterator[str]:
-    """Their digits, without the separators between them."""
+def unexplained_numbers(text: str, lengths: Container[int]) -> Iterator[str]:
+    """Their digits, without the separators between them. One with a cue is left out: it needs no counting."""
     for found in _NUMBER.finditer(text):
-        if len(digits := re.sub(r"\D", "", found[0])) <= longest and is_unexplained_number(text, *found.span()):
+        digits = re.sub(r"\D", "", found[0])
+        is_alone = len(digits) in lengths and is_unexplained_number(text, *found.span())
+        if is_alone and not announces_an_end(text, found.start(), is_short=len(digits) < 4):
             yield digits
 
 

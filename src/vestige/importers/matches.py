@@ -158,11 +158,28 @@ def _joined(spans: list[Span]) -> list[Span]:
     return joined
 
 
+class Unmatched:
+    """Recent texts in which the patterns found nothing. A log repeats its system prompt, tools' names and history."""
+
+    _MOST = 20_000
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+
+    def __contains__(self, raw: str) -> bool:
+        return hash(raw) in self._hashes
+
+    def add(self, raw: str) -> None:
+        if len(self._hashes) >= self._MOST:
+            self._hashes.clear()
+        self._hashes.add(hash(raw))
+
+
 class Matches:
     """For one chat. Its `values` are those that are given, and those that the patterns have found so far."""
 
-    def __init__(self, patterns: Sequence[re.Pattern[str]], values: Sequence[Value]) -> None:
-        self._patterns, self._found = patterns, dict[Text, list[Copy]]()
+    def __init__(self, patterns: Sequence[re.Pattern[str]], values: Sequence[Value], unmatched: Unmatched) -> None:
+        self._patterns, self._unmatched, self._found = patterns, unmatched, dict[Text, list[Copy]]()
         self.values: dict[str, Value] = {}
         for value in filter(lambda value: value.key, values):
             self.values.setdefault(value.key, value)
@@ -217,8 +234,13 @@ class Matches:
                 yield copy_at(Reading(raw), raw, span, self.values[bare(text)], "match")
 
     def _of_string(self, raw: str) -> list[Copy]:
+        if raw in self._unmatched:
+            return []
         found = self._of_patterns(raw)
-        return found + wrapped_copies(raw, found, self._of_patterns)
+        found += wrapped_copies(raw, found, self._of_patterns)
+        if not found:
+            self._unmatched.add(raw)
+        return found
 
     def within(self, text: Text) -> list[Copy]:
         """They are apart."""

@@ -10,7 +10,7 @@ from vestige.core.conversation import REDACT_START, REDACT_STOP, as_mapping
 from vestige.core.secret_forms import PLACEHOLDER
 from vestige.importers.copies import CopyFinder, KnownValues, count_coincidences
 from vestige.importers.cues import Coincidences
-from vestige.importers.matches import Copy, Matches, Text, rewritten
+from vestige.importers.matches import Copy, Matches, Text, Unmatched, rewritten
 from vestige.importers.patterns import Patterns
 from vestige.importers.stream import Chat
 from vestige.importers.values import Value, bare
@@ -52,17 +52,25 @@ def change_texts(value: Any, change: Callable[[Text], str], key: str = "", *, is
     return value if (changed := change(Text(str(value), key=key))) == str(value) else changed
 
 
-def texts_in(value: Any, key: str = "") -> list[Text]:
-    if isinstance(value, str) and key != "arguments":
-        return [] if key in _STRUCTURE else [Text(value)]
+def _texts_in(value: Any) -> list[Text]:
     found: list[Text] = []
 
     def note(text: Text) -> str:
         found.append(text)
         return text.raw
 
-    change_texts(value, note, key)
+    change_texts(value, note)
     return found
+
+
+def text_slots(holder: Any, key: str | int) -> Iterator[tuple[Any, str | int, Text]]:
+    """Each text under `holder[key]` in a message of the OpenAI shape, with the list or object and key that hold it."""
+    if isinstance(value := holder[key], str):
+        if key not in _STRUCTURE:
+            yield holder, key, Text(value, key == "arguments" and _is_json(value))
+    elif isinstance(value, dict | list):
+        for inner in value if isinstance(value, dict) else range(len(value)):
+            yield from text_slots(value, inner)
 
 
 def _between_marks(text: Text) -> list[tuple[Text, str]]:
@@ -103,19 +111,20 @@ class RealValues:
 
     def __init__(self, patterns: Patterns) -> None:
         self.patterns, self._known, self._coincidences = patterns, KnownValues(), Coincidences()
-        self.chats = 0
+        self.chats, self._unmatched = 0, Unmatched()
 
     def __len__(self) -> int:
         return len(self._known.ordinals)
 
-    def _matches(self, chat: Chat) -> tuple[Matches, list[Text]]:
+    def _matches(self, chat: Chat, whole: Sequence[Text] | None = None) -> tuple[Matches, list[Text]]:
         text, labels = chat.fields.get("text"), chat.fields.get("labels")
         labelled = list(_labelled(text, labels)) if isinstance(text, str) and labels else []
         # Items have their accents composed.
         labelled += [Value(unicodedata.normalize("NFC", one.text), one.label) for one in labelled]
-        whole = texts_in([chat.messages, *map(chat.fields.get, TEXTS)]) if labelled or self.patterns else []
+        if whole is None:
+            whole = _texts_in([chat.messages, *map(chat.fields.get, TEXTS)]) if labelled or self.patterns else []
         texts = list(dict.fromkeys(part for one in whole for part, _ in _between_marks(one)))
-        matches = Matches(self.patterns.compiled, labelled)
+        matches = Matches(self.patterns.compiled, labelled, self._unmatched)
         for one in texts:
             matches.within(one)
         return matches, texts
@@ -129,8 +138,9 @@ class RealValues:
         count_coincidences(matches, texts, self._coincidences)
         return list(matches.values.values())
 
-    def finder_for(self, chat: Chat) -> CopyFinder:
-        return CopyFinder(self._matches(chat)[0], self._known)
+    def finder_for(self, chat: Chat, texts: Sequence[Text] | None = None) -> CopyFinder:
+        """`texts` are those of the chat, if the caller has them already."""
+        return CopyFinder(self._matches(chat, texts)[0], self._known)
 
     def is_copy(self, copy: Copy) -> bool:
         """Whether it must change with its value, and so counts against a scrubber that leaves it."""
@@ -166,7 +176,7 @@ class RealValues:
         What a pattern or a label points at is marked as a span. Any other copy is not, and so is an echo. With no
         `secret`, nothing is marked.
         """
-        finder = CopyFinder(Matches(self.patterns.compiled, values), self._known)
+        finder = CopyFinder(Matches(self.patterns.compiled, values, self._unmatched), self._known)
 
         def change(text: Text) -> str:
             parts, is_marked = [], False
