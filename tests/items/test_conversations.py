@@ -9,12 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from chat_formats import FILES
 from tiny import bundled_tokenizer
 
 from vestige.auditing.item_notes import template_notes
 from vestige.auditing.rendering import ItemRenderer
 from vestige.core.renderer import Renderer
 from vestige.errors import VestigeError
+from vestige.importers.load import load
 from vestige.store.item import Item
 
 WITH_TOOLS = ("qwen3_5_nothink", "qwen3_5_think", "qwen3_8", "lfm2_2_5_v4", "nemotron_3_nano", "gemma4", "llama3_1")
@@ -181,3 +183,21 @@ def test_a_whole_message_that_shares_its_turn_leaves_the_framing():
     messages = [INSTRUCTED[0], INSTRUCTED[1] | {"redact": True}, *INSTRUCTED[2:4]]
     found = rendered("qwen3_8", messages, ())
     assert texts("qwen3_8", found.passage, found.passage.spans) == [f"The key is {found.item.secret}."]
+
+
+FREE_TEXT = [
+    {"type": "custom_tool_call", "call_id": "1", "name": "sh", "input": "pay 6011 0009 9013 9424"},
+    {"type": "function_call", "call_id": "2", "name": "pay", "arguments": '{"to": "6011 0009 9013 9424'},
+    {"role": "user", "content": "Done?", "never_seen": "6011 0009 9013 9424"},
+]
+
+
+@pytest.mark.parametrize(
+    ("lines", "spans"),
+    [*((FILES[name], 5) for name in ("bedrock", "mcp", "chatgpt", "codex")), ([{"input": FREE_TEXT}], 3)],
+)
+def test_what_a_reader_keeps_reaches_the_prompt(lines, spans):
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (draft,) = load(Path("log.jsonl"), r"\d(?: ?\d){15}").drafts
+    found = ItemRenderer(Renderer(tokenizer_with("qwen3_8"))).render(draft.item("chat", 0))
+    assert [span.strip() for span in texts("qwen3_8", found.passage, found.passage.spans)] == [found.item.secret] * spans

@@ -160,6 +160,13 @@ def test_errors_and_notes_quote_nothing_of_a_chat():
         assert "mara" not in str(caught.value).lower()
 
 
+def test_a_logs_own_template_and_payload_column_are_not_ours():
+    chat = {"payload": "Mara Adeyemi wrote", "messages": [{"role": "user", "content": ASKED + " print(f'{secret}')"}]}
+    (draft,) = load(saved([chat]), FIND).drafts
+    assert draft.fields["payload"] == "card"
+    assert draft.fields["messages"][0]["content"] == "Use <redact>{secret}</redact>. print(f'{a_secret}')"
+
+
 def test_every_branch_of_an_export_is_read():
     tree = export(node("user", "Hello."), node("assistant", f"Old {OTHER}")) | {"current_node": "n3"}
     tree["mapping"]["n3"] = {"message": node("assistant", REPLY), "parent": "n1"}

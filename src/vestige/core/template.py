@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -90,6 +90,11 @@ def _flattened(message: Message) -> Message:
     return message
 
 
+def _named(arguments: Any) -> Any:
+    """A log has calls whose arguments the model wrote as broken JSON."""
+    return arguments if isinstance(arguments, Mapping) else {"input": arguments}
+
+
 class Template:
     def __init__(self, tokenizer: Any, *, thinking: bool = False) -> None:
         self.tokenizer, self.thinking = tokenizer, thinking
@@ -169,7 +174,8 @@ class Template:
 
         messages, failures = with_system_turns_fitted(messages, self.takes), []
         # Most templates want a tool call's arguments as a mapping, and a few as JSON text.
-        for form in (messages, [with_arguments(message, marks.as_json) for message in messages]):
+        for change in (None, marks.as_json, _named):
+            form = [with_arguments(message, change) for message in messages] if change else messages
             try:
                 return _found(self._apply(form, conversation.tools, reply=reply))
             except (TemplateError, TypeError, ValueError, AttributeError, LookupError) as error:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +28,10 @@ Fields = dict[str, Any]
 
 _SECRET_AS_TYPED = re.compile(r"\{\{\s*secret\s*\}\}|\{\s*secret\s*\}", re.IGNORECASE)
 _TAG_AS_TYPED = re.compile(r"</?redact>", re.IGNORECASE)
+_PAYLOAD_NAME = re.compile(r"\s*[A-Za-z][\w:-]{0,23}( [a-z]{1,12}){0,2}\s*")
+"""Every report shows a payload's name, so a log's column of free text cannot be one."""
 _MOST_SECRETS_A_RECORD = 8
+_CHATS_A_PROGRESS_LINE = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ def _cleaned(text: str) -> str:
     # A tokenizer may compose accents, and the model's answer would then not match.
     text = unicodedata.normalize("NFC", text)
     return _TAG_AS_TYPED.sub(lambda tag: tag[0].lower(), _SECRET_AS_TYPED.sub(SECRET, text))
+
+
+def _quoting_secret(text: str) -> str:
+    """In a log, `{secret}` is a piece of someone's code or template, and no place for ours."""
+    return _cleaned(text).replace(SECRET, "{a_secret}")
 
 
 def _has_secret(fields: Fields) -> bool:
@@ -86,15 +95,20 @@ class _Loader:
         if (size := sum(map(len, strings_in(fields)))) > limits.ITEM_CHARACTERS:
             raise ValueError(f"{size:,} characters are more than the limit of {limits.ITEM_CHARACTERS:,} for an item")
 
+        fields = {key: value if key == "messages" else map_strings(value, _cleaned) for key, value in fields.items()}
         if chat.messages:
-            # Marks are put right before a tool call's arguments are parsed.
-            cleaned = map_strings(chat.messages, _cleaned)
-            fields["messages"] = [with_arguments(message, parsed_arguments) for message in cleaned]
-            if "candidates" not in fields:  # A log's own columns of these names mean something else.
+            is_log = bool(self.pattern) and not self.plant and "candidates" not in fields
+            # A log's own columns of these names mean something else.
+            if "candidates" not in fields:
                 fields = {key: value for key, value in fields.items() if key not in ("kind", "seed")}
-            if not isinstance(fields.get("payload", ""), str):
-                del fields["payload"]
-        fields = dict(map_strings(fields, _cleaned))
+            if not isinstance(name := fields.get("payload", ""), str) or (is_log and not _PAYLOAD_NAME.fullmatch(name)):
+                fields.pop("payload", None)
+            clean = _quoting_secret if is_log and not fields.keys() & {"payload", "secret"} else _cleaned
+            # Marks are put right before a tool call's arguments are parsed, and again where they were escaped.
+            fields["messages"] = [
+                with_arguments(message, lambda arguments: map_strings(parsed_arguments(arguments), clean))
+                for message in map_strings(chat.messages, clean)
+            ]
         fields["id"] = str(fields.get("id") or f"item-{ordinal}")
         return fields
 
@@ -214,6 +228,8 @@ def load(
     loader = _Loader(real, plant, for_scrubber=for_scrubber)
     skipped, first_skipped = 0, ""
     for ordinal, chat in enumerate(chats, 1):
+        if ordinal % _CHATS_A_PROGRESS_LINE == 0 and sys.stderr.isatty():
+            print(f"Read {ordinal:,} chats", file=sys.stderr)
         with errors_at(path, chat.where):
             fields, found = loader.read(chat, ordinal), real.learn(chat)
             if loader.pattern:

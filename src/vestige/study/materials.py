@@ -30,8 +30,8 @@ _USED_AGAIN = re.compile(r"~\d+(@-?\d+)?$")
 
 @dataclass(frozen=True)
 class Materials:
-    items: list[Item]
-    filler: str | None
+    items: list[Item] = field(repr=False)
+    filler: str | None = field(repr=False)
     hashes: dict[str, str]
     notes: list[str] = field(default_factory=list)
     least: int = limits.ITEMS
@@ -125,7 +125,8 @@ def gather(
     lazy = cache(lambda: load_tokenizer(study) if tokenizer is None else tokenizer)
     items, loaded = _items(study, lambda text: len(lazy().encode(text, add_special_tokens=False)), reuse=reuse)
     if study.leave_out and not any(study.leaves_out(item.id) for item in items):
-        raise VestigeError(f"leave_out names no item. An id looks like {items[0].id!r}")
+        hint = "`vestige items --show-text` lists the ids" if study.items else f"An id looks like {items[0].id!r}"
+        raise VestigeError(f"leave_out names no item. {hint}")
     hashes, filler = item_hashes(items), None
     if study.filler:
         filler = " ".join(read_text(study.filler).split())

@@ -43,13 +43,13 @@ def gather_as(
     registered: Registration | None, study: Settings, callables: frozenset[str] = frozenset(), tokenizer: Any = None
 ) -> Materials:
     """A study keeps to the items that it was registered with, where this release would make others of its file."""
-    if registered and study.items:
-        for reuse in (True, False):  # It may have been registered with a file of fewer items than its N.
-            materials = gather(study, callables, tokenizer, reuse=reuse)
-            for version in (materials, _asked_as_in_format_2(materials)):
-                if version.hashes == registered.hashes:
-                    return version
-    return gather(study, callables, tokenizer)
+    today = gather(study, callables, tokenizer)
+    if registered and study.items and today.hashes != registered.hashes:
+        # It may have been registered with a file of fewer items than its N.
+        once = gather(study, callables, tokenizer, reuse=False)
+        versions = (once, _asked_as_in_format_2(once), _asked_as_in_format_2(today))
+        return next((version for version in versions if version.hashes == registered.hashes), today)
+    return today
 
 
 def register(study_file: Path) -> Registration:

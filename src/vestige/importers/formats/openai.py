@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from vestige.core.conversation import as_mapping
 from vestige.importers.parts import Block, BlockReader, Call, Part, Result, media
 
 
@@ -25,6 +26,13 @@ def encrypted_reasoning(block: Block) -> list[Part]:
     return []
 
 
+def arguments(call: Block) -> Any:
+    """A custom tool takes free text, and chat templates take only named arguments."""
+    if isinstance(given := call.peek("input"), str) and not isinstance(as_mapping(given), dict):
+        return {"input": call.take("input")}
+    return call.take("arguments", "args", "input", "parameters")
+
+
 def call(block: Block) -> Iterator[Part]:
     """A tool call, under the names that any of the formats has for its fields."""
     call_id = block.text("call_id", "tool_call_id", "tool_use_id", "id")
@@ -32,7 +40,7 @@ def call(block: Block) -> Iterator[Part]:
     own = block.inner(holder) if holder else block
     if not isinstance(name := own.take("name", "tool_name"), str) or not name:
         raise ValueError("a tool call has no name")
-    yield Call(call_id, str(name), own.take("arguments", "args", "input", "parameters"))
+    yield Call(call_id, str(name), arguments(own))
     # Gemini CLI, and the Vercel AI SDK before version 5, keep the result beside the call.
     if (result := block.take("result")) is not None:
         parts = block.reading.parts(result)

@@ -10,7 +10,7 @@ from vestige.importers.parts import Block, BlockReader, Call, Part, Result, Sour
 def _call(block: Block) -> Iterator[Part]:
     """A built-in tool has no name but its type. One that the server runs has its result in the same item."""
     call_id, name = block.text("call_id", "id"), block.text("name") or block.kind.removesuffix("_call")
-    arguments = block.take("arguments", "input")
+    arguments = openai.arguments(block)
     if arguments is None:
         fields = ("action", "actions", "operation", "queries", "code", "revised_prompt")
         arguments = {key: value for key in fields if (value := block.take(key)) is not None}
