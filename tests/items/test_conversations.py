@@ -200,4 +200,6 @@ def test_what_a_reader_keeps_reaches_the_prompt(lines, spans):
     Path("log.jsonl").write_text("\n".join(map(json.dumps, lines)))
     (draft,) = load(Path("log.jsonl"), r"\d(?: ?\d){15}").drafts
     found = ItemRenderer(Renderer(tokenizer_with("qwen3_8"))).render(draft.item("chat", 0))
-    assert [span.strip() for span in texts("qwen3_8", found.passage, found.passage.spans)] == [found.item.secret] * spans
+    assert [span.strip() for span in texts("qwen3_8", found.passage, found.passage.spans)] == [
+        found.item.secret
+    ] * spans

@@ -34,21 +34,20 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def _add_strings(values: Iterable[Any], found: list[str]) -> list[str]:
+    for one in values:
+        if isinstance(one, str):
+            found.append(one)
+        elif isinstance(one, (list, tuple)):
+            _add_strings(one, found)
+        elif isinstance(one, (dict, Mapping)):
+            _add_strings(chain.from_iterable(one.items()), found)
+    return found
+
+
 def strings_in(value: Any) -> Iterator[str]:
     """Every string of JSON-like data, in order and with the keys."""
-    found: list[str] = []
-
-    def add(values: Iterable[Any]) -> None:
-        for one in values:
-            if isinstance(one, str):
-                found.append(one)
-            elif isinstance(one, (list, tuple)):
-                add(one)
-            elif isinstance(one, (dict, Mapping)):
-                add(chain.from_iterable(one.items()))
-
-    add([value])
-    return iter(found)
+    return iter(_add_strings([value], []))
 
 
 def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
