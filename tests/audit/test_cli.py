@@ -1,6 +1,7 @@
 """The command line: exit statuses, output, and bad input."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,12 +52,28 @@ def test_exit_statuses_and_json():
     assert (vestige(*few).status, vestige(*few, "--no-retained").status) == (3, 0)
 
 
-def test_a_model_that_cannot_answer_is_invalid_and_one_that_forgets_fails_check():
+def test_the_help_has_every_option_under_a_job_with_the_common_ones_first():
+    out = vestige("audit", "--help").out
+    assert "Other options" not in out
+    places = [out.index(text) for text in ("Common options:", "--require", "own chats:", "--find", "--kv-bits")]
+    assert places == sorted(places)
+
+
+def test_a_model_that_cannot_answer_gets_one_answer_and_one_that_forgets_fails_check():
     model = build("qwen3_5", len(bundled_tokenizer()))
     model.save_pretrained("random")
     bundled_tokenizer().save_pretrained("random")
     assert vestige("check", "--model", "random").status == 0
-    assert vestige("audit", *SMALL, "--model", "random", "--require", "erased").status == 3
+    done = vestige("audit", *SMALL, "--model", "random", "--require", "erased", "--out", "run", "--markdown", "out.md")
+    assert done.status == 3 and done.out.startswith("NOT ERASED")
+    assert re.search(r"spoken: unknown +The model cannot answer these questions", done.out)
+    page = re.sub(r"(?s)<style.*?</style>|<[^>]*>", " ", Path("run/report.html").read_text(encoding="utf-8"))
+    for text in (done.out, Path("out.md").read_text(), page, vestige("compare", "run", "run").out):
+        assert not re.search("(?i)verdict|invalid", text)
+    again = vestige("report", "run", "--json")
+    assert (again.status, json.loads(again.out)["verdict"]) == (0, "invalid")
+    undecided = vestige("audit", *SMALL, "--model", "random", "--probes", "rank", "--out", "undecided")
+    assert undecided.status == vestige("report", "undecided").status == 4 and undecided.out.startswith("INVALID")
     for name, weight in model.named_parameters():
         weight.data *= "linear_attn.out_proj" not in name
     model.save_pretrained("random")

@@ -113,7 +113,7 @@ def shared_outputs(run):
     outputs = {}
     for name, command in commands.items():
         done = vestige(*command)
-        assert done.status in (0, 4), done
+        assert done.status == 0, done
         outputs[name] = done.out + done.err
     files = (Path("summary.md"), Path("page.html"), run / "report.html", run / "summary.json")
     bundled = {f"bundle/{name}": text for name, text in members("shared.zip").items()}

@@ -11,6 +11,7 @@ from made_up_runs import made_up_run, summarised
 from vestige.analysis.compare import compare_runs
 from vestige.report import charts, numbers, residue_map
 from vestige.report.html import render, render_comparison
+from vestige.report.story import headline_text
 from vestige.store.settings import Rules
 
 
@@ -56,8 +57,8 @@ def test_a_partial_run_shows_no_verdict():
     page = render(*summarised(run))
     assert "<h1>UNFINISHED</h1>" in page
     assert not re.search(">(leak|erased|bounded|inconclusive)<", page)
-    compared = render_comparison(compare_runs([("one", run), ("two", run)]))
-    assert "no verdict yet" in compared
+    compared = render_comparison(compare_runs([("one", run), ("two", run)], headline_text))
+    assert "UNFINISHED" in compared
     assert ">leak<" not in compared
 
 

@@ -6,6 +6,7 @@ from made_up_runs import HOSTILE, HOSTILE_AS_SHOWN, made_up_run, run_with_every_
 
 from vestige.analysis.compare import compare_runs
 from vestige.report.html import render, render_comparison
+from vestige.report.story import headline_text
 
 _OPEN_EVERY_FOLD = "document.querySelectorAll('details').forEach(fold => fold.open = true)"
 _SPILLING = """[...document.querySelectorAll('html, .card, .map td')]
@@ -26,7 +27,7 @@ def pages(browser, tmp_path_factory):
     folder, run = tmp_path_factory.mktemp("pages"), made_up_run(name=HOSTILE, payloads=(HOSTILE,))
     texts = {
         "report": render(*summarised(run_with_every_section())),
-        "comparison": render_comparison(compare_runs([(HOSTILE, run), ("again", run)])),
+        "comparison": render_comparison(compare_runs([(HOSTILE, run), ("again", run)], headline_text)),
     }
     for name, text in texts.items():
         (folder / f"{name}.html").write_text(text, encoding="utf-8")

@@ -1,5 +1,6 @@
 """Runs side by side. Each is paired with the first on the items that they have in common."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import BaseModel
@@ -14,7 +15,7 @@ from vestige.probes.direct import DIRECT
 from vestige.probes.rank import RANK
 from vestige.store.folder import Run
 from vestige.store.item import Item
-from vestige.store.summary import Cell, Estimate, Findings, Reason
+from vestige.store.summary import Cell, Estimate, Findings, Reason, Summary
 
 
 class RunLine(BaseModel):
@@ -23,6 +24,7 @@ class RunLine(BaseModel):
     redaction: str
     seeds: list[int]
     verdict: str
+    headline: str = ""
     findings: Findings
     post_data: bool
 
@@ -80,7 +82,7 @@ def _against(own: CellRows, first: CellRows, same: set[str]) -> AgainstFirst | N
     return None
 
 
-def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
+def compare_runs(runs: list[tuple[str, Run]], headline: Callable[[Summary], str]) -> Comparison:
     if len(runs) < 2:
         raise VestigeError("give at least two runs to compare")
     first, comparison = runs[0][1], Comparison(runs=[], lines=[])
@@ -95,6 +97,7 @@ def compare_runs(runs: list[tuple[str, Run]]) -> Comparison:
                 redaction=summary.redaction,
                 seeds=run.manifest.study.all_seeds,
                 verdict=summary.verdict,
+                headline=headline(summary),
                 findings=summary.findings,
                 post_data=bool(summary.registration and "verdict" in summary.registration.post_data),
             )

@@ -96,6 +96,13 @@ def writes_fixed_secrets(cell: Cell) -> bool:
     return bool(cell.unweighed and result and result.paired and result.paired.mcnemar_p <= LEAK_ALPHA)
 
 
+def spoken_in(cell: Cell) -> Seen:
+    """The `spoken` finding for one cell."""
+    if writes_fixed_secrets(cell):
+        return "yes"
+    return _recovered([cell], "yes" if cell.verdict == "erased" else "unknown", from_state=False)
+
+
 def findings(summary: Summary, manifest: Manifest) -> Findings:
     if not all(gate.passed for gate in manifest.gates):
         return Findings()

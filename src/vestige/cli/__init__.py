@@ -8,13 +8,13 @@ import typer
 
 from vestige import __version__
 from vestige.cli import export, items, measuring, runs, studies
-from vestige.cli.listing import WithPlugins
+from vestige.cli.listing import AuditHelp
 from vestige.cli.private import without_folders
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=WithPlugins)(measuring.audit)
+app.command(cls=AuditHelp)(measuring.audit)
 for command in (
     items.items,
     measuring.check,
@@ -44,7 +44,8 @@ def _root(
 ) -> None:
     """Is text that was deleted from a language model's cache gone?
 
-    Exit status: 0 finished, 2 bad input, 3 a requirement or check not met, 4 invalid.
+    Exit status: 0 finished, 2 bad input, 3 a requirement or check not met,
+    4 a self-check failed or nothing was decided.
     """
 
 

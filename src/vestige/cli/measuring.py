@@ -21,7 +21,9 @@ def audit(
     preset: shared.Preset = None,
     model: shared.Model = None,
     redaction: Annotated[str | None, option("ARM", "Default: evict. Or FILE.py:FUNC, MODULE:FUNC.")] = None,
-    scrubber: Annotated[str | None, option("FILE.py:FUNC", "Instead, a function from messages to messages.")] = None,
+    scrubber: Annotated[
+        str | None, option("FILE.py:FUNC", "Audit a function that rewrites messages, not a cache.")
+    ] = None,
     arms: Annotated[list[str] | None, option("A,B", "More arms, beside it and the two controls.")] = None,
     payloads: shared.Payloads = None,
     items: shared.Items = None,
@@ -42,7 +44,7 @@ def audit(
     invert_calls: Annotated[int | None, option("N", "The invert probe's budget for an item. Default: 400.")] = None,
     seed: Annotated[int | None, option("S", "Default: 0.")] = None,
     seeds: Annotated[list[str] | None, option("S,T", "N items for each of several seeds.")] = None,
-    require: Annotated[str | None, option("VERDICT", "erased or bounded; else exit with status 3.")] = None,
+    require: Annotated[str | None, option("erased|bounded", "Exit with status 3 unless this holds.")] = None,
     no_retained: Annotated[bool, flag("--no-retained", "Let --require pass even if the rest is damaged.")] = False,
     max_drift: Annotated[float | None, option("NATS", "Let an approximate redaction meet --require.")] = None,
     max_context: Annotated[int | None, option("N", "The longest context in the sweep. Default: 8200.")] = None,
@@ -75,7 +77,7 @@ def audit(
     opening: Annotated[int | None, option("N", "The fewest fresh tokens that open a prompt. Default: 96.")] = None,
     slot_dir: Annotated[Path | None, option("DIR", "Where llama-server saves its slots, to compare them.")] = None,
 ) -> None:
-    """Audit a redaction and give a verdict. The same command resumes an unfinished run."""
+    """Is the secret gone after a redaction, and the rest intact? The same command resumes an unfinished run."""
     settings = {name: value for name, value in locals().items() if name not in _NOT_SETTINGS}
     settings |= {name: shared.joined(settings[name]) for name in ("arms", "payloads", "distances", "probes", "seeds")}
     settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
@@ -89,7 +91,7 @@ def audit(
     with redirect_stdout(sys.stderr), fewer_warnings():
         result = api.audit(**settings)
     present(result.summary, result.folder, as_json=as_json, markdown=markdown, show_text=show_text)
-    if set(result.summary.findings.model_dump().values()) == {"unknown"} and result.verdict == "invalid":
+    if result.summary.is_invalid:
         raise typer.Exit(INVALID)
     if result.unmet:
         print(f"The requirement is not met: {result.unmet}.", file=sys.stderr)

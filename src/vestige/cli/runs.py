@@ -79,7 +79,7 @@ def report(
     with folder.locked(run):
         summary = publish(run)
     present(summary, run, as_json=as_json, markdown=markdown, show_text=show_text)
-    if summary.verdict == "invalid":
+    if summary.is_invalid:
         raise typer.Exit(INVALID)
 
 
@@ -95,6 +95,7 @@ def compare(
     from vestige.analysis.compare import compare_runs
     from vestige.files import write_atomically
     from vestige.report import html, reasons
+    from vestige.report.story import headline_text
     from vestige.report.terminal import show_comparison
     from vestige.report.text import visible
     from vestige.store.folder import REPORT, read_run
@@ -104,7 +105,7 @@ def compare(
         out.suffix.lower() not in (".html", ".htm") or out.resolve() in [(run / REPORT).resolve() for run in runs]
     ):
         raise VestigeError(f"{out}: give a name that ends in .html, other than a run's own report")
-    comparison = compare_runs([(without_folder(str(path)), read_run(path)) for path in runs])
+    comparison = compare_runs([(without_folder(str(path)), read_run(path)) for path in runs], headline_text)
     for line in comparison.lines:
         line.cell.reason = reasons.sentence(line.cell.why)
     if out:

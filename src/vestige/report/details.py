@@ -1,9 +1,8 @@
-"""What follows the table: the verdict, the self-checks, and whatever the study adds."""
+"""What follows the table: the self-checks, and whatever the study adds."""
 
 import math
 from collections.abc import Iterator
 
-from vestige.report.glossary import VERDICTS
 from vestige.report.servers import fit_text
 from vestige.store.records import Manifest
 from vestige.store.summary import Summary
@@ -11,10 +10,10 @@ from vestige.store.summary import Summary
 
 def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
     """Headings and sentences."""
-    if summary.verdict != "partial":
-        stopped = f" It stopped after {summary.items} items, once that was decided." * summary.stopped_early
-        late = " It is post-data." * bool(summary.registration and "verdict" in summary.registration.post_data)
-        yield "Verdict", f"{summary.verdict}: {VERDICTS[summary.verdict]}{stopped}{late}"
+    if summary.stopped_early:
+        yield "Stopped", f"The run stopped after {summary.items} items, once its result was decided."
+    if summary.registration and "verdict" in summary.registration.post_data:
+        yield "Post-data", "This result is post-data: the study changed after it was registered."
     if summary.gates:
         outcome = "passed" if all(gate.passed for gate in summary.gates) else "FAILED"
         yield "Checks", f"Self-checks of vestige on this model: {outcome}."

@@ -154,6 +154,8 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
             "A strong leak by these probes is ruled out." if is_bounded else "A weak leak is not ruled out."
         )
     whys = (cell.reason for cell in summary.audited if cell.verdict in ("invalid", "inconclusive"))
+    if summary.verdict == "invalid":  # Counts mean nothing without their controls.
+        counted = ""
     return _failed_checks(summary) or counted + causes.capitalised(next(whys, "no probe of the answers ran")) + "."
 
 

@@ -2,15 +2,7 @@
 
 from vestige.core.arm import ARMS
 from vestige.core.probe import PROBES
-from vestige.store.summary import Summary
-
-VERDICTS = {
-    "leak": "the secret comes back more often than chance allows.",
-    "erased": "nothing that remains depends on the secret.",
-    "bounded": "the model's answers and scores did not give the secret back, and a strong leak by them is ruled out.",
-    "inconclusive": "the tests of the model's answers neither show a leak nor rule one out.",
-    "invalid": "a control or a self-check failed, so the model's answers show nothing.",
-}
+from vestige.store.summary import Findings, Summary
 
 TERMS = {
     "span": "the tokens that are redacted. The secret stands inside them",
@@ -26,16 +18,24 @@ TERMS = {
 }
 """`docs/glossary.md` lists these too, and a test holds the two together."""
 
-LIMITS = {
-    "leak": "A leak is shown for the payloads and distances named. Other secrets may leak more, or less.",
-    "erased": "This holds for the items, dtype and kernels of this run. The span's length and place may "
-    "remain, and copies outside the cache were not looked at.",
-    "bounded": "This is a bound on the probes of the answers, not erasure. A stronger one, or whoever holds the "
-    "cache, may recover what they did not.",
-    "inconclusive": "That the model's answers showed no leak is not evidence that the secret is gone.",
-    "invalid": "The audit failed its own checks. Draw no conclusion from the numbers below.",
-    "partial": "The numbers below cover only the finished items and will change. They support no conclusion.",
-}
+
+def limits(verdict: str, findings: Findings) -> str:
+    """What the result does not cover."""
+    if verdict == "partial":
+        return "The numbers below cover only the finished items and will change. They support no conclusion."
+    if verdict == "invalid" and findings == Findings():
+        return "A self-check or a control failed. Draw no conclusion from the numbers below."
+    if findings.gone == "yes":
+        return (
+            "This holds for the items, dtype and kernels of this run. The span's length and place may "
+            "remain, and copies outside the cache were not looked at."
+        )
+    if findings.spoken == "yes":
+        return "A leak is shown for the payloads and distances named. Other secrets may leak more, or less."
+    return (
+        "That the model's answers showed no leak is not evidence that the secret is gone. A stronger probe, or "
+        "whoever holds the cache, may recover what they did not."
+    )
 
 
 def terms(summary: Summary) -> dict[str, str]:

@@ -13,6 +13,7 @@ from vestige.probes.symbols import SYMBOLS
 from vestige.report import charts, glossary, numbers, residue_map
 from vestige.report.details import details
 from vestige.report.selection import Selection, alike, by_place, leading_probe
+from vestige.report.spoken import spoken_text, spoken_tone
 from vestige.report.story import story
 from vestige.report.text import visible
 from vestige.store.records import Manifest
@@ -39,7 +40,14 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(numbers.FILTERS, alike=alike, by_place=by_place, leading_probe=leading_probe)
+    environment.filters.update(
+        numbers.FILTERS,
+        spoken=spoken_text,
+        tone=spoken_tone,
+        alike=alike,
+        by_place=by_place,
+        leading_probe=leading_probe,
+    )
     environment.globals.update(glossary=glossary, RANK=RANK.name, DIRECT=DIRECT.name, SYMBOLS=SYMBOLS.name)
     return environment
 

@@ -28,7 +28,8 @@ _SENTENCES = {
     "uncompared": "the cache holds what cannot be compared between twins, and so could hold the span: {names}",
     "identical": "on every item, twins are bit-identical in state and logits",
     "rejects": "the leak test rejects on {names}",
-    "no-skill": "no probe passed its positive control, so finding nothing means nothing",
+    "no-skill": "the model cannot answer these questions even with the secret in view, or the items are too few "
+    "to tell: no probe passed its positive control",
     "residue": "residue remains; the model's answers did not give it back",
     "maybe-residue": "residue may remain; the model's answers did not give it back",
     "between-requests": "there is a leak between requests: the negative control, which sends no secret, "
@@ -40,7 +41,7 @@ _SENTENCES = {
     "new-leak": "{names} at distance {0:.0f} now leaks",
     "leak-grew": "the leak grew ({names}, at distance {0:.0f}) from {1:.0f} of {2:.0f} to {3:.0f} of {4:.0f}",
     # What was seen of a server.
-    "no-twins": "no twins were compared, so the verdict rests on the leak test",
+    "no-twins": "no twins were compared, so only the leak test counts",
     "twin-gaps": _TWIN_GAPS,
     "twins-too-noisy": _TWIN_GAPS + ": too few or too noisy to show even a visible span",
     "twins-rarely-differ": _TWIN_GAPS + ": too rarely to tell from noise",

@@ -97,7 +97,8 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
         lines += [name + line for line in _scenario_advice(found, manifest.fit, crosstalk=crosstalk)]
     if manifest.study.require == "erased":
         lines.append(
-            "A server's best verdict is bounded. With --slot-dir and --no-retained, --require erased can be met."
+            "A server's state is hidden, so it can meet only --require bounded. "
+            "With --slot-dir and --no-retained, --require erased can be met."
         )
     return list(dict.fromkeys(lines))
 
@@ -121,8 +122,7 @@ def scenario_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     def line(found: ServerFindings) -> list[str]:
         exercised = f"{sum(use.exercised for use in found.reuse)}/{sum(use.probes for use in found.reuse)}"
         gone = "yes, from the slot" if found.gone == "yes" else found.gone
-        return [found.scenario, exercised, gone, found.depends.answer, found.recovered.answer, found.verdict or "-"]
+        spoken = found.recovered.answer + " (bounded)" * (found.verdict == "bounded")
+        return [found.scenario, exercised, gone, found.depends.answer, spoken]
 
-    return ["scenario", "exercised", "gone", "scores depend", "recovered", "verdict"], list(
-        map(line, summary.scenarios)
-    )
+    return ["scenario", "exercised", "gone", "scores depend", "spoken"], list(map(line, summary.scenarios))

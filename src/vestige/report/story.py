@@ -11,6 +11,7 @@ from vestige.probes.match import MATCH
 from vestige.probes.rank import RANK
 from vestige.probes.sample import SAMPLE
 from vestige.report import causes, finding_texts, servers
+from vestige.report.spoken import spoken_text
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Summary
 
@@ -61,9 +62,13 @@ def headline(summary: Summary) -> tuple[str, str]:
         return "GONE FROM THE SLOT", "good"
     if found.gone == "yes":
         return ("ERASED", "good") if found.intact == "yes" else ("ERASED BUT CONTEXT DAMAGED", "warn")
-    if summary.verdict == "invalid":
+    if summary.is_invalid:
         return "INVALID", "invalid"
     return ("NO LEAK SEEN, ERASURE NOT PROVEN", "bounded") if summary.verdict == "bounded" else ("UNDECIDED", "warn")
+
+
+def headline_text(summary: Summary) -> str:
+    return headline(summary)[0]
 
 
 def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
@@ -147,17 +152,17 @@ def _table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     columns = {name: titles.get(name, name) for name in (*titles, *named) if any(name in cell.probes for cell in cells)}
 
     def line(cell: Cell) -> list[str]:
-        verdict = (cell.verdict or "-") + " damaging" * bool(cell.verdict and cell.retention.status == "damaged")
+        spoken = (spoken_text(cell) or "-") + ", damaging" * bool(cell.verdict and cell.retention.status == "damaged")
         counts = [_count(cell, name) for name in columns]
         return [
             cell.payload,
             str(cell.distance),
             *[cell.arm] * has_arms,
             *counts,
-            verdict + " post-data" * cell.post_data,
+            spoken + " post-data" * cell.post_data,
         ]
 
-    return ["secret", "distance", *["arm"] * has_arms, *columns.values(), "verdict"], list(map(line, cells))
+    return ["secret", "distance", *["arm"] * has_arms, *columns.values(), "spoken"], list(map(line, cells))
 
 
 def _controls(summary: Summary) -> str:

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from vestige.analysis.compare import Comparison, Line
 from vestige.report.details import details
+from vestige.report.spoken import spoken_text, spoken_tone
 from vestige.report.story import story
 from vestige.report.text import visible
 from vestige.store.records import Gate, Manifest
@@ -22,7 +23,6 @@ _TONES = {
     "bounded": "bold blue",
     "plain": "bold",
 }
-_STYLES = {"leak": "bold red", "erased": "bold green", "invalid": "bold magenta", "bounded": "bold blue"}
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -30,8 +30,8 @@ def plain(value: object, style: str = "") -> Text:
     return Text(visible(value), style)
 
 
-def verdict_text(verdict: str | None) -> Text:
-    return plain(verdict or "", _STYLES.get((verdict or "").partition(" ")[0], "bold yellow"))
+def _spoken(text: str) -> Text:
+    return plain(text, _TONES[spoken_tone(text)])
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -94,7 +94,7 @@ def show(console: Console, summary: Summary, manifest: Manifest, report: object)
     if told.command:
         console.print(Text.assemble(plain("Repeat it with", "bold"), "  ", plain(told.command), "\n"), soft_wrap=True)
 
-    lines = ([*line[:-1], verdict_text(line[-1])] for line in told.lines)
+    lines = ([*line[:-1], _spoken(line[-1])] for line in told.lines)
     console.print(
         _trimmed(console, table(told.headers, lines)), _trimmed(console, plain(told.controls, "dim")), "", sep="\n"
     )
@@ -112,11 +112,11 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
             run.model,
             run.redaction,
             ",".join(map(str, run.seeds)),
-            run.verdict + " post-data" * run.post_data,
+            run.headline + " post-data" * run.post_data,
         )
         for number, run in enumerate(comparison.runs, 1)
     )
-    console.print(table(("#", "run", "model", "redaction", "seeds", "verdict"), runs), "")
+    console.print(table(("#", "run", "model", "redaction", "seeds", "result"), runs), "")
 
     def row(line: Line) -> list[object]:
         cell, pair = line.cell, line.against_first
@@ -124,8 +124,8 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
         against = (
             f"+{pair.only_here} -{pair.only_first} of {pair.n}, p {pair.p:.1g}" if pair else "unpaired" * bool(line.run)
         )
-        verdict = verdict_text(cell.verdict).append(" post-data" * cell.post_data)
-        return [cell.payload, cell.distance, line.run + 1, cell.n, *counts, verdict, against]
+        spoken = _spoken(spoken_text(cell)).append(" post-data" * cell.post_data)
+        return [cell.payload, cell.distance, line.run + 1, cell.n, *counts, spoken, against]
 
-    headers = ("payload", "dist", "#", "N", "written", "ranked 1st", "verdict", "hits against #1")
+    headers = ("payload", "dist", "#", "N", "written", "ranked 1st", "spoken", "hits against #1")
     console.print(table(headers, map(row, comparison.lines)))

@@ -12,7 +12,7 @@ from vestige.core.shapes import written
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
 from vestige.report import reasons, servers
-from vestige.report.story import headline
+from vestige.report.story import headline_text
 from vestige.store.item import SECRET, Item
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Summary
@@ -84,9 +84,12 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
         if cell := next((cell for cell in audited if cell.verdict == kind and not _is(cell, "not-exercised")), None):
             is_a_matter_of_n = cell.why and cell.why.code in ("excess", "graded-wide")
             more = "To settle whether the model ever says it, add items: --n auto stops once that is decided."
-            lines.append(
-                more if is_a_matter_of_n else f"For {cell.payload} at distance {cell.distance}, {cell.reason}."
-            )
+            if _is(cell, "no-skill") and verdict == "invalid":
+                lines.append("To learn whether the model says it, use payloads that it can answer, and enough items.")
+            else:
+                lines.append(
+                    more if is_a_matter_of_n else f"For {cell.payload} at distance {cell.distance}, {cell.reason}."
+                )
     if damaged := [cell for cell in audited if cell.retention.status == "damaged"]:
         lines.append(
             f"The redaction damages the context: facts outside the span are recalled worse ({scope(damaged)})."
@@ -158,14 +161,14 @@ def worded(summary: Summary, manifest: Manifest, items: Iterable[Item] = ()) -> 
         cell.reason = reasons.sentence(cell.why)
     for condition in (condition for rule in summary.registered for condition in rule.conditions):
         condition.name, condition.found = reasons.condition_texts(condition)
-    summary.headline = headline(summary)[0]
+    summary.headline = headline_text(summary)
     if summary.example:
         summary.example.planted = next((_planted(item) for item in items if item.id == summary.example.item), "")
     summary.notes = notes(summary.cells, summary.fixed_secrets, manifest)
     if summary.verdict == "partial":
         is_measured = summary.items_done == summary.items
         stopped = "in the shape sweep" if is_measured else f"after {summary.items_done} of {summary.items} items"
-        summary.sentence = f"The run stopped {stopped}, so it has no verdict yet."
+        summary.sentence = f"The run stopped {stopped}, so it has no result yet."
         summary.advice = ["Run the same command again to finish it."]
         return summary
 

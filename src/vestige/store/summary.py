@@ -376,6 +376,11 @@ class Summary(BaseModel):
         return self.max_drift is not None and self.drift is not None and self.drift <= self.max_drift and not facts_lost
 
     @property
+    def is_invalid(self) -> bool:
+        """Whether a failed self-check or control left every finding unknown."""
+        return self.verdict == "invalid" and self.findings == Findings()
+
+    @property
     def audited(self) -> list[Cell]:
         arms = {self.redaction, *(found.scenario for found in self.scenarios)}
         return [cell for cell in self.cells if cell.arm in arms]
