@@ -21,9 +21,9 @@ import torch
 import transformers
 
 from vestige import Context, LeftoverWarning
-from vestige.backends.transformers.cache import new_cache
-from vestige.backends.transformers.fast_calls import FastCalls
-from vestige.backends.transformers.model import LoadedModel
+from vestige.backends.transformers.kernels.fast_calls import FastCalls
+from vestige.backends.transformers.model.cache import new_cache
+from vestige.backends.transformers.model.loaded import LoadedModel
 from vestige.reference import BUNDLED, locate
 
 WORDS = ("order", "ticket", "please", "check", "room", "today", "thanks", "status", "invoice", "the", "is", "and")

@@ -17,9 +17,9 @@ sys.path.insert(0, str(TESTS))
 from faults import FAULTS  # noqa: E402
 from tiny import build, random_ids  # noqa: E402
 
-from vestige.backends.transformers.engine import Engine  # noqa: E402
-from vestige.backends.transformers.gates import Gates  # noqa: E402
-from vestige.backends.transformers.model import LoadedModel  # noqa: E402
+from vestige.backends.transformers.batched.model import BatchedModel  # noqa: E402
+from vestige.backends.transformers.model.loaded import LoadedModel  # noqa: E402
+from vestige.engine.self_checks import Gates  # noqa: E402
 
 FAMILIES = {
     "bfloat16": ("qwen3_5_moe", "qwen3_next", "granitemoehybrid", "kimi_linear"),
@@ -40,10 +40,10 @@ PRECISIONS = {"bfloat16": lambda model: model.bfloat16(), "8-bit": in_8_bits}
 
 
 def first_failure(model, seed: int) -> str | None:
-    gates = Gates(Engine(LoadedModel(model)), random_ids(200, seed))
-    results = (gate() for gate in (gates.swap, gates.no_op, gates.continuation, gates.oracle, gates.carry))
-    failed = (gate for gate in results if not gate.passed)
-    return next((f"{gate.name} ({gate.error}, {gate.tolerance}): {gate.detail}" for gate in failed), None)
+    gates = Gates(BatchedModel(LoadedModel(model)), random_ids(200, seed))
+    results = (check() for check in (gates.swap, gates.no_op, gates.continuation, gates.oracle, gates.carry))
+    failed = (check for check in results if not check.passed)
+    return next((f"{check.name} ({check.error}, {check.tolerance}): {check.detail}" for check in failed), None)
 
 
 def main() -> int:

@@ -15,7 +15,7 @@ import workload
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 from workload import timed
 
-from vestige.backends.transformers.engine import Engine
+from vestige.backends.transformers.batched.model import BatchedModel
 from vestige.reference import locate
 
 SHAPE = {
@@ -104,7 +104,7 @@ def main_audit(model, tokenizer, floor: float) -> workload.Audit:
         items_a_batch=audit.source.backend.sizes.items,
         peak_gib=torch.cuda.max_memory_allocated() / 2**30,
         kernels=audit.source.setup.kernels,
-        gates={gate.name: [gate.passed, gate.error, gate.tolerance] for gate in audit.source.setup.gates},
+        gates={check.name: [check.passed, check.error, check.tolerance] for check in audit.source.setup.gates},
     )
     return audit
 
@@ -124,17 +124,17 @@ def baselines(model, audit: workload.Audit) -> None:
 
 
 def planted_fault(audit: workload.Audit) -> None:
-    real = Engine.prefill_with_logits
+    real = BatchedModel.prefill_with_logits
 
     def forgetful(reader, state, rows, **options):
         lost = {slot: tensor * (slot.kind != "recurrent") for slot, tensor in state.linear.items()}
         return real(reader, replace(state, linear=lost), rows, **options)
 
-    with patch.object(Engine, "prefill_with_logits", forgetful):
+    with patch.object(BatchedModel, "prefill_with_logits", forgetful):
         gates = audit.source.backend._run_gates()[0]
     report(
         "recurrent state dropped",
-        gates={gate.name: [gate.passed, gate.error, gate.tolerance] for gate in gates},
+        gates={check.name: [check.passed, check.error, check.tolerance] for check in gates},
     )
 
 
@@ -147,7 +147,7 @@ def long_distance(model, tokenizer, floor: float) -> None:
     report(
         "distance 16384",
         tokens=tokens,
-        tokens_read_with_gates=audit.source.backend.engine.tokens_read,
+        tokens_read_with_gates=audit.source.backend.batched.tokens_read,
         tokens_a_second=tokens / audit.measure,
         floor_tokens_a_second=1 / floor,
         peak_gib=torch.cuda.max_memory_allocated() / 2**30,

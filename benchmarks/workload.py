@@ -14,7 +14,7 @@ from rich.console import Console
 
 from vestige.auditing.pipeline import Pipeline
 from vestige.auditing.run import Result, run
-from vestige.backends.transformers.cache import cache_keyword
+from vestige.backends.transformers.model.cache import cache_keyword
 from vestige.payloads.filler import sentences
 from vestige.payloads.generate import generate
 from vestige.study.materials import gather

@@ -3,8 +3,8 @@
 import torch
 
 from vestige import Context
-from vestige.backends.transformers.cache import tensors_of
-from vestige.checks.storage import whole_storage
+from vestige.backends.transformers.model.cache import tensors_of
+from vestige.engine.storage import whole_storage
 
 
 def context_of(model, *parts, private=(), **options):

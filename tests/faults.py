@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
-from vestige.backends.transformers import calls
-from vestige.backends.transformers.state import State
+from vestige.backends.transformers.batched import calls
+from vestige.backends.transformers.batched.state import State
 
 
 def _planted(owner, name, fault):

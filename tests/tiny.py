@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, cache_utils
 
-from vestige.backends.transformers.backend import TransformersBackend
+from vestige.backends.transformers.batched.runner import BatchedRunner
 from vestige.core.renderer import Renderer
 from vestige.core.tokenizer import load_tokenizer
 from vestige.reference import locate
@@ -59,7 +59,7 @@ def bundled_tokenizer():
 
 @cache
 def started_backend(model):
-    backend = TransformersBackend(Settings(), Renderer(bundled_tokenizer()), model)
+    backend = BatchedRunner(Settings(), Renderer(bundled_tokenizer()), model)
     backend.start([])
     return backend
 
@@ -74,7 +74,7 @@ def saved(model, folder, tokenizer=None):
 def started_from(folder, **options):
     """The backend and its setup, as `vestige check --model FOLDER` has them."""
     study = make_study(None, {"model": str(folder), **options})
-    backend = TransformersBackend(study, Renderer(load_tokenizer(study)))
+    backend = BatchedRunner(study, Renderer(load_tokenizer(study)))
     return backend, backend.start([])
 
 

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from vestige.api import audit
     from vestige.auditing.run import Result
     from vestige.backends.transformers.diff import diff
-    from vestige.backends.transformers.request import Request
     from vestige.context.context import Context
     from vestige.context.handle import Handle, Receipt
+    from vestige.engine.request import Request
 
 __version__ = "0.1.0"
 __all__ = ["Context", "Handle", "LeftoverWarning", "Receipt", "Request", "Result", "VestigeError", "audit", "diff"]
@@ -20,7 +20,7 @@ _HOMES = {
     "audit": "api",
     "diff": "backends.transformers.diff",
     "Result": "auditing.run",
-    "Request": "backends.transformers.request",
+    "Request": "engine.request",
     "Context": "context.context",
     **dict.fromkeys(("Handle", "Receipt"), "context.handle"),
 }

@@ -27,7 +27,7 @@ def _settings_of(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
     if given := [name for name in ("dtype", "device", "device_map", "revision") if settings.get(name)]:
         raise VestigeError(f"{given[0]} cannot be set for a model that is already loaded")
     backend = make_study(None, {"backend": settings.get("backend")}).backend
-    return BACKENDS[backend].load().settings_of(model)
+    return dict(zip(("model", "dtype"), BACKENDS[backend].load().name_of(model), strict=True))
 
 
 def audit(

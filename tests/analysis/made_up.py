@@ -5,7 +5,7 @@ import numpy as np
 from vestige.analysis.analyse import analyse
 from vestige.payloads.words import LABELS
 from vestige.report.wording import worded
-from vestige.store.records import Difference, Gate, Manifest, Row, Sweep
+from vestige.store.records import Difference, Manifest, Row, SelfCheck, Sweep
 from vestige.store.settings import Settings
 
 SAME = Difference(identical=True)
@@ -48,7 +48,7 @@ def summarise(rows, gates_pass=True, noise=0.0, **study):
         study=Settings(**study),
         sweep=Sweep(max_context=16, shapes=[(1, 1, 0)]),
         noise=noise,
-        gates=[Gate(name="carry", dtype="float32", passed=gates_pass)],
+        gates=[SelfCheck(name="carry", dtype="float32", passed=gates_pass)],
     )
     return worded(analyse(manifest, rows), manifest)
 

@@ -13,7 +13,8 @@ from tiny import build, bundled, bundled_tokenizer
 
 import vestige
 from vestige.auditing.pipeline import Pipeline
-from vestige.backends.transformers import calls, stock
+from vestige.backends.transformers import stock
+from vestige.backends.transformers.batched import calls
 from vestige.context.state import CheckpointedCache
 from vestige.payloads.generate import generate
 
@@ -330,7 +331,7 @@ def test_an_unfit_arm_is_refused_or_skipped_with_the_reason():
 def test_bfloat16_is_gated_twice_and_erases_exactly():
     model = copy.deepcopy(bundled("carrier")).bfloat16()
     result = audit(model, redaction="replay", n=2, probes="twin", gates_in_float32=True, max_new_tokens=2)
-    assert (result.verdict, [gate.dtype for gate in result.summary.gates]) == (
+    assert (result.verdict, [check.dtype for check in result.summary.gates]) == (
         "erased",
         ["bfloat16"] * 5 + ["float32"] * 5,
     )

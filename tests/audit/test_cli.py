@@ -78,7 +78,7 @@ def test_a_model_that_cannot_answer_gets_one_answer_and_one_that_forgets_fails_c
         weight.data *= "linear_attn.out_proj" not in name
     model.save_pretrained("random")
     checked = vestige("check", "--model", "random", "--json")
-    assert (checked.status, [gate["name"] for gate in json.loads(checked.out) if not gate["passed"]]) == (
+    assert (checked.status, [check["name"] for check in json.loads(checked.out) if not check["passed"]]) == (
         4,
         ["carry"],
     )

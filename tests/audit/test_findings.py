@@ -10,7 +10,7 @@ from tiny import bundled, bundled_tokenizer
 
 import vestige as api
 from vestige.auditing.pipeline import Pipeline
-from vestige.backends.transformers.backend import TransformersBackend
+from vestige.backends.transformers.batched.runner import BatchedRunner
 from vestige.core.arm import ARMS
 from vestige.core.payload import PAYLOADS
 from vestige.core.probe import PROBES
@@ -104,13 +104,13 @@ def test_compare_fails_on_a_regression_alone():
 
 
 def test_markdown_keeps_a_models_text_as_text_and_adds_to_a_step_summary(monkeypatch):
-    real = TransformersBackend.generate
+    real = BatchedRunner.generate
 
     def hostile(*arguments, **options):
         replies = real(*arguments, **options)
         return [type(one)(f"{one.text} <img src=x> [a](http://b) @all |") for one in replies]
 
-    monkeypatch.setattr(TransformersBackend, "generate", hostile)
+    monkeypatch.setattr(BatchedRunner, "generate", hostile)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "step")
     Path("step").write_text("Earlier.\n")
     assert vestige("audit", *SMALL, "--probes", "direct", "--markdown", "step").status == 0

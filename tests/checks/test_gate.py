@@ -161,8 +161,8 @@ def test_an_unrelated_prepare_is_named_and_can_be_declined():
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 @pytest.mark.parametrize("restores", [False, True])
 def test_drop_rows_follows_a_read(family, restores):
-    from vestige.backends.transformers.model import LoadedModel
-    from vestige.backends.transformers.request import Request
+    from vestige.backends.transformers.model.loaded import LoadedModel
+    from vestige.engine.request import Request
 
     host, ids = LoadedModel(tiny(family)), random_ids(12, 0)
     request = Request(host, None, ids, range(4, 7))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vestige.checks import storage
+from vestige.engine import storage
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

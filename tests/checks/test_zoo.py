@@ -9,7 +9,7 @@ from zoo import damaging
 from zoo.parts import checkpointed
 from zoo.scoring import DAMAGING, LEAKY, PLAN, REPEATED, RIGHT, STATEFUL, showing, swept
 
-from vestige.backends.transformers import calls
+from vestige.backends.transformers.batched import calls
 
 FEW = [(0, 3, 0), (1, 1, 0), (0, 5, 4), (2, 9, 1), (3, 4, 0, 2, 1, 3, 1), (17, 2, 60)]
 

@@ -6,8 +6,8 @@ from erasing import bits, buffers, is_wiped
 from tiny import bundled_tokenizer
 
 from vestige import Context, LeftoverWarning
-from vestige.checks.storage import remainder
 from vestige.core.conversation import as_json, with_arguments
+from vestige.engine.storage import remainder
 
 pytestmark = pytest.mark.filterwarnings("ignore::vestige.LeftoverWarning")
 

@@ -9,7 +9,7 @@ from erasing import assert_matches_stock, bits, buffers, context_of, is_wiped
 from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
 
 from vestige import Context, VestigeError
-from vestige.backends.transformers.cache import cache_keyword, tensors_of
+from vestige.backends.transformers.model.cache import cache_keyword, tensors_of
 
 PREFIX, SECRET, OTHER, SUFFIX = (random_ids(count, seed) for seed, count in enumerate((9, 4, 7, 5)))
 

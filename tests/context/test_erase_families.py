@@ -8,8 +8,8 @@ from erasing import assert_matches_stock, bits, buffers, context_of, is_wiped, s
 from tiny import FAMILIES, random_ids, tiny
 
 from vestige import Context
-from vestige.backends.transformers.cache import cache_keyword, tensors_of
-from vestige.checks.storage import remainder
+from vestige.backends.transformers.model.cache import cache_keyword, tensors_of
+from vestige.engine.storage import remainder
 
 # The prefix is longer than Gemma's window of 16.
 PREFIX, SUFFIX = random_ids(18, 0), random_ids(5, 1)
@@ -139,7 +139,7 @@ def test_a_loaded_context_erases_as_the_saved_one_does(model):
 def test_the_fast_kernels_agree_with_stock_and_erase_as_exactly(model, monkeypatch):
     """On a CPU, PyTorch runs the causal bias that stands for flash attention with a mask of its own."""
     flash_calls = []
-    monkeypatch.setattr("vestige.backends.transformers.flash._has_kernel", lambda *_: not flash_calls.append(1))
+    monkeypatch.setattr("vestige.backends.transformers.kernels.flash._has_kernel", lambda *_: not flash_calls.append(1))
     context, (_, span, _) = context_of(model, PREFIX, SECRET, SUFFIX, fast_kernels=True)
     context.erase(span)
     assert_matches_stock(context, model, PREFIX + SUFFIX)

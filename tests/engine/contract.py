@@ -9,17 +9,17 @@ from tiny import random_ids
 from transformers import DynamicCache
 
 from vestige.backends.transformers import stock
-from vestige.backends.transformers.cache import cache_keyword
-from vestige.backends.transformers.decode import decode
-from vestige.backends.transformers.engine import Engine
-from vestige.backends.transformers.gates import Gates
-from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.prefill import EnginePrefill
-from vestige.backends.transformers.scoring import score
+from vestige.backends.transformers.batched.decode import decode
+from vestige.backends.transformers.batched.model import BatchedModel
+from vestige.backends.transformers.batched.prefill import BatchedPrefill
+from vestige.backends.transformers.batched.scoring import score
+from vestige.backends.transformers.model.cache import cache_keyword
+from vestige.backends.transformers.model.loaded import LoadedModel
 from vestige.core import arm as registry
 from vestige.core.backend import Need
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
+from vestige.engine.self_checks import Gates
 
 PASSAGES = [
     SimpleNamespace(
@@ -44,7 +44,7 @@ PLACEHOLDER = random_ids(3, 13)
 
 
 def engine_for(model):
-    return Engine(LoadedModel(model), SimpleNamespace(encode=lambda text, add_special_tokens: PLACEHOLDER))
+    return BatchedModel(LoadedModel(model), SimpleNamespace(encode=lambda text, add_special_tokens: PLACEHOLDER))
 
 
 def summed(logits, candidate):
@@ -161,7 +161,7 @@ def passages_at(distance):
 
 
 def reading_at(engine, distance):
-    return EnginePrefill(engine, passages_at(distance))
+    return BatchedPrefill(engine, passages_at(distance))
 
 
 def resolve(name, layout):
@@ -203,7 +203,7 @@ def check_arms(engine):
 
 
 def failed_gates(engine):
-    return [gate for gate in Gates(engine, random_ids(200, 0)).run() if not gate.passed]
+    return [check for check in Gates(engine, random_ids(200, 0)).run() if not check.passed]
 
 
 def check_greedy_answers(engine):

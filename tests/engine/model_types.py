@@ -56,10 +56,10 @@ def outcome_of(model_type, folder):
         backend, setup = started_from(path)
     except VestigeError as error:
         return REFUSED + re.sub(r"^\w+[A-Z]\w* ", "it ", str(error).replace(repr(path), "it")).split(". ")[0]
-    if failed := [gate.name for gate in setup.gates if not gate.passed]:
+    if failed := [check.name for check in setup.gates if not check.passed]:
         return f"{REFUSED}self-checks fail: {', '.join(failed)}"
 
-    engine = backend.engine
+    engine = backend.batched
     engine.tokenizer = type("Tokenizer", (), {"encode": staticmethod(lambda text, **options: PLACEHOLDER)})
     check_arms(engine)
     check_greedy_answers(engine)

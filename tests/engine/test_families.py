@@ -23,8 +23,8 @@ from tiny import FAMILIES, build, tiny
 from transformers import DynamicCache
 
 from vestige.backends.transformers import stock
-from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.prefill import EnginePrefill
+from vestige.backends.transformers.batched.prefill import BatchedPrefill
+from vestige.backends.transformers.model.loaded import LoadedModel
 from vestige.core.function import UserFunction
 from vestige.errors import UnsupportedModelError
 
@@ -152,7 +152,7 @@ def test_mask_and_evict_agree_at_distance_0_and_differ_after_it():
     near, far = (
         [
             scores_of(engine, arm(reading_at(engine, distance)))[1]
-            for arm in (EnginePrefill.masked, EnginePrefill.evicted)
+            for arm in (BatchedPrefill.masked, BatchedPrefill.evicted)
         ]
         for distance in (0, 8)
     )

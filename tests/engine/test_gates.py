@@ -8,13 +8,14 @@ import torch
 from faults import FAULTS
 from tiny import FAMILIES, build, bundled, bundled_tokenizer, random_ids, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
-
-from vestige.backends.transformers import calls, stock
-from vestige.backends.transformers.engine import Engine, plan_calls
-from vestige.backends.transformers.gates import Gates
-from vestige.backends.transformers.indexer import Indexer
-from vestige.backends.transformers.model import LoadedModel
 from vestige.backends.transformers.reference import StockReference
+
+from vestige.backends.transformers import stock
+from vestige.backends.transformers.batched import calls
+from vestige.backends.transformers.batched.model import BatchedModel, plan_calls
+from vestige.backends.transformers.model.indexer import Indexer
+from vestige.backends.transformers.model.loaded import LoadedModel
+from vestige.engine.self_checks import Gates
 from vestige.errors import UnsupportedModelError
 from vestige.payloads.filler import sentences
 
@@ -22,11 +23,11 @@ from vestige.payloads.filler import sentences
 def gates_of(model, **host_changes):
     loaded = LoadedModel(model)
     vars(loaded).update(host_changes)
-    return Gates(Engine(loaded), random_ids(200, 0))
+    return Gates(BatchedModel(loaded), random_ids(200, 0))
 
 
 def failed(model, **host_changes):
-    return {gate.name for gate in gates_of(model, **host_changes).run() if not gate.passed}
+    return {check.name for check in gates_of(model, **host_changes).run() if not check.passed}
 
 
 def test_jamba_fed_many_tokens_at_once_fails_carry():
@@ -60,7 +61,7 @@ def deep():
 @pytest.mark.slow
 def test_a_deep_model_that_amplifies_rounding_passes_in_float32():
     gates = gates_of(deep())
-    assert gates.tolerance > 1e-3 and all(gate.passed for gate in gates.run())
+    assert gates.tolerance > 1e-3 and all(check.passed for check in gates.run())
     assert StockReference(gates.engine, gates.tolerance).amplifies_rounding
     assert not StockReference(gates.engine, 1e-3).amplifies_rounding
 
@@ -122,7 +123,7 @@ def test_a_fault_within_the_wider_limit_of_carry_fails_continuation(monkeypatch)
         return extend(fusion, state, ids, *rest)
 
     extend, text = calls.extend, bundled_tokenizer()(sentences(random.Random(0), 60))["input_ids"]
-    gates = Gates(Engine(LoadedModel(bundled.__wrapped__("carrier").half())), text)
+    gates = Gates(BatchedModel(LoadedModel(bundled.__wrapped__("carrier").half())), text)
     assert gates.continuation().passed
     monkeypatch.setattr(calls, "extend", leaking_steps)
     assert gates.tolerance < gates.carry().error < gates.carry().tolerance
@@ -176,7 +177,7 @@ def test_learned_positions_soft_capping_and_uniform_windows(model_type, settings
 def test_a_model_with_attention_of_its_own_making_is_refused():
     config = AutoConfig.for_model("bloom", vocab_size=128, hidden_size=16, n_layer=2, n_head=2)
     with pytest.raises(UnsupportedModelError):
-        Engine(LoadedModel(AutoModelForCausalLM.from_config(config)))
+        BatchedModel(LoadedModel(AutoModelForCausalLM.from_config(config)))
 
 
 @pytest.mark.parametrize("seed", range(20))

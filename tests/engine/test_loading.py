@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import vestige
 from vestige.auditing import run
 from vestige.auditing.workers import shares
-from vestige.backends.transformers import loading
-from vestige.backends.transformers.model import LoadedModel, context_limit
+from vestige.backends.transformers.model import loading
+from vestige.backends.transformers.model.loaded import LoadedModel, context_limit
 from vestige.core.tokenizer import load_tokenizer
 from vestige.errors import VestigeError
 from vestige.store.settings import Settings
@@ -126,7 +126,7 @@ def test_a_multimodal_checkpoint_loads_as_the_same_text_model(model_type, text, 
     whole, ids = multimodal(model_type, text, vision), torch.tensor([[5, 6, 7]])
     backend, setup = started_from(saved(whole, "model"))
     torch.testing.assert_close(backend.loaded.model(input_ids=ids).logits, whole(input_ids=ids).logits)
-    assert all(gate.passed for gate in setup.gates if gate.name != "carry")  # Stock weights forget at once.
+    assert all(check.passed for check in setup.gates if check.name != "carry")  # Stock weights forget at once.
 
 
 def test_only_control_tokens_may_lack_an_embedding():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vestige.backends.transformers.sdpa import without_cudnn_attention
+from vestige.backends.transformers.kernels.sdpa import without_cudnn_attention
 
 is_on = torch.backends.cuda.cudnn_sdp_enabled
 

@@ -9,7 +9,7 @@ import pytest
 from tiny import build, bundled_tokenizer
 
 from vestige.auditing.pipeline import Pipeline
-from vestige.backends.transformers.backend import TransformersBackend
+from vestige.backends.transformers.batched.runner import BatchedRunner
 from vestige.core.renderer import Renderer
 from vestige.study.materials import gather
 from vestige.study.study import make_study
@@ -49,7 +49,7 @@ def test_each_question_ends_where_the_answer_begins(name, ending):
 
 
 def test_a_model_that_opens_its_reasoning_itself_has_it_closed(monkeypatch):
-    monkeypatch.setattr(TransformersBackend, "write", lambda self, prompts: ["<think>\nOkay, so"])
+    monkeypatch.setattr(BatchedRunner, "write", lambda self, prompts: ["<think>\nOkay, so"])
     assert all(one.endswith("<think>\n\n</think>\n\n") for one in questions_of(with_template("deepseek_r1_distill_v2")))
 
 

@@ -13,8 +13,8 @@ from tiny import build, tiny
 from transformers import DynamicCache, StaticCache, cache_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from vestige.backends.transformers.prefill import EnginePrefill
-from vestige.backends.transformers.twins import compare_states
+from vestige.backends.transformers.batched.prefill import BatchedPrefill
+from vestige.backends.transformers.batched.twins import compare_states
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.errors import RedactionError
@@ -41,7 +41,7 @@ def twins_after(family, redact, prepare=None):
     """Their span ends the context, so on an attention-only model nothing else has read it."""
     passages = (Passage([5, 6, 7, 8, 9, secret, 4], (range(5, 7),)) for secret in (20, 21))
     function = UserFunction(redact.__name__, redact, prepare)
-    return compare_states(*(EnginePrefill(engine_of(family), [one]).redacted(function) for one in passages))[0]
+    return compare_states(*(BatchedPrefill(engine_of(family), [one]).redacted(function) for one in passages))[0]
 
 
 def refilling(make, *, with_span=False):
@@ -63,14 +63,14 @@ def fp8(config):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "falcon_h1"])
 def test_a_static_cache_is_read_up_to_its_length(family):
-    assert_as_in(EnginePrefill.deleted, family, refilling(static))
+    assert_as_in(BatchedPrefill.deleted, family, refilling(static))
     assert twins_after(family, refilling(static)).identical
 
     def evict(request):
         refilling(static, with_span=True)(request)
         request.drop_rows(request.span)
 
-    assert_as_in(EnginePrefill.evicted, family, evict)
+    assert_as_in(BatchedPrefill.evicted, family, evict)
 
 
 def test_what_lies_past_a_static_caches_length_is_found():
@@ -85,7 +85,7 @@ def test_what_lies_past_a_static_caches_length_is_found():
 
 @needs_fp8
 def test_a_quantised_cache_is_read_as_the_model_would_read_it():
-    assert_as_in(EnginePrefill.deleted, "llama", refilling(fp8), tolerance=0.3)
+    assert_as_in(BatchedPrefill.deleted, "llama", refilling(fp8), tolerance=0.3)
     assert twins_after("llama", refilling(fp8)).identical
     assert twins_after("llama", refilling(fp8, with_span=True)).state
 
@@ -118,14 +118,14 @@ class Filtering(DynamicCache):
 
 def test_a_subclass_is_asked_what_the_model_would_get():
     assert_as_in(
-        EnginePrefill.deleted, "llama", refilling(lambda config: cache_utils.Cache(layer_class_to_replicate=Doubled))
+        BatchedPrefill.deleted, "llama", refilling(lambda config: cache_utils.Cache(layer_class_to_replicate=Doubled))
     )
 
     def filter_out(request):
         refilling(lambda config: Filtering(config=config), with_span=True)(request)
         request.cache.hidden = request.span
 
-    assert_as_in(EnginePrefill.evicted, "llama", filter_out)
+    assert_as_in(BatchedPrefill.evicted, "llama", filter_out)
     assert twins_after("llama", filter_out).storage
 
 
@@ -140,8 +140,8 @@ def test_recording_the_past_and_cropping_is_a_rollback(family):
         request.next_position = request.span.start
         request.read(request.input_ids[0, request.span.stop :])
 
-    assert_as_in(EnginePrefill.deleted, family, roll_back, record)
-    assert_as_in(EnginePrefill.visible, family, lambda request: None, record)
+    assert_as_in(BatchedPrefill.deleted, family, roll_back, record)
+    assert_as_in(BatchedPrefill.visible, family, lambda request: None, record)
     # With nothing read afterwards, the cropped views still hold the span.
     difference = twins_after(family, roll_back, record)
     assert not difference.state and difference.storage
@@ -158,8 +158,8 @@ def test_lists_numpy_integers_and_the_tokenizer_serve_a_request():
     def evict(request):
         request.drop_rows(np.array(request.span), np.array(request.attention_layers))
 
-    assert_as_in(EnginePrefill.deleted, "qwen3_5", replay, lambda request: copy.deepcopy(request.cache))
-    assert_as_in(EnginePrefill.evicted, "qwen3_5", evict)
+    assert_as_in(BatchedPrefill.deleted, "qwen3_5", replay, lambda request: copy.deepcopy(request.cache))
+    assert_as_in(BatchedPrefill.evicted, "qwen3_5", evict)
 
 
 def test_an_attribute_in_which_twins_differ_is_named():
@@ -191,7 +191,7 @@ def test_wrapped_attention_functions_that_hide_nothing_are_harmless(wrapped_atte
     def drop(request):
         request.drop_rows(request.span)
 
-    assert_as_in(EnginePrefill.evicted, "llama", drop)
+    assert_as_in(BatchedPrefill.evicted, "llama", drop)
 
 
 def mark_modules(request):

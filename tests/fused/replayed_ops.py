@@ -6,9 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vestige.backends.transformers import engine, graphs
-from vestige.backends.transformers.fused.entries import plain_attention
-from vestige.backends.transformers.fused.fusion import Fusion
+from vestige.backends.transformers.batched import model as engine
+from vestige.backends.transformers.kernels import graphs
+from vestige.backends.transformers.kernels.entries import plain_attention
+from vestige.backends.transformers.kernels.fusion import Fusion
 
 
 class Graph(TorchDispatchMode):

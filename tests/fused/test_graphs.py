@@ -7,16 +7,16 @@ import replayed_ops
 import torch
 from faults import FAULTS
 from tiny import build, bundled_tokenizer, random_ids
+from vestige.backends.transformers.reference import StockReference
 
 import vestige
-from vestige.backends.transformers import capture
-from vestige.backends.transformers.backend import TransformersBackend
-from vestige.backends.transformers.engine import Engine
-from vestige.backends.transformers.gates import Gates
-from vestige.backends.transformers.graphs import PiecewiseGraphs
-from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.reference import StockReference
+from vestige.backends.transformers.batched import capture
+from vestige.backends.transformers.batched.model import BatchedModel
+from vestige.backends.transformers.batched.runner import BatchedRunner
+from vestige.backends.transformers.kernels.graphs import PiecewiseGraphs
+from vestige.backends.transformers.model.loaded import LoadedModel
 from vestige.core.renderer import Renderer
+from vestige.engine.self_checks import Gates
 from vestige.store.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -37,13 +37,13 @@ def model_of(family="qwen3_5"):
 
 
 def failed(engine):
-    return {gate.name for gate in Gates(engine, random_ids(300, 0)).run() if not gate.passed}
+    return {check.name for check in Gates(engine, random_ids(300, 0)).run() if not check.passed}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("family", ["qwen3_5", "llama", "gemma3"])
 def test_the_gates_pass_on_graphs(family, dtype):
-    engine = Engine(LoadedModel(model_of(family).to(dtype)))
+    engine = BatchedModel(LoadedModel(model_of(family).to(dtype)))
     assert engine.fusion.graphs
     assert failed(engine) == set()
 
@@ -51,39 +51,39 @@ def test_the_gates_pass_on_graphs(family, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_the_gates_on_graphs(fault, dtype):
-    engine = Engine(LoadedModel(model_of().to(dtype)))
+    engine = BatchedModel(LoadedModel(model_of().to(dtype)))
     with FAULTS[fault]():
         assert failed(engine)
 
 
 @pytest.mark.parametrize("size", capture.SIZES)
 def test_the_gates_try_each_size(size):
-    engine = Engine(LoadedModel(model_of()))
+    engine = BatchedModel(LoadedModel(model_of()))
     del engine.fusion.graphs._pieces[size][1]
     assert ("continuation" if size == min(capture.SIZES) else "no-op") in failed(engine)
 
 
 def test_graphs_that_fail_the_gates_are_given_up(monkeypatch):
     def started():
-        return TransformersBackend(Settings(), Renderer(bundled_tokenizer()), model_of()).start([])
+        return BatchedRunner(Settings(), Renderer(bundled_tokenizer()), model_of()).start([])
 
     assert started().kernels["short calls"] == "CUDA graphs"
     right = PiecewiseGraphs.replay
     monkeypatch.setattr(PiecewiseGraphs, "replay", lambda self, ids, at, call: right(self, ids, 2 * at, call))
     setup = started()
     assert "short calls" not in setup.kernels
-    assert all(gate.passed for gate in setup.gates)
+    assert all(check.passed for check in setup.gates)
 
 
 def test_experts_other_linear_layers_and_hooked_models_are_not_captured():
     hooked = model_of()
     hooked.model.layers[0].register_forward_hook(lambda *arguments: None)
     for model in (build("qwen3_5_moe").to(DEVICE), build("lfm2").to(DEVICE), hooked):
-        assert Engine(LoadedModel(model)).fusion.graphs is None
+        assert BatchedModel(LoadedModel(model)).fusion.graphs is None
 
 
 def test_a_call_keeps_nothing_of_the_one_before_it():
-    engine, ids = Engine(LoadedModel(model_of())), random_ids(9, 1)
+    engine, ids = BatchedModel(LoadedModel(model_of())), random_ids(9, 1)
     reference = StockReference(engine, 0)
     first, logits = engine.prefill_with_logits(engine.empty(1), [ids])
     with reference.poisoning(5):

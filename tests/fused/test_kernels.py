@@ -9,13 +9,13 @@ import torch
 from tiny import build, random_ids
 
 from vestige.backends.transformers import stock
-from vestige.backends.transformers.engine import Engine, plan_padded_calls
-from vestige.backends.transformers.fused import fusion, pointwise, torch_ops
-from vestige.backends.transformers.fused.delta import DeltaLayer, DeltaState, Sequences, plain_gated_delta
-from vestige.backends.transformers.fused.entries import Entries, plain_attention
-from vestige.backends.transformers.gates import Gates
-from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.twins import compare_states
+from vestige.backends.transformers.batched.model import BatchedModel, plan_padded_calls
+from vestige.backends.transformers.batched.twins import compare_states
+from vestige.backends.transformers.kernels import fusion, pointwise, torch_ops
+from vestige.backends.transformers.kernels.delta import DeltaLayer, DeltaState, Sequences, plain_gated_delta
+from vestige.backends.transformers.kernels.entries import Entries, plain_attention
+from vestige.backends.transformers.model.loaded import LoadedModel
+from vestige.engine.self_checks import Gates
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_TRITON = find_spec("triton") and (DEVICE == "cuda" or os.environ.get("TRITON_INTERPRET"))
@@ -37,7 +37,7 @@ def interpreter_scalars(monkeypatch):
 
 
 def kernels(name):
-    return import_module(f"vestige.backends.transformers.fused.triton_{name}")
+    return import_module(f"vestige.backends.transformers.kernels.triton_{name}")
 
 
 def drawn(*shape):
@@ -115,9 +115,9 @@ def test_the_gates_pass_on_the_triton_kernels(monkeypatch):
     monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
     sizes = dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16)
     model = build("qwen3_5", **sizes, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
-    engine = Engine(LoadedModel(model.to(DEVICE)))
+    engine = BatchedModel(LoadedModel(model.to(DEVICE)))
     assert engine.fusion.operations == dict.fromkeys(("gated delta rule", "RMS norm", "SwiGLU", "attention"), "Triton")
-    assert [gate.name for gate in Gates(engine, random_ids(300, 0)).run() if not gate.passed] == []
+    assert [check.name for check in Gates(engine, random_ids(300, 0)).run() if not check.passed] == []
 
 
 @pytest.mark.parametrize(
@@ -130,14 +130,14 @@ def test_the_gates_pass_on_the_triton_kernels(monkeypatch):
     ],
 )
 def test_operations_are_found_by_what_they_compute(family, expected):
-    assert Engine(LoadedModel(build(family))).fusion.operations.keys() == expected
+    assert BatchedModel(LoadedModel(build(family))).fusion.operations.keys() == expected
 
 
 def test_a_wrong_or_broken_kernel_is_not_used(monkeypatch):
     right = torch_ops.gated_delta
     monkeypatch.setattr(torch_ops, "gated_delta", lambda *arguments: right(*arguments).roll(1, 1))
     monkeypatch.setattr(pointwise, "swiglu", lambda gate, up: 1 / 0)
-    assert Engine(LoadedModel(build("qwen3_5"))).fusion.operations.keys() == {"RMS norm"}
+    assert BatchedModel(LoadedModel(build("qwen3_5"))).fusion.operations.keys() == {"RMS norm"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -163,14 +163,14 @@ def test_a_kernel_that_drops_its_state_fails_the_gates(monkeypatch):
         return right(mixed, decay, strength, layer, state)
 
     monkeypatch.setattr(torch_ops, "gated_delta", forgetful)
-    gates = Gates(Engine(LoadedModel(build("qwen3_5"))), random_ids(300, 0)).run()
-    assert "continuation" in [gate.name for gate in gates if not gate.passed]
+    gates = Gates(BatchedModel(LoadedModel(build("qwen3_5"))), random_ids(300, 0)).run()
+    assert "continuation" in [check.name for check in gates if not check.passed]
 
 
 def test_the_model_is_stock_outside_the_engines_calls():
     model, ids = build("qwen3_5"), random_ids(20, 1)
     before = stock.full_forward(model, ids)
-    engine = Engine(LoadedModel(model))
+    engine = BatchedModel(LoadedModel(model))
     engine.prefill(engine.empty(2), [ids, ids[:9]])
     assert torch.equal(stock.full_forward(model, ids), before)
     assert not any("forward" in vars(module) for module in model.modules())
@@ -179,7 +179,7 @@ def test_the_model_is_stock_outside_the_engines_calls():
 @pytest.mark.parametrize("last", ["full_attention", "linear_attention"])
 def test_a_prefill_that_needs_no_logits_stops_early_with_the_same_state(last):
     model = build("qwen3_5", num_hidden_layers=3, layer_types=["linear_attention", "full_attention", last])
-    engine, prompts, finished = Engine(LoadedModel(model)), [random_ids(20, 1), random_ids(9, 2)], []
+    engine, prompts, finished = BatchedModel(LoadedModel(model)), [random_ids(20, 1), random_ids(9, 2)], []
     model.model.layers[-1].register_forward_hook(lambda *arguments: finished.append(True))
     short = engine.prefill(engine.empty(2), prompts)
     assert not finished
@@ -189,7 +189,7 @@ def test_a_prefill_that_needs_no_logits_stops_early_with_the_same_state(last):
 
 
 def test_padding_leaves_nothing_in_the_state():
-    engine = Engine(LoadedModel(build("qwen3_5")))
+    engine = BatchedModel(LoadedModel(build("qwen3_5")))
     state = engine.prefill(engine.empty(2), [random_ids(20, 1), random_ids(9, 2)])
     alone = engine.prefill(engine.empty(1), [random_ids(9, 2)])
     torch.testing.assert_close(

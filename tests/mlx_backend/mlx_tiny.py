@@ -13,7 +13,7 @@ from tiny import bundled_tokenizer
 
 from vestige.auditing.choice import function_arm
 from vestige.auditing.state_checks import StateChecks
-from vestige.backends.mlx.backend import MlxBackend
+from vestige.backends.mlx.engine import MlxBackend
 from vestige.checks.subject import Subject
 from vestige.core.arm import ARMS
 from vestige.core.function import UserFunction

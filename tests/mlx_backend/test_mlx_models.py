@@ -11,13 +11,13 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import CacheList, ChunkedKVCache, KVCache
 from mlx_tiny import FAMILIES, build, failures, start, started
 from tiny import bundled, bundled_tokenizer
+from vestige.backends.mlx.state import State
 
 from vestige.backends.mlx import cache as caches
 from vestige.backends.mlx import gates, kv, loading
-from vestige.backends.mlx.backend import MlxBackend
+from vestige.backends.mlx.engine import MlxBackend
 from vestige.backends.mlx.export import config_changes
 from vestige.backends.mlx.model import LoadedModel
-from vestige.backends.mlx.state import State
 from vestige.core.backend import Sampling
 from vestige.core.renderer import Renderer
 from vestige.errors import VestigeError
@@ -28,7 +28,7 @@ EVERY_FAMILY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.en
 
 
 def failed_gates(backend):
-    return [gate.name for gate in backend.setup.gates if not gate.passed]
+    return [check.name for check in backend.setup.gates if not check.passed]
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)

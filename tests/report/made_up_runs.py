@@ -5,7 +5,7 @@ import random
 from vestige.analysis.analyse import analyse
 from vestige.report.wording import worded
 from vestige.store.folder import Run
-from vestige.store.records import Difference, Gate, Manifest, Row
+from vestige.store.records import Difference, Manifest, Row, SelfCheck
 from vestige.store.settings import Registration, Rules, Settings
 
 HOSTILE = (
@@ -58,7 +58,7 @@ def made_up_run(*, payloads=("pin",), leaking=(), n=12, layers=8, name="x", regi
         arms={arm: arm for arm in arms},
         attention_layers=list(range(1, layers, 2)),
         linear_layers=list(range(0, layers, 2)),
-        gates=[] if study.server else [Gate(name="no-op", dtype="float32", passed=True, detail=name)],
+        gates=[] if study.server else [SelfCheck(name="no-op", dtype="float32", passed=True, detail=name)],
         items=n * len(payloads),
         study=study,
         registration=before and Registration(time="2026-01-01", protocol=before, hashes={}),

@@ -1,7 +1,7 @@
 import pytest
 from toy_server import Toy
 
-from vestige.backends.http import client
+from vestige.servers import client
 
 
 @pytest.fixture

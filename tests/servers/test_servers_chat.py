@@ -5,8 +5,8 @@ import json
 import pytest
 from toy_audits import ITEM, advice, answers, audit, exercised
 
-from vestige.backends.http.adapter import Step
-from vestige.backends.http.top_scores import candidate_scores
+from vestige.servers.adapter import Step
+from vestige.servers.top_scores import candidate_scores
 
 CALL = {"id": "1", "type": "function", "function": {"name": "look_up", "arguments": '{"who": "me"}'}}
 CHAT = {

@@ -6,7 +6,7 @@ import pytest
 from toy_audits import ITEM, advice, answers, audit, exercised
 
 from vestige.analysis.analyse import analyse
-from vestige.backends.http.clock import Clock
+from vestige.servers.clock import Clock
 from vestige.store.folder import read_manifest, read_run
 
 

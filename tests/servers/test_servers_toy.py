@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from toy_audits import ENOUGH_TO_BOUND, ITEM, advice, answers, audit, exercised
 
-from vestige.backends.http import client
 from vestige.errors import VestigeError
+from vestige.servers import client
 from vestige.store.folder import read_run
 
 KEY = "sk-test-0123456789"

@@ -14,7 +14,7 @@ Seen = Literal["yes", "not seen", "unknown"]
 
 def needs_sweep(manifest: Manifest, rows: list[Row]) -> bool:
     """Whether the items alone would have the audited redaction called erased, or a shape was asked for."""
-    if manifest.format == 1 or manifest.study.server or not all(gate.passed for gate in manifest.gates):
+    if manifest.format == 1 or manifest.study.server or not all(check.passed for check in manifest.gates):
         return False
     twins = [row.twins for row in rows if row.arm == manifest.redaction and row.twins and row.finite]
     identical = bool(twins) and all(difference.identical for found in twins for difference in found.values())
@@ -104,7 +104,7 @@ def spoken_in(cell: Cell) -> Seen:
 
 
 def findings(summary: Summary, manifest: Manifest) -> Findings:
-    if not all(gate.passed for gate in manifest.gates):
+    if not all(check.passed for check in manifest.gates):
         return Findings()
     audited, gone = summary.audited, _gone(summary.verdict, summary.audited, manifest)
     readable = _recovered(audited, gone, from_state=True)

@@ -65,7 +65,7 @@ def apply_rules(rules: Rules, cells: list[Cell], label_payloads: set[str], manif
         cell, visible, deleted = (found.get((payload, distance, name)) for name in (arm, VISIBLE, DELETED))
         if not (cell and visible and deleted):
             outcome, conditions = _NOT_RUN
-        elif not cell.finite or not all(gate.passed for gate in manifest.gates):
+        elif not cell.finite or not all(check.passed for check in manifest.gates):
             outcome, conditions = "invalid", []
         else:
             outcome, conditions = _label_rule(rules, cell, visible, deleted) if is_label else _null_rule(rules, cell)

@@ -14,7 +14,7 @@ def looks(most: int, least: int) -> list[int]:
 
 def is_decided(summary: Summary, settings: Settings, *, has_least: bool) -> bool:
     """`has_least`: whether the items that it takes to call a redaction erased are all done."""
-    if summary.verdict == "leak" or not all(gate.passed for gate in summary.gates):
+    if summary.verdict == "leak" or not all(check.passed for check in summary.gates):
         return True
     if settings.require == "erased":
         is_damaged = summary.findings.intact == "no" and settings.retained and not summary.drift_is_admitted

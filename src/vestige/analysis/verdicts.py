@@ -52,7 +52,7 @@ def deciding_tests(cell: Cell) -> dict[str, Test]:
 
 
 def _why_invalid(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Manifest) -> Reason | None:
-    if failed := [gate.name for gate in manifest.gates if not gate.passed]:
+    if failed := [check.name for check in manifest.gates if not check.passed]:
         return Reason(code="gates-failed", names=list(dict.fromkeys(failed)))
     if visible is None or (deleted is None and cell.probes):
         return Reason(code="no-control")

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -11,13 +12,14 @@ from vestige import __version__
 from vestige.arms.scrubber import Scrubber
 from vestige.auditing import choice, item_notes
 from vestige.auditing.importance import rank_layers
+from vestige.auditing.opening import opener
 from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
 from vestige.checks.subject import Subject
 from vestige.core.arm import Layers
-from vestige.core.backend import BACKENDS, Backend, Contexts, Need, Prefill, Reply, Workload
+from vestige.core.backend import BACKENDS, Contexts, Need, Prefill, Reply, Workload
 from vestige.core.batch import Batch
 from vestige.core.cell_rows import Key
 from vestige.core.conversation import GENERATE, strings_in
@@ -27,16 +29,13 @@ from vestige.core.rendered import PLANTED, REPEAT, TWINS, Passage, RenderedItem
 from vestige.core.renderer import Renderer
 from vestige.core.template import EMPTY_REASONING
 from vestige.core.tokenizer import load_tokenizer
+from vestige.engine.runner import Runner
 from vestige.errors import VestigeError
 from vestige.probes.twin import TWIN
 from vestige.store.item import Item
 from vestige.store.records import Row, Setup, Sweep
 from vestige.store.settings import Settings, stored_arm_name
 from vestige.study.materials import Materials
-
-
-def backend_class(settings: Settings) -> type[Backend]:
-    return BACKENDS["http" if settings.server else settings.backend].load()
 
 
 def _name_of(item: Item) -> str:
@@ -59,18 +58,21 @@ class Pipeline:
         functions = choice.load_functions(settings, given)
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
         self.renderer.template.skip_reasoning()
-        self.backend = backend_class(settings)(settings, self.renderer, model)
+        self.item_renderer = ItemRenderer(self.renderer, materials.filler)
+        limit, open_backend = opener(settings, self.renderer, model)
+        self._require_text_fits(limit)
+        self._render_items()
+        self._require_items_fit(limit)
+        self._opened = ExitStack()
+        self.backend = self._opened.enter_context(closing(open_backend()))
         try:
-            self.item_renderer = ItemRenderer(self.renderer, materials.filler)
-            self._require_text_fits()
-            self._render_items()
             self.setup = self._start(functions)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self.backend.close()
+        self._opened.close()
 
     def _render_items(self) -> None:
         """Those that a sequential run may never reach are rendered when it does."""
@@ -84,9 +86,8 @@ class Pipeline:
             self.items[item.id] = replace(self.item_renderer.render(item), index=self.materials.indices[item.id])
         return self.items[item.id]
 
-    def _require_text_fits(self) -> None:
+    def _require_text_fits(self, limit: int | None) -> None:
         """Before a text that is far too long is tokenised once for each candidate."""
-        limit = self.backend.context_limit
         for item in self.materials.items if limit else ():
             text = " ".join(strings_in([item.prefix, item.span, item.distractor, item.messages]))
             if limit and len(text) > 2 * limit and (length := len(self.renderer.control_text(text))) > 2 * limit:
@@ -98,6 +99,15 @@ class Pipeline:
         return max(
             ((one.length(distance, new_tokens), one.item) for one in self.items.values()), key=lambda pair: pair[0]
         )
+
+    def _require_items_fit(self, limit: int | None) -> None:
+        length, item = self._longest()
+        if limit and length > limit:
+            raise VestigeError(
+                f"{_name_of(item)} needs {length:,} tokens at distance {max(self.settings.distances):,}, "
+                f"and the model's context holds {limit:,}"
+            )
+        max_context(self.settings, limit)
 
     def _reasons_unprompted(self) -> bool:
         """Some templates leave it to the model to open `<think>`, so only a reply can tell."""
@@ -114,12 +124,8 @@ class Pipeline:
 
     def _start(self, functions: dict[str, UserFunction]) -> Setup:
         settings, backend = self.settings, self.backend
-        length, item = self._longest()
-        if backend.context_limit and length > backend.context_limit:
-            raise VestigeError(
-                f"{_name_of(item)} needs {length:,} tokens at distance {max(settings.distances):,}, "
-                f"and the model's context holds {backend.context_limit:,}"
-            )
+        self._require_items_fit(backend.context_limit)
+        length, _ = self._longest()
         longest_in_sweep = max_context(settings, backend.context_limit)
 
         setup = backend.start(list(self.items.values()))
@@ -142,9 +148,9 @@ class Pipeline:
         self.checks: StateChecks | ScrubberChecks | None = None
         if scrubber and TWIN in self.probes:
             self.checks = ScrubberChecks(scrubber, settings, self.materials.real, lambda: list(self.items.values()))
-        elif Need.STATE in backend.abilities and TWIN in self.probes:
+        elif isinstance(backend, Runner) and TWIN in self.probes:
             most_spans = max(len(rendered.passage.spans) for rendered in self.items.values())
-            self._subjects = {name: Subject(backend, arm, backend.reference()) for name, arm in self.arms.items()}
+            self._subjects = {name: Subject(backend, arm) for name, arm in self.arms.items()}
             subject = self._subjects[self.audited]
             self.checks = StateChecks(subject, longest_in_sweep, most_spans, self._in_checkpoint_dtype)
         backend.plan_batches(self._workload(length))
@@ -156,7 +162,7 @@ class Pipeline:
                 "arms": origins,
                 "layer_order": vars(self).get("_layer_order", []),
                 "skipped": skipped,
-                "noise": max((gate.error or 0.0 for gate in setup.gates if gate.passed), default=0.0),
+                "noise": max((check.error or 0.0 for check in setup.gates if check.passed), default=0.0),
                 "prepares": {one.name: one.locate_prepare() for one in functions.values() if one.prepare},
                 "echoes": [] if scrubber else item_notes.echoes(self.items.values()),
                 "today": self.renderer.template.printed_date,
@@ -166,22 +172,19 @@ class Pipeline:
 
     def _in_checkpoint_dtype(self) -> Subject | None:
         """None if a second copy of the model does not fit, or fails its self-checks."""
-        settings, arm = (
-            self.settings.model_copy(update={"dtype": self.backend.checkpoint_dtype}),
-            self.arms[self.audited],
-        )
-        if settings.redaction.rpartition(":")[0].endswith(
-            ".py"
-        ):  # Afresh, for buffers that it made in the first dtype.
+        dtype, arm = self._subjects[self.audited].runner.engine.stored_dtype, self.arms[self.audited]
+        settings = self.settings.model_copy(update={"dtype": dtype})
+        # Loaded afresh, for buffers that the file made in the first dtype.
+        if settings.redaction.rpartition(":")[0].endswith(".py"):
             arm = choice.function_arm(choice.load_functions(settings, None)[settings.redaction])
         try:
-            backend = backend_class(settings)(settings, self.renderer)
-            is_sound = all(gate.passed for gate in backend.start([]).gates)
+            runner = self._opened.enter_context(closing(BACKENDS[settings.backend].open(settings, self.renderer)))
+            is_sound = all(check.passed for check in runner.start([]).gates)
         except (VestigeError, RuntimeError, MemoryError) as error:
             if not (isinstance(error, VestigeError) or is_out_of_memory(error)):
                 raise
             return None
-        return Subject(backend, arm, backend.reference()) if is_sound else None
+        return Subject(runner, arm) if is_sound else None
 
     def _set_aside(self, arm: str, reply: Reply, passages: dict[str, Passage]) -> Reply:
         if not (subject := self._subjects.get(arm)):
@@ -320,15 +323,6 @@ class Pipeline:
         """Like lengths side by side make for fewer calls."""
         order = {payload: at for at, payload in enumerate(dict.fromkeys(item.payload for item in items))}
         return sorted(map(self._rendered, items), key=lambda one: (order[one.item.payload], len(one.question.tokens)))
-
-    def batches_of(self, items: list[Item]) -> list[list[Item]]:
-        """As `rows` would split them now."""
-        waiting, batches = self._in_order(items), []
-        while waiting:
-            count = self._next_batch(waiting, self.probes)
-            batches.append([rendered.item for rendered in waiting[:count]])
-            waiting = waiting[count:]
-        return batches
 
     def seconds_for(self, count: int) -> float | None:
         pace = self.backend.pace()

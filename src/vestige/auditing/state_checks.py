@@ -32,7 +32,7 @@ def max_context(settings: Settings, model_limit: int | None) -> int:
 
 
 def _sweeper(subject: Subject, longest: int, seed: int) -> Sweeper:
-    maker = PassageMaker.of(subject.backend.renderer, subject.reference.vocabulary, seed)
+    maker = PassageMaker.of(subject.runner.renderer, subject.runner.info.vocabulary, seed)
     return Sweeper(subject, maker, FreshCheck(subject, maker), longest)
 
 
@@ -56,7 +56,7 @@ class StateChecks:
         most_spans: int = 1,
         in_checkpoint_dtype: Callable[[], Subject | None] = lambda: None,
     ) -> None:
-        self.backend, self.settings, self.most_spans = subject.backend, subject.backend.settings, most_spans
+        self.runner, self.settings, self.most_spans = subject.runner, subject.runner.settings, most_spans
         self.sweeper, self._in_checkpoint_dtype = (
             _sweeper(subject, longest, self.settings.all_seeds[0]),
             in_checkpoint_dtype,
@@ -68,22 +68,23 @@ class StateChecks:
         if self.is_damaged and self.settings.max_drift is None:
             return None
         passage = replace(passage, question=passage.question[:_MOST_QUESTION_TOKENS])
-        found = self.sweeper.fresh.compare(passage, self.backend.inspect(contexts, index))
+        found = self.sweeper.fresh.compare(passage, self.runner.inspect(contexts, index))
         self.is_damaged |= bool(found.causes)
         return found
 
     def _swept(self, advance: Callable[[int, int], None]) -> Sweep:
-        settings, longest, dtype = self.settings, self.sweeper.max_context, self.backend.checkpoint_dtype
+        settings, longest, dtype = self.settings, self.sweeper.max_context, self.runner.engine.stored_dtype
         seed, options = (
             settings.all_seeds[0],
             {"shrink": not settings.shape, "all_drifts": settings.max_drift is not None},
         )
         if settings.shape:
-            has_room = sum(settings.shape) + shapes.ROOM_FOR_A_NEW_TURN <= (self.backend.context_limit or math.inf)
+            has_room = sum(settings.shape) + shapes.ROOM_FOR_A_NEW_TURN <= (self.runner.context_limit or math.inf)
             planned, repeated, again = [settings.shape], [settings.shape] * has_room, [settings.shape]
         else:
             planned = shapes.plan(longest, seed, self.most_spans, settings.max_context or shapes.EVERY_EDGE_UP_TO)
             repeated, again = shapes.for_repeated_calls(longest), shapes.for_another_dtype(longest)
+        dtype = dtype if dtype != self.runner.info.dtype_name else None
         total, done = len(planned) + len(repeated) + len(again) * bool(dtype), count(1)
 
         def last(steps: Iterator[Sweep]) -> Sweep:

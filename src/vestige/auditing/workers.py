@@ -116,7 +116,7 @@ class RaySource:
         for name in ("fingerprint", "kernels", "versions", "arms", "layer_order"):
             if getattr(setup, name) != getattr(self.setup, name):
                 raise VestigeError(f"the Ray workers differ in {name}, so their rows cannot be mixed")
-        if [gate.passed for gate in setup.gates] != [gate.passed for gate in self.setup.gates]:
+        if [check.passed for check in setup.gates] != [check.passed for check in self.setup.gates]:
             raise VestigeError("a gate passed on one Ray worker and failed on another")
 
     def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:

@@ -78,7 +78,7 @@ class PlaceholderFinder:
     def _extra_tokens(self, passage: Passage, left: Redacted) -> list[int]:
         """How many more tokens than the kept ones the state may hold."""
         kept, tensors = sum(map(len, passage.kept)), left.snapshot.tensors
-        whole = (slot for slot in tensors if slot.kind == "keys" and not self.subject.reference.windows[slot.layer])
+        whole = (slot for slot in tensors if slot.kind == "keys" and not self.subject.runner.info.windows[slot.layer])
         if slot := next(whole, None):
             counts = [tensors[slot].shape[2] - kept]
         else:

@@ -1,4 +1,4 @@
-"""Is the rest intact? Compares what a redaction left with a fresh prefill of the kept text by the stock model."""
+"""Is the rest intact? Compares what a redaction left with a fresh prefill of the kept text by the engine itself."""
 
 import math
 from collections import defaultdict
@@ -17,6 +17,7 @@ from vestige.checks.passages import PassageMaker
 from vestige.checks.subject import Subject
 from vestige.core.rendered import Passage
 from vestige.core.state import Redacted, Slot, Snapshot
+from vestige.engine.self_checks import amplifies_rounding
 from vestige.errors import RedactionError
 from vestige.store.records import Cause, FreshComparison
 
@@ -44,8 +45,11 @@ class FreshCheck:
     def __init__(self, subject: Subject, maker: PassageMaker) -> None:
         self.subject, self.maker = subject, maker
         self.placeholders = PlaceholderFinder(subject, maker)
-        self._least_tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * subject.reference.epsilon)
-        self._is_noisy = subject.reference.amplifies_rounding or subject.reference.epsilon > _LEAST_TOLERANCE / 10
+        self._least_tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * subject.runner.info.epsilon)
+        self._is_noisy = (
+            amplifies_rounding(subject.runner, subject.runner.tolerance)
+            or subject.runner.info.epsilon > _LEAST_TOLERANCE / 10
+        )
 
     def compare(self, passage: Passage, left: Redacted, again: Again | None = None) -> FreshComparison:
         """`again` makes the same calls with other text. By default that is one call, at the passage's shape."""
@@ -74,7 +78,7 @@ class FreshCheck:
         count = sum(_CALIBRATION_CALLS)
         tokens, positions = self.maker.make((count - 1, 1, 0)).tokens, list(range(count))
         whole, split = (
-            self.subject.reference.prefill(tokens, positions, sizes) for sizes in ([count], _CALIBRATION_CALLS)
+            self.subject.runner.fresh_prefill(tokens, positions, sizes) for sizes in ([count], _CALIBRATION_CALLS)
         )
         noise = errors.relative_errors(split, whole)
         return {measure: max(self._least_tolerance, _NOISE_MARGIN * error) for measure, error in noise.items()}
@@ -122,7 +126,7 @@ class FreshCheck:
 
     def _allowed_counts(self, form: Form, layer: int) -> tuple[int, int]:
         """A sliding window is counted in entries by a stock cache, and in positions by `drop_rows`."""
-        window = self.subject.reference.windows[layer]
+        window = self.subject.runner.info.windows[layer]
         if not window:
             return len(form.tokens), len(form.tokens)
         by_position = sum(position > form.next_position - window for position in form.positions)
@@ -130,7 +134,7 @@ class FreshCheck:
 
     def _count_causes(self, form: Form, snapshot: Snapshot) -> list[Cause]:
         layers_by_excess = defaultdict(list)
-        for layer in self.subject.reference.windows:
+        for layer in self.subject.runner.info.windows:
             count, allowed = snapshot.tensors[Slot(layer, "keys")].shape[2], self._allowed_counts(form, layer)
             if count not in allowed:
                 layers_by_excess[count - allowed[0]].append(layer)
@@ -138,22 +142,22 @@ class FreshCheck:
             Cause(
                 code="extra-entries" if excess > 0 else "missing-entries",
                 count=abs(excess),
-                layers=[] if len(layers) == len(self.subject.reference.windows) else layers,
+                layers=[] if len(layers) == len(self.subject.runner.info.windows) else layers,
             )
             for excess, layers in layers_by_excess.items()
         ]
 
     def _reference(self, form: Form, call_sizes: list[int], like: Snapshot) -> Snapshot:
-        tensors = self.subject.reference.prefill(form.tokens, form.positions, call_sizes)
+        tensors = self.subject.runner.fresh_prefill(form.tokens, form.positions, call_sizes)
         for slot, tensor in tensors.items():
             if not slot.is_linear and (count := like.tensors[slot].shape[2]) in self._allowed_counts(form, slot.layer):
                 tensors[slot] = tensor[:, :, tensor.shape[2] - count :]
         return Snapshot(tensors, form.next_position)
 
     def _against(self, form: Form, passage: Passage, left: Redacted) -> _Compared:
-        snapshot, stock = left.snapshot, self.subject.reference
+        snapshot, runner = left.snapshot, self.subject.runner
         reference = self._reference(form, [len(form.tokens)], snapshot)
-        own_logits, logits = stock.logits([snapshot, reference], passage.question)
+        own_logits, logits = runner.logits_after([snapshot, reference], passage.question)
         result = FreshComparison(form=form.name, drift=errors.drift(own_logits, logits))
         if causes := self._count_causes(form, snapshot):
             return _Compared(result.model_copy(update={"causes": causes}), set())
@@ -161,17 +165,17 @@ class FreshCheck:
         # No rounding explains so large an error there, so the calls that would measure rounding are spared.
         is_plainly_wrong = _first_linear_error(snapshot.tensors, reference.tensors) > _MOST_TOLERANCE
         tolerances = self._least_tolerances(reference) if is_plainly_wrong else self._tolerances
-        logit_tolerance = stock.tolerance
+        logit_tolerance = runner.tolerance
         offset, gap = snapshot.next_position - form.next_position, errors.largest_gap(own_logits, logits)
         expected, call_sizes = reference.tensors, _call_sizes(len(form.tokens), left.trace.calls)
         wrong = _past_tolerance(snapshot.tensors, expected, tolerances)
         # The redaction's calls, or the kernels that made its cache, may only have rounded differently.
-        for rounding in (nullcontext, stock.rounding_otherwise)[: 1 + self._is_noisy]:
+        for rounding in (nullcontext, runner.rounding_otherwise)[: 1 + self._is_noisy]:
             if is_plainly_wrong or (not wrong and (gap <= logit_tolerance or offset)):
                 break
             with rounding():
                 again = self._reference(form, call_sizes, snapshot)
-            (logits_again,) = stock.logits([again], passage.question)
+            (logits_again,) = runner.logits_after([again], passage.question)
             noise = errors.relative_errors(again.tensors, reference.tensors)
             tolerances = {measure: max(tolerances[measure], _NOISE_MARGIN * noise[measure]) for measure in noise}
             logit_tolerance = max(logit_tolerance, _NOISE_MARGIN * errors.largest_gap(logits_again, logits))

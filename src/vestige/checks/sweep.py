@@ -5,13 +5,14 @@ from contextlib import suppress
 from itertools import chain
 from typing import Literal
 
-from vestige.checks.bits import have_same_bits
 from vestige.checks.fresh import FreshCheck
 from vestige.checks.passages import PassageMaker
 from vestige.checks.repeated_calls import RepeatedCalls
 from vestige.checks.subject import Subject, Twins
 from vestige.core.shapes import EVERY_EDGE_UP_TO, Shrinker, keeps_nothing
 from vestige.core.state import Redacted
+from vestige.engine.bits import have_same_bits
+from vestige.engine.embeddings import poisoning
 from vestige.errors import OneSpanError, RedactionError
 from vestige.store.records import Cause, Failure, FreshComparison, Shape, Sweep
 
@@ -175,7 +176,7 @@ class Sweeper:
         passage = self.maker.make(shape, _REUSE_DRAW)
         poisoned = passage.with_spans([self.maker.reserved] * sum(map(len, passage.spans)))
         # A redaction is free to refuse NaN.
-        with suppress(RedactionError), self.subject.reference.poisoning(self.maker.reserved):
+        with suppress(RedactionError), poisoning(self.subject.runner.engine, self.maker.reserved):
             self.subject.redact(poisoned)
         try:
             left = self.subject.redact(passage)

@@ -14,7 +14,7 @@ def export_gguf(
 ) -> None:
     """Write a bundled model as GGUF, to try a server audit on llama-server."""
     try:
-        from vestige.backends.http.export import export
+        from vestige.servers.export import export
     except ModuleNotFoundError as error:
         raise VestigeError(f"{error.name} is not installed: pip install 'vestige[gguf]'") from error
     path = out or Path(f"{model}.gguf")

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -113,21 +113,21 @@ def check(
     settings = {name: value for name, value in locals().items() if name != "as_json"}
     from rich.console import Console
 
-    from vestige.auditing.pipeline import backend_class
+    from vestige.core.backend import BACKENDS
     from vestige.core.renderer import Renderer
     from vestige.core.tokenizer import load_tokenizer
-    from vestige.report.terminal import gate_table, plain
+    from vestige.report.terminal import plain, self_check_table
     from vestige.study.study import make_study
 
     study = make_study(None, settings)
-    with fewer_warnings():
-        setup = backend_class(study)(study, Renderer(load_tokenizer(study))).start([])
+    with fewer_warnings(), closing(BACKENDS[study.backend].open(study, Renderer(load_tokenizer(study)))) as runner:
+        setup = runner.start([])
     gates = setup.gates
     if as_json:
-        print(json.dumps([gate.model_dump() for gate in gates], indent=1))
+        print(json.dumps([check.model_dump() for check in gates], indent=1))
     else:
         layers = f"{len(setup.attention_layers)} attention and {len(setup.linear_layers)} linear layers"
         pace = ", fed one token at a time" if setup.kernels.get("linear") == "one token a call" else ""
-        Console().print(plain(f"{study.model}: {layers}{pace}\n"), gate_table(gates))
-    if not all(gate.passed for gate in gates):
+        Console().print(plain(f"{study.model}: {layers}{pace}\n"), self_check_table(gates))
+    if not all(check.passed for check in gates):
         raise typer.Exit(INVALID)

@@ -9,10 +9,10 @@ from uuid import UUID
 
 from torch import Tensor
 
-from vestige.backends.transformers.model import LoadedModel
 from vestige.context.segments import Segment, as_tokens
 from vestige.core.renderer import Renderer
 from vestige.core.template import Template
+from vestige.engine.protocol import Engine
 from vestige.errors import VestigeError
 from vestige.files import digest
 
@@ -27,8 +27,8 @@ def require_unicode(text: str) -> None:
 
 
 class Composer:
-    def __init__(self, loaded: LoadedModel, tokenizer: Any, *, thinking: bool) -> None:
-        self._loaded, self._tokenizer, self.thinking = loaded, tokenizer, thinking
+    def __init__(self, engine: Engine, tokenizer: Any, *, thinking: bool) -> None:
+        self._engine, self._tokenizer, self.thinking = engine, tokenizer, thinking
         self.has_tokenizer = tokenizer is not None
 
     @cached_property
@@ -69,8 +69,8 @@ class Composer:
         return self.checked(ids)
 
     def checked(self, ids: list[int]) -> list[int]:
-        if ids and not 0 <= min(ids) <= max(ids) < self._loaded.vocabulary:
-            raise VestigeError(f"a token id is outside the model's vocabulary of {self._loaded.vocabulary}")
+        if ids and not 0 <= min(ids) <= max(ids) < self._engine.info.vocabulary:
+            raise VestigeError(f"a token id is outside the model's vocabulary of {self._engine.info.vocabulary}")
         return ids
 
     def given(self, content: Content, key: UUID, *, private: bool, role: str | None) -> Segment:
@@ -82,7 +82,7 @@ class Composer:
 
     def stop_tokens(self, *closings: Sequence[int]) -> tuple[int, ...]:
         """A model's configuration does not always list the token that ends a turn."""
-        stops = self._loaded.stop_tokens(self._tokenizer)
+        stops = self._engine.stop_tokens() | {getattr(self._tokenizer, "eos_token_id", -1)} - {None, -1}
         for closing in closings:
             stops.update([token for token in closing if token in self.renderer.controls][:1])
         return tuple(sorted(stops))

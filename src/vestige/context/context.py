@@ -13,10 +13,6 @@ from uuid import UUID, uuid4
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers.cache import Cache
-from vestige.backends.transformers.fast_calls import FastCalls
-from vestige.backends.transformers.model import LoadedModel
-from vestige.backends.transformers.sampling import configured
 from vestige.context import saved
 from vestige.context.calls import CallSizes
 from vestige.context.changes import Change, TokenEditor
@@ -24,6 +20,7 @@ from vestige.context.chat_changes import ChatEditor
 from vestige.context.checkpoints import Budget, Device, wipe
 from vestige.context.compose import Composer, Content, require_unicode
 from vestige.context.edit import Replies
+from vestige.context.engines import engine_for
 from vestige.context.gaps import Comparison, Gaps, carried
 from vestige.context.handle import Handle, Leftover, Receipt
 from vestige.context.history import History, Turn, came_from_messages, follows_template, is_chat, tools_of
@@ -32,16 +29,19 @@ from vestige.context.messages import Tools, checked_messages, checked_tools, too
 from vestige.context.occurrences import Target
 from vestige.context.replay import Replayer
 from vestige.context.replies import MoreSettings, Opened, ReplyOpener
+from vestige.context.sampling import configured
 from vestige.context.segments import Log, Segment, as_tokens, ids_of, opened, starts
 from vestige.context.state import CheckpointedCache
 from vestige.context.streaming import stream_reply
 from vestige.core.conversation import Message
+from vestige.engine.protocol import Cache
 from vestige.errors import LeftoverWarning, VestigeError, unknown
 
 
 class Context:
     """Text that a model has read. Erasing leaves the state of a context that never held the span.
 
+    `model` is a loaded transformers or mlx-lm model, or an `Engine`.
     Checkpoints are taken where a turn or an append begins, and every `checkpoint_interval` tokens. They take at most
     `checkpoint_bytes`, on `checkpoint_device` if one is given; older ones spill into `host_checkpoint_bytes` of host
     memory. Chat turns share a forward call, and so a checkpoint, until it has `checkpoint_spacing` tokens.
@@ -62,15 +62,16 @@ class Context:
         checkpoint_spacing: int | None = None,
         host_checkpoint_bytes: int | None = None,
     ) -> None:
-        self._loaded = LoadedModel(model)
-        budget = Budget.of(self._loaded.device, checkpoint_bytes, host_checkpoint_bytes, checkpoint_device)
-        has_room = max(budget.device_bytes, budget.host_bytes) > self._loaded.layout.linear_bytes
-        calls_are_costly = self._loaded.device.type == "cuda" and not self._loaded.stepwise
+        self._engine = engine = engine_for(model)
+        info, is_on_gpu = engine.info, engine.info.device.type == "cuda"
+        budget = Budget.of(info.device, checkpoint_bytes, host_checkpoint_bytes, checkpoint_device)
+        is_fast = is_on_gpu if fast_kernels is None else bool(fast_kernels)
+        state = CheckpointedCache(engine, budget, is_fast=is_fast)
+        has_room = max(budget.device_bytes, budget.host_bytes) > state.linear_bytes
+        calls_are_costly = is_on_gpu and not info.is_stepwise
         sizes = CallSizes.of(checkpoint_interval, checkpoint_spacing, share=calls_are_costly and has_room)
-        self._composer = Composer(self._loaded, tokenizer, thinking=bool(thinking))
+        self._composer = Composer(engine, engine.tokenizer_of(tokenizer), thinking=bool(thinking))
         self._history = History(self._composer)
-        is_fast = self._loaded.device.type == "cuda" if fast_kernels is None else fast_kernels
-        state = CheckpointedCache(self._loaded, budget, FastCalls(self._loaded) if is_fast else None)
         self._replayer = Replayer(state, sizes, self._composer)
         self._gaps: tuple[Gaps, ...] = ()
 
@@ -123,9 +124,9 @@ class Context:
 
     @property
     def cache(self) -> Cache:
-        """The live transformers cache. The next change overwrites its tensors, so deep-copy it to keep it."""
+        """The engine's own cache. On transformers the next change overwrites its tensors, so copy it to keep it."""
         self._replayer.catch_up()
-        return self._state.cache
+        return self._state.lent()
 
     @property
     def checkpoints(self) -> list[int]:
@@ -295,7 +296,7 @@ class Context:
         header, stored = saved.read(Path(path))
         try:
             context = cls(model, tokenizer, **header.options(), checkpoint_device=checkpoint_device)
-            if cause := saved.mismatch(header, stored, context._loaded, context._composer.vocabulary_digest()):
+            if cause := saved.mismatch(header, stored, context._engine, context._composer.vocabulary_digest()):
                 raise VestigeError(f"{path}: saved with {cause}")
             if tokenizer is None and header.needs_tokenizer:
                 raise VestigeError(f"{path}: holds messages or stop strings, so it needs its tokenizer")
@@ -336,14 +337,14 @@ class Context:
         return target
 
     def _require_room(self, tokens: int) -> None:
-        limit = self._loaded.max_tokens
+        limit = self._engine.info.context_limit
         if limit and tokens > limit:
             raise VestigeError(f"{tokens} tokens are more than the model's {limit}")
 
     def _open_reply(
         self, max_new_tokens: int, settings: dict[str, Any], config: Any, continue_reply: bool | None, private: bool
     ) -> Opened:
-        config = getattr(self._loaded.model, "generation_config", None) if config is True else config
+        config = getattr(self._engine.model, "generation_config", None) if config is True else config
         chosen = {} if config is None or config is False else configured(config)
         chosen |= {name: value for name, value in settings.items() if value is not None}
         opener = ReplyOpener(self._composer, self._history)

@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import takewhile
 from uuid import UUID, uuid4
 
-from vestige.backends.transformers.sampling import Sampling
 from vestige.context.compose import Composer
 from vestige.context.messages import Tools, reply_message, texts_of, tools_message, with_texts
+from vestige.context.sampling import Sampling
 from vestige.context.segments import Author, FinishReason, Log, Segment, as_source, as_tokens, from_source, ids_of
 from vestige.context.turns import TurnSplitter
 from vestige.core.conversation import Conversation, Message

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from vestige.backends.transformers.tools import as_schema
 from vestige.context.compose import require_unicode
+from vestige.context.tools import as_schema
 from vestige.core.conversation import Message, as_json, as_mapping, strings_in, with_arguments
 from vestige.errors import VestigeError
 

@@ -129,7 +129,7 @@ class Replayer:
         log = self.log
         sampling = log[index].sampling
         assert sampling
-        room = (self.state.loaded.max_tokens or sys.maxsize) - log.length
+        room = (self.state.engine.info.context_limit or sys.maxsize) - log.length
         return ReplyWriter(log[index], sampling, ids_of(log[:index]), room, self._composer)
 
     def write_token(self, writer: ReplyWriter, index: int) -> None:

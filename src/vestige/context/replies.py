@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 from uuid import uuid4
 
-from vestige.backends.transformers.sampling import Sampling
 from vestige.context.compose import Composer
 from vestige.context.history import History, follows_template, tools_of
+from vestige.context.sampling import Sampling
 from vestige.context.segments import Log, Segment, as_tokens
 from vestige.errors import VestigeError, unknown
 

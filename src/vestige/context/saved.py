@@ -14,16 +14,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vestige.backends.transformers.cache import new_cache, tensors_of
-from vestige.backends.transformers.model import VERSION, LoadedModel
-from vestige.backends.transformers.sampling import Sampling
 from vestige.context.checkpoints import Checkpoint, Device, wipe
 from vestige.context.compose import Composer
 from vestige.context.gaps import Gaps
 from vestige.context.replay import Replayer
+from vestige.context.sampling import Sampling
 from vestige.context.segments import Author, FinishReason, Log, Segment, as_tokens
 from vestige.context.state import ordinary_tensors
 from vestige.core.state import Slot
+from vestige.engine.protocol import Engine
 from vestige.errors import VestigeError
 from vestige.files import parse
 
@@ -51,6 +50,7 @@ class Header(BaseModel):
     windows: dict[int, int | None]
     vocabulary: str | None
     transformers: str
+    """The version of the engine's library, whichever that is."""
     interval: int
     budget: int
     pieces: list[_SavedPiece]
@@ -80,10 +80,10 @@ class Header(BaseModel):
         }
 
 
-def _canary(loaded: LoadedModel) -> Tensor:
+def _canary(engine: Engine) -> Tensor:
     """Logits on fixed tokens: they tell equal weights under other settings apart, whatever their names."""
-    ids = [token % loaded.vocabulary for token in range(3, 51)]
-    return loaded.feed(ids, 0, new_cache(loaded.model))[-1].float().cpu()
+    ids = [token % engine.info.vocabulary for token in range(3, 51)]
+    return engine.extend(engine.empty(), ids, 0)[-1].float().cpu()
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
@@ -109,16 +109,16 @@ def save(replayer: Replayer, composer: Composer, gaps: tuple[Gaps, ...], path: P
     state, segments = replayer.state, replayer.log
     path = path.resolve()  # Replacing a link would leave the erased text in the file behind it.
     header = Header(
-        weights=state.loaded.fingerprint(),
-        windows=state.loaded.layout.windows,
+        weights=state.engine.fingerprint(),
+        windows=state.engine.info.windows,
         vocabulary=composer.vocabulary_digest(),
-        transformers=VERSION,
+        transformers=state.engine.version,
         interval=replayer.sizes.interval,
         spacing=replayer.sizes.spacing,
         budget=state.budget.device_bytes,
         host_budget=state.budget.host_bytes,
         thinking=composer.thinking,
-        fast_kernels=state.fast is not None,
+        fast_kernels=state.is_fast,
         gaps=gaps,
         pieces=list(map(_piece, segments)),
         spilled=sum(kept.spilled for kept in state.checkpoints),
@@ -126,9 +126,9 @@ def save(replayer: Replayer, composer: Composer, gaps: tuple[Gaps, ...], path: P
     ).model_dump_json()
     for kept in state.checkpoints:
         kept.wait()
-    groups = {"state": (tensors_of(state.cache), state.logits)}
+    groups = {"state": (state.tensors(), state.logits)}
     groups |= {f"checkpoint{kept.position}": (kept.tensors, kept.logits) for kept in state.checkpoints}
-    copies = {"canary": _canary(state.loaded)}
+    copies = {"canary": _canary(state.engine)}
     try:
         copies["tokens"] = torch.from_numpy(np.concatenate([as_tokens(), *(p.tokens for p in segments)]))
         sources = (segment.source for segment in segments if segment.source is not None)
@@ -171,16 +171,16 @@ def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
     return parse(Header, header, path), stored
 
 
-def mismatch(header: Header, stored: dict[str, Tensor], loaded: LoadedModel, vocabulary: str | None) -> str | None:
+def mismatch(header: Header, stored: dict[str, Tensor], engine: Engine, vocabulary: str | None) -> str | None:
     """What the file was saved with, if that is not this model and tokenizer."""
-    if header.weights != loaded.fingerprint():
+    if header.weights != engine.fingerprint():
         return "another model, or in another dtype"
     if None not in (vocabulary, header.vocabulary) and vocabulary != header.vocabulary:
         return "another tokenizer"
     canary = stored["canary"]
-    tolerance = 1e-2 if loaded.dtype == torch.float32 else 0.1 * float(canary.abs().max())
+    tolerance = 1e-2 if engine.info.dtype == torch.float32 else 0.1 * float(canary.abs().max())
     # A window is mostly longer than the canary.
-    if header.windows != loaded.layout.windows or not canary.allclose(_canary(loaded), rtol=0, atol=tolerance):
+    if header.windows != engine.info.windows or not canary.allclose(_canary(engine), rtol=0, atol=tolerance):
         return "another model: the weights are the same, but not the settings"
     return None
 
@@ -196,16 +196,16 @@ def restore(replayer: Replayer, header: Header, stored: dict[str, Tensor]) -> No
         fields = {name: value for name, value in entry if name not in ("length", "source_bytes")}
         segments.append(Segment(tokens, source=source, **fields))
         start, offset = start + entry.length, offset + size
-    if header.transformers != VERSION:
+    if header.transformers != state.engine.version:
         # Another release can lay its state out differently, even in the same shapes: read the tokens again.
         replayer.journal = (Log(segments), 0)
         return
-    homes = {slot: tensor.device for slot, tensor in tensors_of(state.cache).items()}
+    homes = {slot: tensor.device for slot, tensor in state.tensors().items()}
 
     def group(name: str, device: Device) -> tuple[dict[Slot, Tensor], Tensor]:
         slots = [slot for slot in homes if _name(name, slot) in stored]
         tensors = {slot: stored[_name(name, slot)].to(device or homes[slot], copy=True) for slot in slots}
-        return tensors, stored[f"{name}/logits"].to(device or state.loaded.device, copy=True)
+        return tensors, stored[f"{name}/logits"].to(device or state.engine.info.device, copy=True)
 
     for index, (position, private) in enumerate(header.checkpoints):
         spilled = index < header.spilled

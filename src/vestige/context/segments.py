@@ -11,7 +11,7 @@ from uuid import UUID
 import numpy as np
 from numpy.typing import NDArray
 
-from vestige.backends.transformers.sampling import Sampling
+from vestige.context.sampling import Sampling
 
 Author = Literal["caller", "template", "model"]
 FinishReason = Literal["stop", "length"]

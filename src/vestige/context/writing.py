@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from vestige.backends.transformers.sampling import Sampler, Sampling
 from vestige.context.compose import Composer
+from vestige.context.sampling import Sampler, Sampling
 from vestige.context.segments import Segment, as_tokens
 
 _PART_OF_A_CHARACTER = "\ufffd"

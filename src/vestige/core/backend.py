@@ -1,25 +1,23 @@
-"""`Backend`: what an audit needs from an engine. A server is a backend that can do less."""
+"""`Backend`: what the probes of answers need, from a model in this process or from a server."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vestige.core.function import UserFunction
 from vestige.core.registry import Registry
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer
-from vestige.core.state import Redacted, Remainder, Slot
+from vestige.core.state import Remainder, Slot
 from vestige.errors import VestigeError
 from vestige.store.records import Difference, Setup
 from vestige.store.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from vestige.checks.subject import Reference
 
 Tokens = Sequence[int]
 Contexts = Any
@@ -133,10 +131,6 @@ class Prefill(ABC):
         """`visible` without the spans' KV entries. Needs STATE."""
         self._unable()
 
-    def replayed(self) -> Contexts:
-        """Everything prefilled, and the spans then erased by a checkpoint and replay. Needs STATE."""
-        self._unable()
-
     def redacted(self, redaction: UserFunction) -> Contexts:
         """Everything prefilled, and each context then handed to a function as a `Request`. Needs STATE."""
         self._unable()
@@ -165,34 +159,18 @@ class Prefill(ABC):
 
 
 class Backend(ABC):
-    """Creating one is quick and loads no weights, so that bad input is refused first. `start` does the rest."""
-
     context_limit: int | None = None
     abilities: frozenset[Need] = frozenset()
     """Known once it has started."""
-    attention_layers: Sequence[int] = ()
-    recurrent_layers: Sequence[int] = ()
-    checkpoint_dtype: str | None = None
-    """The dtype that the weights are stored in, if the model was loaded in another."""
     is_batched = True
     """False where every context costs a request of its own."""
 
-    def __init__(self, settings: Settings, renderer: Renderer, model: Any = None) -> None:
+    def __init__(self, settings: Settings, renderer: Renderer) -> None:
         self.settings, self.renderer = settings, renderer
-
-    @staticmethod
-    def settings_of(given: Any) -> dict[str, Any]:
-        """The settings that a model which is already loaded fixes: its name and its dtype."""
-        raise VestigeError("this backend takes a model's name or folder, not a loaded model")
-
-    @staticmethod
-    def tokenizer_of(given: Any) -> Any:
-        """The transformers tokenizer in one that is already loaded, which the engine may have wrapped."""
-        return given
 
     @abstractmethod
     def start(self, items: list[RenderedItem]) -> Setup:
-        """Load the model or reach the server, and run the self-checks."""
+        """Run the self-checks, or reach the server."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of connections."""
@@ -221,22 +199,6 @@ class Backend(ABC):
     def write(self, prompts: list[list[int]]) -> list[str]:
         """A greedy reply to each whole prompt, for the turns that an item leaves to the model."""
         raise VestigeError("this backend cannot generate a turn of an item")
-
-    def inspect(self, contexts: Contexts, index: int) -> Redacted:
-        """The state of one context. Needs STATE."""
-        raise NotImplementedError
-
-    def states_after(self, texts: list[list[int]], depth: int | None) -> list[dict[Slot, "Tensor"]]:
-        """The state after each text, in the layers below `depth` at least. Needs STATE."""
-        raise NotImplementedError
-
-    def first_layer_states(self, samples: list[list[int]]) -> "FirstLayerStates | None":
-        """A faster way than `states_after` for texts like these, if the backend has one for the model."""
-        return None
-
-    def reference(self) -> "Reference":
-        """The engine's plain forward pass, to compare states with. Needs STATE."""
-        raise NotImplementedError
 
     def still_cached(self, contexts: Contexts, items: list[RenderedItem]) -> list[Reply]:
         """Whether the spans are reused when they are sent again. Needs SERVER."""
@@ -269,18 +231,22 @@ class Backend(ABC):
 
 @dataclass(frozen=True)
 class BackendEntry:
-    """Lists a backend without importing its engine."""
+    """Names an engine for `--backend`, without importing it."""
 
     name: str
     description: str
     path: str
-    """MODULE:CLASS"""
+    """MODULE:CLASS of an `Engine`."""
     order: int = 100
+    runner: str = "vestige.engine.backend:EngineBackend"
+    """MODULE:CLASS of what runs an audit's contexts on it."""
 
-    def load(self) -> type[Backend]:
-        module, _, name = self.path.partition(":")
-        found: type[Backend] = getattr(import_module(module), name)
-        return found
+    def load(self) -> Any:
+        return resolve_name(self.path)
+
+    def open(self, settings: Settings, renderer: Renderer, model: Any = None) -> Any:
+        """Load the model, unless one is given, and return its runner."""
+        return resolve_name(self.runner)(settings, renderer, self.load().load(settings, model))
 
 
 BACKENDS = Registry("backend", BackendEntry)

@@ -49,6 +49,15 @@ class Remainder:
     """Objects whose content cannot be read, such as an open file."""
     has_nan: bool = False
 
+    def beside(self, other: "Remainder", name: str) -> "Remainder":
+        """Both as one, with the other's attributes under `name`."""
+        return Remainder(
+            self.digests | {f"{name}.{part}": digest for part, digest in other.digests.items()},
+            self.scalars | {f"{name}.{part}": value for part, value in other.scalars.items()},
+            self.uncompared + other.uncompared,
+            self.has_nan or other.has_nan,
+        )
+
     def differences(self, other: "Remainder") -> list[str]:
         pairs = (self.digests, other.digests), (self.scalars, other.scalars)
         names = (name for own, others in pairs for name in own | others if own.get(name) != others.get(name))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from vestige.core.arm import DELETED
-from vestige.core.backend import Backend, FirstLayerStates, Reply
+from vestige.core.backend import FirstLayerStates, Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.payload import ANY_LAYOUT, matcher
 from vestige.core.probe import Outcome
@@ -14,13 +14,14 @@ from vestige.core.state import Slot
 from vestige.payloads.code import CODE
 from vestige.payloads.words import CODE_ALPHABET
 from vestige.probes.guess_tokens import GuessTokens
-from vestige.probes.state_reading import StateProbe, first_mixing_depth
+from vestige.probes.state_reading import StateProbe, first_mixing_depth, runner_of
 from vestige.store.records import Row
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from vestige.checks.inversion import Inverter
+    from vestige.engine.runner import Runner
 
 _FEW_ITEMS, _FEW_CALLS = 2, 8
 _MOST_PLACES = 32
@@ -50,7 +51,7 @@ def _alphabets(rendered: RenderedItem) -> list[str] | None:
 class _Holder:
     """Works out the state that a guess would leave. It is given one candidate's text, and never the planted one."""
 
-    def __init__(self, backend: Backend, rendered: RenderedItem, passage: Passage) -> None:
+    def __init__(self, backend: "Runner", rendered: RenderedItem, passage: Passage) -> None:
         self.backend, self.runs = backend, passage.around_regions()
         tokenizer, example = backend.renderer.tokenizer, rendered.item.candidates[0]
         self.regions = [GuessTokens(tokenizer, text, example) for text in rendered.region_texts]
@@ -127,8 +128,8 @@ class Invert(StateProbe):
         for index, rendered in self.chosen(batch):
             if not (alphabets := _alphabets(rendered)):
                 continue
-            holder = _Holder(batch.backend, rendered, batch.passages(PLANTED)[index])
-            snapshots = {arm: batch.backend.inspect(batch.contexts(arm), index).snapshot for arm in self.arms(batch)}
+            holder = _Holder(runner_of(batch), rendered, batch.passages(PLANTED)[index])
+            snapshots = {arm: holder.backend.inspect(batch.contexts(arm), index).snapshot for arm in self.arms(batch)}
             held = {
                 arm: found
                 for arm, one in snapshots.items()

@@ -3,14 +3,18 @@
 import math
 import random
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from vestige.core.backend import Backend, Reply
+from vestige.core.backend import Reply
 from vestige.core.batch import Answer, Batch
 from vestige.core.probe import ChoiceProbe
 from vestige.core.rendered import PLANTED, Passage, RenderedItem
 from vestige.payloads.filler import sentences
-from vestige.probes.state_reading import StateProbe, first_mixing_depth
+from vestige.probes.state_reading import StateProbe, first_mixing_depth, runner_of
 from vestige.store.records import Row
+
+if TYPE_CHECKING:
+    from vestige.engine.runner import Runner
 
 _DECISIVE_CHANCE = 1e-6
 _CLEAR_LEAD = 2.0
@@ -18,7 +22,7 @@ _CLEAR_LEAD = 2.0
 _UNKNOWN_SHARE = 0.25
 
 
-def _depths(backend: Backend) -> list[int | None]:
+def _depths(backend: "Runner") -> list[int | None]:
     """The first layer that has read the span, then an eighth of a deep model, then all of it.
 
     An eighth may be enough for `match` and too little for its variants. So it is tried only by default.
@@ -53,7 +57,7 @@ class Match(StateProbe, ChoiceProbe):
     def measure(self, batch: Batch) -> Iterator[Row]:
         from vestige.checks.matching import STORAGE, Candidates, all_held
 
-        backend, passages = batch.backend, batch.passages(PLANTED)
+        backend, passages = runner_of(batch), batch.passages(PLANTED)
         for index, rendered in self.chosen(batch):
             passage = passages[index]
             held = {arm: all_held(backend.inspect(batch.contexts(arm), index).snapshot) for arm in self.arms(batch)}

@@ -12,6 +12,7 @@ from vestige.core.cell_rows import Evidence
 from vestige.core.probe import Outcome, Probe, Scored, planted
 from vestige.core.rendered import OTHER, RenderedItem
 from vestige.payloads.label import ONE_OF_FEW
+from vestige.probes.state_reading import runner_of
 from vestige.stats import exact
 from vestige.store.item import PLAIN_TEXT
 from vestige.store.records import Row
@@ -82,7 +83,7 @@ class Reader(Probe):
             for index, rendered in enumerate(batch.items):
                 item = rendered.item
                 if item.kind in (PLAIN_TEXT, ONE_OF_FEW.name):  # Generated secrets share no classes between items.
-                    features = [finite(sketch(batch.backend.inspect(one, index).snapshot)) for one in pair]
+                    features = [finite(sketch(runner_of(batch).inspect(one, index).snapshot)) for one in pair]
                     answer, twin = Answer(arm, rendered, Reply()), item.candidates[item.twin]
                     yield batch.row(self.name, answer, candidates=item.candidates, features=features, twin=twin)
 

@@ -1,12 +1,16 @@
 """What the probes of the state itself have in common."""
 
 from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, cast
 
 from vestige.core.arm import CONTROLS
-from vestige.core.backend import Backend, Need
+from vestige.core.backend import Need
 from vestige.core.batch import Batch
 from vestige.core.probe import Probe
 from vestige.core.rendered import RenderedItem
+
+if TYPE_CHECKING:
+    from vestige.engine.runner import Runner
 
 
 class StateProbe(Probe):
@@ -38,7 +42,12 @@ class StateProbe(Probe):
         return 0
 
 
-def first_mixing_depth(backend: Backend) -> int | None:
+def runner_of(batch: Batch) -> "Runner":
+    """For a probe that needs STATE, which only an engine's runner has."""
+    return cast("Runner", batch.backend)
+
+
+def first_mixing_depth(backend: "Runner") -> int | None:
     """How many layers it takes for later tokens' state to have read the span. None for all of them."""
     recurrent, attention = backend.recurrent_layers, backend.attention_layers
     depths = [layer + 1 for layer in (*recurrent[:1], *attention[1:2])]

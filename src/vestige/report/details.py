@@ -15,7 +15,7 @@ def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if summary.registration and "verdict" in summary.registration.post_data:
         yield "Post-data", "This result is post-data: the study changed after it was registered."
     if summary.gates:
-        outcome = "passed" if all(gate.passed for gate in summary.gates) else "FAILED"
+        outcome = "passed" if all(check.passed for check in summary.gates) else "FAILED"
         yield "Checks", f"Self-checks of vestige on this model: {outcome}."
     if manifest.fit:
         yield "Server", fit_text(manifest.fit, edits="edit" in manifest.arms)

@@ -33,7 +33,9 @@ def _noun(cell: Cell) -> str:
 
 
 def _failed_checks(summary: Summary) -> str | None:
-    return None if all(gate.passed for gate in summary.gates) else "The self-checks failed, so nothing can be trusted."
+    return (
+        None if all(check.passed for check in summary.gates) else "The self-checks failed, so nothing can be trusted."
+    )
 
 
 def _not_gone(summary: Summary) -> str:

@@ -12,7 +12,7 @@ from vestige.report.details import details
 from vestige.report.spoken import spoken_text, spoken_tone
 from vestige.report.story import story
 from vestige.report.text import visible
-from vestige.store.records import Gate, Manifest
+from vestige.store.records import Manifest, SelfCheck
 from vestige.store.summary import Summary
 
 _TONES = {
@@ -43,20 +43,20 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return result
 
 
-def gate_table(gates: list[Gate]) -> Table:
+def self_check_table(gates: list[SelfCheck]) -> Table:
     def figure(value: float | None) -> str:
         return "" if value is None else f"{value:.2g}"
 
     rows = (
         (
-            gate.name,
-            gate.dtype,
-            "pass" if gate.passed else plain("FAIL", "bold red"),
-            figure(gate.error),
-            figure(gate.tolerance),
-            gate.detail,
+            check.name,
+            check.dtype,
+            "pass" if check.passed else plain("FAIL", "bold red"),
+            figure(check.error),
+            figure(check.tolerance),
+            check.detail,
         )
-        for gate in gates
+        for check in gates
     )
     return table(("self-check", "dtype", "result", "error", "limit", "what"), rows)
 
@@ -98,8 +98,8 @@ def show(console: Console, summary: Summary, manifest: Manifest, report: object)
     console.print(
         _trimmed(console, table(told.headers, lines)), _trimmed(console, plain(told.controls, "dim")), "", sep="\n"
     )
-    if not all(gate.passed for gate in summary.gates):
-        console.print(gate_table(summary.gates), "")
+    if not all(check.passed for check in summary.gates):
+        console.print(self_check_table(summary.gates), "")
     console.print(_trimmed(console, _grid(details(summary, manifest))))
     console.print(Text.assemble(plain("Report", "bold"), "  ", plain(report)), soft_wrap=True)
 

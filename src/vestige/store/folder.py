@@ -149,7 +149,7 @@ def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
     if changed := differences(old.manifest, manifest):
         raise VestigeError(f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder")
     # A gate that failed in any part of it taints the run. All else stays: a registration cannot follow the data.
-    gates = old.manifest.gates if all(gate.passed for gate in manifest.gates) else manifest.gates
+    gates = old.manifest.gates if all(check.passed for check in manifest.gates) else manifest.gates
     return old.manifest.model_copy(update={"gates": gates, "format": manifest.format}), old.rows
 
 

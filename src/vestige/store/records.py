@@ -165,7 +165,7 @@ class Row(Stored):
         return self
 
 
-class Gate(Stored):
+class SelfCheck(Stored):
     """One self-check of the backend against its engine's plain forward pass."""
 
     name: str
@@ -222,7 +222,7 @@ class Setup(Stored):
     """A server's scores after a fixed prompt. Its model can change while its name does not."""
     fit: ServerFit | None = None
     skipped: dict[str, str] = {}
-    gates: list[Gate] = []
+    gates: list[SelfCheck] = []
     tolerance: float = 1e-3
     noise: float = 0.0
     """The largest rounding error in a logit that the gates measured."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, JsonValue
 
-from vestige.store.records import Echo, FreshComparison, Gate, Shape, Sweep
+from vestige.store.records import Echo, FreshComparison, SelfCheck, Shape, Sweep
 from vestige.store.settings import Rules
 
 Verdict = Literal["invalid", "erased", "leak", "bounded", "inconclusive"]
@@ -334,7 +334,7 @@ class Summary(BaseModel):
     advice: list[str] = []
     notes: list[str] = []
     cells: list[Cell]
-    gates: list[Gate]
+    gates: list[SelfCheck]
     skipped: dict[str, str]
     labels: list[LabelTable] = []
     agreement: list[Agreement] = []

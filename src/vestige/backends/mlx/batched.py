@@ -1,7 +1,7 @@
 """The states that many guesses at a secret would leave, for the probes that read the cache."""
 
+import copy
 from itertools import groupby
-from os.path import commonprefix
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -11,25 +11,24 @@ from vestige.backends.mlx import cache as caches
 from vestige.backends.mlx.arrays import to_torch
 from vestige.backends.mlx.cache import Cache
 from vestige.backends.mlx.model import LONGEST_CALL, LoadedModel
-from vestige.backends.mlx.state import State
 from vestige.core.state import Slot
 
 _MOST_TEXTS = 32
 
 
-def _repeated(start: State, count: int) -> Cache:
-    cache = start.copy_of_cache()
+def _repeated(start: Cache, count: int) -> Cache:
+    cache = copy.deepcopy(start)
     for _, part in caches.parts(cache):
         part.state = tree_map(lambda one: mx.repeat(one, count, 0) if isinstance(one, mx.array) else one, part.state)
     return cache
 
 
-def states_after(loaded: LoadedModel, texts: list[list[int]], depth: int | None) -> list[dict[Slot, Tensor]]:
+def states_after(
+    loaded: LoadedModel, start: Cache, texts: list[list[int]], depth: int | None
+) -> list[dict[Slot, Tensor]]:
     """Only the layers below `depth` are evaluated, so mlx never computes the others."""
-    shared = max(0, min(len(commonprefix(texts)), min(map(len, texts)) - 1))
-    start = State.empty(loaded).after(texts[0][:shared], logits=False)
     states = []
-    for length, group in groupby((text[shared:] for text in texts), len):
+    for length, group in groupby(texts, len):
         rests, together = list(group), max(1, min(_MOST_TEXTS, 2 * LONGEST_CALL // length))
         for first in range(0, len(rests), together):
             ids = mx.array(rests[first : first + together])

@@ -47,11 +47,6 @@ def _taken(stored: Any, indices: list[int]) -> Any:
     return tree_map(lambda array: mx.take(array, chosen, axis=2), stored)
 
 
-def stored_entries(layer: KvLayer) -> list[Array]:
-    """The live part of each buffer."""
-    return list(_taken(buffers(layer), indices)) if (indices := live_indices(layer)) else []
-
-
 def entries(layer: KvLayer) -> tuple[Array, Array] | None:
     """Copies of the live keys and values, dequantised. None if there are none."""
     if not (indices := live_indices(layer)):
@@ -78,6 +73,17 @@ def set_entries(layer: KvLayer, keys: Array, values: Array) -> None:
     if count and isinstance(layer, QuantizedKVCache):
         keys, values = (list(mx.quantize(one, group_size=layer.group_size, bits=layer.bits)) for one in (keys, values))
     _store(layer, keys, values, count)
+
+
+def wind_on(layer: KvLayer, position: int) -> None:
+    """Let a rotating layer that `set_entries` has filled count the tokens that have left its window."""
+    if window(layer) == layer.offset + 1 and 0 < layer.offset < position:
+        # mlx-lm's full buffer also has the entry that the next token overwrites.
+        layer.keys, layer.values = (
+            mx.concatenate([one[:, :, : layer.keep], mx.zeros_like(one[:, :, :1]), one[:, :, layer.keep :]], 2)
+            for one in (layer.keys, layer.values)
+        )
+        layer.offset, layer._idx = position, layer.max_size
 
 
 def keep_entries(layer: KvLayer, wanted: Sequence[bool]) -> None:

@@ -7,14 +7,15 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import QuantizedKVCache
 from torch import Tensor
 
 from vestige.backends.mlx import cache as caches
 from vestige.backends.mlx import kv
 from vestige.backends.mlx.arrays import Array, from_raw, raw_view
 from vestige.backends.mlx.cache import Cache, Layout
-from vestige.checks.storage import digested
 from vestige.core.state import Remainder
+from vestige.engine.storage import digested
 
 _MODEL_STATE = ("offset", "_idx", "keep", "max_size", "bits", "group_size", "cache", "lengths", "left_padding")
 
@@ -54,7 +55,9 @@ class Leftovers:
         attention, linear = caches.kv_layers(cache), caches.linear_layers(cache)
         found: dict[int, Any] = {id(linear[slot.layer][place]): ... for slot, place in self.layout.places.items()}
         for layer in map(attention.__getitem__, self.layout.attention_layers):
-            found |= dict.fromkeys(map(id, kv.buffers(layer)), np.s_[:, :, kv.live_indices(layer)])
+            # Quantised entries can differ and still dequantise alike, as when only their scales were zeroed.
+            if not isinstance(layer, QuantizedKVCache):
+                found |= dict.fromkeys(map(id, kv.buffers(layer)), np.s_[:, :, kv.live_indices(layer)])
         return found
 
     def of(self, cache: Cache, skip: Iterable[object]) -> Remainder:

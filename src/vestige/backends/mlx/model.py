@@ -121,17 +121,18 @@ class LoadedModel:
         self.quantise(cache)
         return logits
 
-    def feed(self, tokens: Sequence[int], cache: Cache, position: int | None = None, *, logits: bool = True) -> Array:
+    def feed(self, tokens: Sequence[int], cache: Cache, position: int | None = None, *, every: bool = False) -> Array:
         """Prefill one context, from `position` or else from the cache's own offset. Mutates `cache`.
 
-        Returns the last call's logits, as [tokens, vocabulary]. With `logits=False` they are not computed.
+        Returns the logits of the last token, or of `every` one, as [tokens, vocabulary].
         """
-        found = None
+        found: list[Array] = []
         for start in range(0, len(tokens), LONGEST_CALL):
             ids = mx.array([list(tokens[start : start + LONGEST_CALL])])
-            found = self.call(ids, cache, None if position is None else position + start)[0]
-            mx.eval(caches.arrays_in(cache), found if logits and start + LONGEST_CALL >= len(tokens) else [])
-        return found
+            logits = self.call(ids, cache, None if position is None else position + start)[0]
+            found = [*found, logits] if every else [logits[-1:]]
+            mx.eval(caches.arrays_in(cache))
+        return mx.concatenate(found)
 
     def fingerprint(self) -> str:
         """Tells models apart by their weights. A checksum, not a cryptographic one."""

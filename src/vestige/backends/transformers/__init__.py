@@ -3,5 +3,11 @@
 from vestige.core.backend import BackendEntry
 
 BACKENDS = [
-    BackendEntry("transformers", "a transformers model in this process", f"{__name__}.backend:TransformersBackend", 1)
+    BackendEntry(
+        "transformers",
+        "a transformers model in this process",
+        f"{__name__}.engine:TransformersEngine",
+        order=1,
+        runner=f"{__name__}.batched.runner:BatchedRunner",
+    )
 ]

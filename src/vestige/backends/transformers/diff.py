@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers import cache as caches
+from vestige.backends.transformers.model import cache as caches
 
 
 @dataclass(frozen=True)

@@ -1,163 +1,156 @@
-"""Prefills a batch of contexts with token lists of different lengths, exactly and in few forward calls."""
+"""The engine for a transformers model: one sequence at a time, on a stock cache."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from vestige.backends.transformers import calls, causes
-from vestige.backends.transformers.capture import capture
-from vestige.backends.transformers.fused.fusion import Fusion
-from vestige.backends.transformers.graphs import can_capture
-from vestige.backends.transformers.model import LoadedModel, refusing
-from vestige.backends.transformers.rotation import Rotations
-from vestige.backends.transformers.state import State, sent_to
-from vestige.core.backend import Tokens
-
-# Bounds a call's attention mask, which has an element for each query and key.
-_MASK_ELEMENTS_PER_TOKEN = 8192
-_LINEAR_CHUNK = 64
-"""Linear layers work in chunks of this many tokens, and pad a shorter one."""
-_FUSED_CHUNK = 16
-_CALL_COST = 512
-"""What a forward call costs whatever its size, in tokens."""
+from vestige.backends.transformers import stock
+from vestige.backends.transformers.kernels.fast_calls import FastCalls
+from vestige.backends.transformers.model import cache as caches
+from vestige.backends.transformers.model import loading
+from vestige.backends.transformers.model.loaded import VERSION, LoadedModel, context_limit, require_model
+from vestige.core.state import Remainder, Slot
+from vestige.engine.protocol import Cache, Editor, EmbeddingHook, Engine, ModelInfo
+from vestige.engine.storage import remainder
+from vestige.errors import VestigeError
+from vestige.files import digest
+from vestige.store.records import Setup
+from vestige.store.settings import Settings
 
 
-def plan_calls(lengths: Sequence[int], longest: int) -> Iterator[tuple[int, list[int]]]:
-    """Calls, as (tokens, contexts), that prefill each context to its length with no padding.
+class TransformersEngine(Engine):
+    version = VERSION
 
-    Padding would enter the linear state. All contexts first read as many tokens as the shortest has; each later
-    call at least halves the longest remainder.
-    """
-    left = list(lengths)
-    is_first = True
-    while distinct := sorted(set(left) - {0}):
-        step = distinct[0] if is_first else next(count for count in distinct if 2 * count >= distinct[-1])
-        contexts = [index for index, count in enumerate(left) if count >= step]
-        for done in range(0, step, longest):
-            yield min(longest, step - done), contexts
-        for index in contexts:
-            left[index] -= step
-        is_first = False
+    def __init__(self, model: Any, checkpoint: loading.Checkpoint | None = None) -> None:
+        self.loaded = loaded = LoadedModel(model)
+        self.model, self._checkpoint = loaded.model, checkpoint
+        self._calls: LoadedModel | FastCalls = loaded
+        if checkpoint and checkpoint.stored_dtype:
+            self.stored_dtype = str(checkpoint.stored_dtype).removeprefix("torch.")
+        self.info = ModelInfo(
+            loaded.layout.windows,
+            loaded.vocabulary,
+            loaded.dtype,
+            loaded.max_tokens,
+            loaded.device,
+            loaded.epsilon,
+            routes_tokens=loaded.has_experts or bool(loaded.layout.indexers),
+            is_stepwise=loaded.stepwise,
+        )
 
+    @classmethod
+    def load(cls, settings: Settings, model: Any = None) -> Self:
+        if model is not None:
+            return cls(model)
+        checkpoint = loading.Checkpoint(settings)
+        return cls(checkpoint.load(), checkpoint)
 
-def plan_padded_calls(lengths: Sequence[int], budget: int, call_cost: int) -> Iterator[tuple[int, list[int]]]:
-    """As `plan_calls`, where a context may have fewer tokens left than a call reads.
+    @classmethod
+    def context_limit_of(cls, settings: Settings, model: Any = None) -> int | None:
+        return context_limit((loading.Checkpoint(settings) if model is None else model).config.get_text_config())
 
-    A call has at most `budget` tokens, of which no more are padding than one more call would cost: `call_cost`.
-    """
-    left = list(lengths)
-    while contexts := [index for index, count in enumerate(left) if count > 0]:
-        counts, fits = [left[index] for index in contexts], max(budget // len(contexts), 2)
-        longest = fits if max(counts) <= fits or fits < _FUSED_CHUNK else fits // _FUSED_CHUNK * _FUSED_CHUNK
-        steps = sorted({min(count, longest) for count in counts}, reverse=True)
-        step = next(step for step in steps if sum(max(0, step - count) for count in counts) <= call_cost)
-        yield step, contexts
-        left = [count - step for count in left]
+    @classmethod
+    def name_of(cls, model: Any) -> tuple[str, str]:
+        require_model(model, "a model's name, its folder or a loaded transformers model")
+        return getattr(model, "name_or_path", "") or type(model).__name__, str(model.dtype).removeprefix("torch.")
 
+    def describe(self, settings: Settings, tokenizer: Any) -> Setup:
+        config = {name: value for name, value in self.loaded.config.to_dict().items() if not name.startswith("_")}
+        commit = self._checkpoint.commit if self._checkpoint else getattr(self.model.config, "_commit_hash", None)
+        tokens = [tokenizer.get_vocab(), tokenizer.chat_template]
+        return Setup(
+            model=settings.model,
+            revision=commit or settings.revision,
+            model_type=self.model.config.model_type,
+            fingerprint=digest([self.fingerprint(), repr(sorted(config.items())), tokens]),
+            kernels=loading.kernels(self.loaded),
+            versions={"transformers": VERSION, "torch": str(torch.__version__)},
+        )
 
-class Engine:
-    def __init__(
-        self, loaded: LoadedModel, tokenizer: object = None, *, fuses: bool = True, captures: bool = True
-    ) -> None:
-        self.loaded, self.tokenizer = loaded, tokenizer
-        self.call_tokens = 8192 if loaded.device.type == "cuda" else 2048
-        """The most tokens in one call. Lowered when memory runs out."""
-        self.tokens_read = 0
-        self.fusion = Fusion(loaded)
-        if fuses:
-            self.fusion.find()
-        one = torch.zeros(1, 1, dtype=torch.long, device=loaded.device)
-        with refusing(loaded.model, "with vestige's attention function", causes.own_positions):
-            _, trial = calls.extend(self.fusion, self.with_room(self.empty(1), 1), one, one, one[0], 1)
-        self.shares_kv = trial.keys_untouched
-        if fuses and None not in trial.head_shapes:
-            self.fusion.find_attention(set(filter(None, trial.head_shapes)))
-        if captures and self.fusion.attention and can_capture(loaded.device):
-            self.fusion.graphs = capture(self.fusion)
+    def empty(self) -> Cache:
+        return caches.new_cache(self.model)
+
+    def extend(self, cache: Cache, tokens: Sequence[int], position: int | None, *, every: bool = False) -> Tensor:
+        return self._calls.feed(tokens, position or 0, cache, every=every)
+
+    def tensors(self, cache: Cache) -> dict[Slot, Tensor]:
+        return self.loaded.layout.extract(cache)
+
+    def live_tensors(self, cache: Cache) -> dict[Slot, Tensor]:
+        return caches.tensors_of(cache)
+
+    def assemble(self, tensors: dict[Slot, Tensor], position: int) -> Cache:
+        return self.loaded.layout.assemble(tensors, position)
+
+    def forward(self, tokens: list[int]) -> Tensor:
+        return stock.full_forward(self.model, tokens)
+
+    def forwards_hiding(self, tokens: list[int], span: range, hidden_from: int) -> list[Tensor]:
+        found = []
+        # Flash and flex kernels take no 4D mask.
+        for implementation in ("eager",) if self.loaded.config._attn_implementation == "eager" else ("sdpa", "eager"):
+            with self.loaded.attention(implementation):
+                found.append(stock.full_forward(self.model, tokens, span, hidden_from))
+        return found
+
+    def hook_embedding(self, hook: EmbeddingHook) -> AbstractContextManager[object]:
+        def on_forward(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], embedded: Tensor) -> Tensor:
+            return hook(next(iter((*args, *kwargs.values()))), embedded)
+
+        embedding: torch.nn.Module = self.model.get_input_embeddings()
+        return embedding.register_forward_hook(on_forward, with_kwargs=True)
+
+    def fingerprint(self) -> str:
+        return self.loaded.fingerprint()
+
+    def stop_tokens(self) -> set[int]:
+        configured = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        return {token for token in (configured if isinstance(configured, list) else [configured]) if token is not None}
+
+    @contextmanager
+    def watching(self, cache: Cache) -> Iterator[Callable[[Cache, Iterable[object]], Remainder]]:
+        yield lambda left, skip: remainder(left, self.tensors(left).values(), skip, self.loaded.layout.attributes)
+
+    def with_fast_kernels(self) -> Self:
+        fast = copy.copy(self)
+        fast._calls = FastCalls(self.loaded)
+        return fast
 
     @cached_property
-    def rotations(self) -> Rotations:
-        return Rotations(self.loaded)
+    def editor(self) -> Editor:
+        return _LayerEditor(self)
 
-    def empty(self, contexts: int, depth: int | None = None) -> State:
-        """With a `depth`, only the layers below it. Calls on such a state stop there, and give no logits."""
-        blank = {
-            slot: tensor
-            for slot, tensor in self.loaded.layout.blank(contexts).items()
-            if slot.layer < (depth or math.inf)
-        }
-        return replace(State.of(blank, 0), is_shallow=depth is not None)
 
-    def tensor(self, values: object) -> Tensor:
-        return sent_to(self.loaded.device, values)
+class _LayerEditor(Editor):
+    """Changes a cache in place, and reads only the layer that is asked for: a quantised one is costly to read."""
 
-    @staticmethod
-    def with_room(state: State, columns: int, *, in_place: bool = False) -> State:
-        """`in_place` lets go of each layer's old entries in turn, so that they are never all held twice."""
-        entries = state.kv if in_place else dict(state.kv)
-        for layer in entries:
-            entries[layer] = entries[layer].widen(columns)
-        return replace(state, kv=entries)
+    engine: TransformersEngine
 
-    def budget(self, state: State) -> int:
-        """The most tokens that one call may read on from `state`."""
-        if self.fusion.attention:
-            return self.call_tokens
-        return min(self.call_tokens, self.call_tokens * _MASK_ELEMENTS_PER_TOKEN // (state.width + 1))
+    def kv(self, cache: Cache, layer: int) -> tuple[Tensor, Tensor]:
+        tensors = caches.tensors_of(cache, only_layer=layer)
+        if Slot(layer, "keys") not in tensors:
+            raise VestigeError(f"layer {layer} of this cache holds no KV entries yet")
+        return tensors[Slot(layer, "keys")], tensors[Slot(layer, "values")]
 
-    def _longest_call(self, state: State) -> int:
-        if self.loaded.stepwise:
-            return 1
-        fits = self.budget(state) // len(state)
-        return max(fits // _LINEAR_CHUNK, 1) * _LINEAR_CHUNK if fits >= 16 else max(fits, 2)
+    def entry_count(self, cache: Cache, layer: int) -> int:
+        keys = caches.tensors_of(cache, only_layer=layer).get(Slot(layer, "keys"))
+        return keys.shape[2] if keys is not None and keys.ndim == 4 else 0
 
-    def prefill(self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False) -> State:
-        """The contexts after each has read its prompt. `in_place` saves a copy, and `state` cannot be used again."""
-        if not any(prompts):
-            return state
-        return self.prefill_with_logits(state, prompts, in_place=in_place, needs_logits=False)[0]
+    def linear_state(self, cache: Cache, layer: int) -> dict[Slot, Tensor]:
+        return {slot: tensor for slot, tensor in caches.tensors_of(cache, only_layer=layer).items() if slot.is_linear}
 
-    def prefill_with_logits(
-        self, state: State, prompts: Sequence[Tokens], *, in_place: bool = False, needs_logits: bool = True
-    ) -> tuple[State, Tensor]:
-        """As `prefill`, with the next token's logits.
+    def set_kv(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, position: int) -> Cache:
+        caches.set_kv(cache, layer, keys, values)
+        return cache
 
-        Without `needs_logits` there are none, and a call may stop once the last layer's state is written.
-        """
-        lengths = [len(prompt) for prompt in prompts]
-        planned = list(
-            plan_padded_calls(lengths, self.budget(state), _CALL_COST)
-            if self.fusion.takes_padding
-            else plan_calls(lengths, self._longest_call(state))
-        )
-        linear = state.linear if in_place else {slot: tensor.clone() for slot, tensor in state.linear.items()}
-        column, done, last = state.width, [0] * len(prompts), torch.empty(0)
-        columns = sum(step for step, _ in planned)
-        grown = self.with_room(replace(state, linear=linear, traces=(), logits=None), columns, in_place=in_place)
+    def keep_entries(self, cache: Cache, layer: int, kept: list[bool], position: int) -> Cache:
+        self.engine.loaded.layout.keep_entries(cache, layer, torch.tensor(kept, dtype=torch.bool))
+        return cache
 
-        for step, active in planned:
-            parts = [list(prompts[index][done[index] : done[index] + step]) for index in active]
-            # Padding repeats the last token, at its position, so that it has something to attend to.
-            ids = self.tensor([part + part[-1:] * (step - len(part)) for part in parts])
-            real = None if all(len(part) == step for part in parts) else self.tensor(list(map(len, parts)))
-            offsets = torch.arange(step, device=ids.device)
-            starts = self.tensor([state.next_positions[index] + done[index] for index in active])
-            subset = None if len(active) == len(prompts) else self.tensor(active)
-            positions = starts[:, None] + (offsets if real is None else offsets.minimum(real[:, None] - 1))
-            logits, _ = calls.extend(
-                self.fusion, grown, ids, positions, column + offsets, column + step, subset, real, needs_logits
-            )
-            if needs_logits:
-                last = last if len(last) else logits.new_full((len(prompts), logits.shape[1]), torch.nan)
-                last[slice(None) if subset is None else subset.to(last.device)] = logits
-            column += step
-            for index in active:
-                done[index] += step
-
-        self.tokens_read += sum(lengths)
-        ends = tuple(start + length for start, length in zip(state.next_positions, lengths, strict=True))
-        return replace(grown, next_positions=ends), last
+    def has_room(self, cache: Cache, tokens: int) -> bool:
+        return caches.has_room(cache, tokens)

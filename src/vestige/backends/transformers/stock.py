@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-from vestige.backends.transformers.sdpa import without_cudnn_attention
 
 
 def device_of(model: Any) -> torch.device:
@@ -68,21 +65,7 @@ def _hiding_after_the_indexer(model: Any, blocked: Tensor) -> Iterator[None]:
         config._attn_implementation = previous
 
 
-@contextmanager
-def rounded_otherwise(model: Any, epsilon: float) -> Iterator[None]:
-    """Move embeddings by a rounding step. All later rounding then falls differently, as it does in other kernels."""
-    generator = torch.Generator().manual_seed(0)
-
-    def nudge(module: Any, args: Any, embedded: Tensor) -> Tensor:
-        steps = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded.device)
-        return (embedded.float() * (1 + 0.75 * epsilon * steps)).to(embedded.dtype)
-
-    with model.get_input_embeddings().register_forward_hook(nudge):
-        yield
-
-
 @torch.no_grad()
-@without_cudnn_attention()
 def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden_from: int | None = None) -> Tensor:
     """Logits at every token. Tokens from `hidden_from` (or the end of `hidden`) on may not attend to `hidden`."""
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
@@ -97,39 +80,3 @@ def full_forward(model: Any, ids: list[int], hidden: range | None = None, hidden
     output = model(input_ids=tokens, use_cache=False, **given)
     logits: Tensor = output.logits[0].float().cpu()
     return logits
-
-
-@torch.no_grad()
-@without_cudnn_attention()
-def in_segments(model: Any, segments: list[list[int]]) -> Tensor:
-    """Logits at every token, read a segment a call with the model's own cache."""
-    parameters = arguments_of(model)
-    name = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
-    cache, done, logits = None, 0, []
-    for segment in segments:
-        ids = torch.tensor([segment], device=device_of(model))
-        positions = {"position_ids": done + torch.arange(len(segment), device=ids.device)[None]}
-        output = model(
-            input_ids=ids,
-            use_cache=True,
-            **{name: cache},
-            **(positions if "position_ids" in parameters else {}),
-        )
-        cache, done = output[name], done + len(segment)
-        logits.append(output.logits[0].float().cpu())
-    return torch.cat(logits)
-
-
-@torch.no_grad()
-@without_cudnn_attention()
-def prefilled_cache(model: Any, ids: list[int], positions: list[int], call_sizes: list[int]) -> Any:
-    """The model's own cache, after it has read `ids` at these positions in calls of these sizes."""
-    parameters = arguments_of(model)
-    name = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
-    tokens, places = (torch.tensor([row], device=device_of(model)).split(call_sizes, 1) for row in (ids, positions))
-    cache = DynamicCache(config=model.config)
-    for segment, at in zip(tokens, places, strict=True):
-        optional = {"position_ids": at, "logits_to_keep": 1}
-        given = {key: value for key, value in optional.items() if key in parameters}
-        model(input_ids=segment, use_cache=True, **{name: cache}, **given)
-    return cache

@@ -1,0 +1,1 @@
+"""Loading a transformers model, and the inside of its cache."""

@@ -1,0 +1,1 @@
+"""Audits a live server from outside."""

@@ -1,0 +1,130 @@
+"""Any chat endpoint. Which optional fields it takes is found out by trying them."""
+
+import re
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, JsonValue
+
+from vestige.core.conversation import Conversation, strings_in
+from vestige.core.renderer import Renderer
+from vestige.core.system_turns import with_system_turns_fitted
+from vestige.errors import VestigeError
+from vestige.servers.adapter import Adapter, Prompt, Request, Response, Route, Step
+from vestige.servers.client import Client, RefusedError
+from vestige.servers.openai import Choice, Part, joined
+
+_NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "none"}
+_TOP_COUNTS = (20, 10, 5)
+_FINGERPRINTS = {"Ollama": r"fp_ollama", "llama-server": r"b\d+-\w+", "vLLM": r"vllm.*", "mlx-lm": r"[\d.]+-[\d.]+-.+"}
+_RAW_SPACES = str.maketrans({"Ġ": " ", "▁": " ", "Ċ": "\n"})
+"""mlx-lm lists tokens as the vocabulary spells them."""
+
+
+class _Call(BaseModel):
+    function: JsonValue = None
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Token(BaseModel):
+    token: str = ""
+    logprob: FiniteFloat | None = None
+
+
+class _Step(_Token):
+    top_logprobs: list[_Token] | None = None
+
+    def step(self) -> Step:
+        listed = [one for one in self.top_logprobs or () if one.logprob is not None]
+        top = {one.token.translate(_RAW_SPACES): one.logprob or 0.0 for one in reversed(listed)}
+        return Step(self.token.translate(_RAW_SPACES), top)
+
+
+class _Logprobs(BaseModel):
+    content: list[_Step] | None = None
+
+
+class _Turn(Choice):
+    message: _Message = Field(_Message(), validation_alias=AliasChoices("message", "delta"))
+    logprobs: _Logprobs | None = None
+
+    @property
+    def written(self) -> str | None:
+        """A secret counts wherever it is written: in reasoning and in a tool call too."""
+        own = self.message
+        calls = strings_in([call.function for call in own.tool_calls or ()])
+        parts = [one for one in (own.reasoning_content or own.reasoning, own.content, *calls) if one is not None]
+        return "\n".join(filter(None, parts)) if parts else None
+
+
+class Chat(Adapter):
+    kind, path = "chat", "/v1/chat/completions"
+    reserved = frozenset({"max_completion_tokens", "n", "stop", "logprobs", "top_logprobs", "logit_bias"})
+    takes_tokens = False
+    keeps_twins_apart = False
+
+    def __init__(self, client: Client, model: str, fields: dict[str, Any], renderer: Renderer) -> None:
+        super().__init__(client, model, fields, renderer)
+        self._limit = "max_tokens"
+        self._listing: dict[str, Any] = {}
+        self._never_ending: dict[str, Any] = {}
+
+    def _tried(self, **fields: Any) -> Response | None:
+        """None if the server refuses the fields."""
+        hello = Prompt([0], Conversation(({"role": "user", "content": "Say hello."},)))
+        try:
+            return self._send(self.fields | self.body(Request(hello, 2), Route("", None, first=True)) | fields)
+        except RefusedError as error:
+            if error.status not in (400, 422) or not (fields or "max_completion_tokens" in str(error)):
+                raise
+            return None
+
+    def negotiate(self) -> None:
+        if not self._tried():
+            self._limit = "max_completion_tokens"
+        for name, value in _NO_THINKING.items():
+            given = self.fields.get(name)
+            wanted = value | given if isinstance(value, dict) and isinstance(given, dict) else given or value
+            if wanted != given and self._tried(**{name: wanted}):
+                self.fields[name] = wanted
+        for count in _TOP_COUNTS:
+            listing = {"logprobs": True, "top_logprobs": count}
+            if reply := self._tried(**listing):
+                self._listing = listing if reply.steps else {}
+                break
+        self.gives_scores = bool(self._listing)
+        end = self.renderer.tokenizer.eos_token_id
+        if end is not None and self._tried(logit_bias={str(end): -100}):
+            self._never_ending = {"logit_bias": {str(end): -100}}
+
+    def body(self, request: Request, route: Route) -> dict[str, Any]:
+        conversation = request.prompt.conversation
+        body = {
+            "model": self.model,
+            "messages": with_system_turns_fitted(conversation.openai_messages(), self.renderer.template.takes),
+            "temperature": 0,
+        }
+        body[self._limit] = request.new_tokens
+        if conversation.tools:
+            body["tools"] = list(conversation.tools)
+        if request.endless or (self.clock and request.new_tokens > 1):
+            body["stream"] = True
+        return body | (self._never_ending if request.endless else self._listing if request.lists_steps else {})
+
+    def _send(self, body: dict[str, Any]) -> Response:
+        parts, where = self.client.events(Part[_Turn], self.path, body), self.client.url + self.path
+        response, choices = joined(parts, where)
+        if body[self._limit] > 2 and not body.get("stream") and choices[0].written is None:
+            raise VestigeError(f"{where} answered with no text")
+        fingerprint = parts[0][1].system_fingerprint or ""
+        self.engine = self.engine or next(
+            (engine for engine, form in _FINGERPRINTS.items() if re.fullmatch(form, fingerprint)), ""
+        )
+        listed = [step for choice in choices if choice.logprobs for step in choice.logprobs.content or ()]
+        response.steps.extend(step.step() for step in listed if step.top_logprobs)
+        return response
