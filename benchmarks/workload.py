@@ -39,7 +39,7 @@ def timed(work: Callable[[], object]) -> tuple[float, object]:
 @dataclass
 class Audit:
     set_up: float
-    """Seconds to tokenise and run the gates."""
+    """Seconds to tokenise and run the checks."""
     measure: float
     """Seconds to make every row, store it, analyse and write the report."""
     source: Pipeline

@@ -1,4 +1,4 @@
-"""Faults to plant in the engine. Each is a context manager, and each must fail a gate on a hybrid in any dtype."""
+"""Faults to plant in the engine. Each is a context manager, and each must fail a self-check in any dtype."""
 
 from contextlib import contextmanager
 from dataclasses import replace

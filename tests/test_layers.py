@@ -1,20 +1,21 @@
 """Imports flow one way."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import vestige
 
 ROOT = Path(vestige.__file__).parent
 ORDER = (
-    *("errors", "limits", "files", "reference", "store", "stats", "core", "plugins", "checks", "payloads", "importers"),
-    *("arms", "probes", "study", "analysis", "report", "backends", "context", "auditing", "api", "cli", "__main__"),
+    *("errors", "limits", "files", "reference", "store", "stats", "core", "payloads", "importers"),
+    *("engine", "backends", "plugins", "context", "checks", "arms", "probes", "study", "analysis", "report"),
+    *("servers", "auditing", "fuzzing", "api", "cli", "__main__"),
 )
-# `replay` audits `Context` itself, and the protocol of a backend names a type that holds tensors.
-ALLOWED = {("prefill.py", "context"), ("backend.py", "checks")}
 
 
 def imports():
+    """Those inside functions, and those for types alone, count too."""
     for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
@@ -26,9 +27,21 @@ def imports():
 def test_no_package_imports_a_later_one():
     own = [(path, name.split(".")[1]) for path, name in imports() if name.startswith("vestige.")]
     upward = {
-        (path.name, name) for path, name in own if name in ORDER[ORDER.index(path.parts[0].removesuffix(".py")) + 1 :]
+        (str(path), name) for path, name in own if name in ORDER[ORDER.index(path.parts[0].removesuffix(".py")) + 1 :]
     }
-    assert upward == ALLOWED
+    assert upward == set()
+
+
+def test_modules_import_in_no_circle():
+    modules = {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path.relative_to(ROOT)
+        for path in ROOT.rglob("*.py")
+    }
+    graph = TopologicalSorter()
+    for path, name in imports():
+        if imported := modules.get(name) or modules.get(name.rpartition(".")[0]):
+            graph.add(path, *{imported} - {path})
+    assert len(list(graph.static_order())) > 100  # A circle raises.
 
 
 def test_only_its_backend_imports_transformers_models_and_caches():
@@ -37,4 +50,8 @@ def test_only_its_backend_imports_transformers_models_and_caches():
         for path, name in imports()
         if name.split(".")[0] == "transformers" and path.parts[:2] != ("backends", "transformers")
     }
-    assert outside == {"transformers.AutoTokenizer", "transformers.utils.cached_file", "transformers.utils.logging"}
+    assert outside == {
+        "transformers",  # For the logits processors that `Context` samples with.
+        "transformers.AutoTokenizer",
+        *(f"transformers.utils.{name}" for name in ("cached_file", "get_json_schema", "logging")),
+    }

@@ -9,6 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, cache_utils
 
 from vestige.backends.transformers.batched.runner import BatchedRunner
+from vestige.backends.transformers.batched.self_checks import BatchedSelfChecks
+from vestige.backends.transformers.engine import TransformersEngine
+from vestige.core.backend import BACKENDS
 from vestige.core.renderer import Renderer
 from vestige.core.tokenizer import load_tokenizer
 from vestige.reference import locate
@@ -57,9 +60,24 @@ def bundled_tokenizer():
     return AutoTokenizer.from_pretrained(locate("reference"))
 
 
+def runner_of(model, batched=None):
+    return BatchedRunner(Settings(), Renderer(bundled_tokenizer()), TransformersEngine(model), batched)
+
+
+def runner_around(batched):
+    """For a `BatchedModel` that a test has made, and may have changed."""
+    runner = runner_of(batched.loaded.model, batched)
+    runner.engine.loaded = runner.engine._calls = runner.loaded = batched.loaded
+    return runner
+
+
+def self_checks_of(batched, text):
+    return BatchedSelfChecks(runner_around(batched), text)
+
+
 @cache
 def started_backend(model):
-    backend = BatchedRunner(Settings(), Renderer(bundled_tokenizer()), model)
+    backend = runner_of(model)
     backend.start([])
     return backend
 
@@ -74,7 +92,7 @@ def saved(model, folder, tokenizer=None):
 def started_from(folder, **options):
     """The backend and its setup, as `vestige check --model FOLDER` has them."""
     study = make_study(None, {"model": str(folder), **options})
-    backend = BatchedRunner(study, Renderer(load_tokenizer(study)))
+    backend = BACKENDS[study.backend].open(study, Renderer(load_tokenizer(study)))
     return backend, backend.start([])
 
 

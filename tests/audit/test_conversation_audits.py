@@ -10,7 +10,6 @@ from commands import ROOT, rows_of, vestige
 from tiny import build, bundled_tokenizer, started_backend
 
 import vestige as api
-from vestige.backends.transformers import stock
 from vestige.core.arm import ARMS
 from vestige.core.rendered import Passage
 
@@ -199,5 +198,5 @@ def test_shifted_keys_of_the_first_attention_layer_equal_a_fresh_prefill(family)
     assert shifted.next_position == len(kept) and not torch.allclose(shifted.tensors[slot], evicted.tensors[slot])
     torch.testing.assert_close(shifted.tensors[slot].norm(dim=3), evicted.tensors[slot].norm(dim=3))
     if family == "llama":
-        fresh = stock.prefilled_cache(backend.loaded.model, kept, list(range(len(kept))), [len(kept)])
-        torch.testing.assert_close(shifted.tensors[slot], fresh.layers[0].keys, atol=1e-4, rtol=0)
+        fresh = backend.fresh_prefill(kept, list(range(len(kept))), [len(kept)])
+        torch.testing.assert_close(shifted.tensors[slot], fresh[slot], atol=1e-4, rtol=0)

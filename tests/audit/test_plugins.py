@@ -1,4 +1,4 @@
-"""Another package adds a payload and a probe, and no file of vestige changes."""
+"""Another package adds a payload, a probe and an engine, and no file of vestige changes."""
 
 import json
 import os
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from commands import ROOT, SMALL, vestige
+from tiny import bundled_tokenizer, remembering, saved
+from transformers import AutoConfig
 
 from vestige.core.probe import PROBES
 
@@ -49,7 +51,12 @@ def test_the_example_plugin_reaches_the_help_the_analysis_and_the_report():
 
     without = vestige("report", "run")
     assert without.status == 2 and "unknown probe 'insist'" in without.err
-    assert all(len(path.read_text().splitlines()) < 60 for path in (ROOT / "examples/plugin").rglob("*.py"))
+
+    sizes = {"vocab_size": len(bundled_tokenizer()), "n_embd": 32, "n_layer": 2, "n_head": 2}
+    model = saved(remembering(AutoConfig.for_model("gpt2", **sizes)), "gpt2")
+    small = ("--payloads", "label", "--n", "1", "--distances", "0", "--max-context", "16", "--probes", "twin")
+    ran = with_plugin("audit", "--backend", "gpt2", "--model", model, "--redaction", "replay", *small, "--json")
+    assert json.loads(ran)["verdict"] == "erased"
 
 
 @pytest.mark.parametrize("name", PROBES)

@@ -161,11 +161,11 @@ def test_an_unrelated_prepare_is_named_and_can_be_declined():
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 @pytest.mark.parametrize("restores", [False, True])
 def test_drop_rows_follows_a_read(family, restores):
-    from vestige.backends.transformers.model.loaded import LoadedModel
+    from vestige.backends.transformers.engine import TransformersEngine
     from vestige.engine.request import Request
 
-    host, ids = LoadedModel(tiny(family)), random_ids(12, 0)
-    request = Request(host, None, ids, range(4, 7))
+    engine, ids = TransformersEngine(tiny(family)), random_ids(12, 0)
+    request = Request(engine, None, ids, [range(4, 7)])
     parts.afresh(request, ids[:4] if restores else ids)
     request.read(ids[4:] if restores else [5, 6])
     layer = request.attention_layers[-1]

@@ -20,7 +20,7 @@ def test_erasing_in_one_branch_leaves_the_other_whole(fork, eraser):
     branches = [trunk, fork(trunk)]
     storages = [{tensor.untyped_storage().data_ptr() for tensor in buffers(one)} for one in branches]
     assert not storages[0] & storages[1]
-    assert branches[1]._loaded.model is trunk._loaded.model
+    assert branches[1]._engine.model is trunk._engine.model
 
     branches.pop(eraser).erase_text(CARD)
     (other,) = branches
@@ -70,7 +70,7 @@ def test_older_checkpoints_spill_to_the_host_and_are_restored_and_wiped_there():
     assert [one.spilled for one in kept] == [True] * 12 + [False] * 3
 
     context.save("context.safetensors")
-    loaded = Context.load("context.safetensors", context._loaded.model, context._composer.renderer.tokenizer)
+    loaded = Context.load("context.safetensors", context._engine.model, context._composer.renderer.tokenizer)
     assert [one.spilled for one in loaded._state.checkpoints] == [one.spilled for one in kept]
 
     start = context.handles[4].span.start

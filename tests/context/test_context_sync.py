@@ -123,7 +123,7 @@ def test_nothing_that_the_context_reaches_depends_on_what_was_taken_out():
         arrays = [array for segment in context._segments for array in segment.arrays]
         context.sync(billing("[card]"))
         assert all(map(is_wiped, held)) and not any(array.any() for array in arrays)
-        skipped = [context._loaded, context._composer.renderer]
+        skipped = [context._engine, context._composer.renderer]
         found.add(tuple(remainder(context, [], skip=skipped).digests.items()))
     assert len(found) == 1
 

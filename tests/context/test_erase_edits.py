@@ -238,7 +238,7 @@ def test_a_cache_that_other_code_ran_on_is_overwritten_and_read_again(family, mo
     context, (_, span, _) = context_of(model, PREFIX, SECRET, SUFFIX, private=[1])
     held = buffers(context)
     with mode():
-        context._loaded.feed([5], len(context), context.cache)
+        context._engine.extend(context.cache, [5], len(context))
     assert context.erase(span).checkpoint == 0
     assert all(map(is_wiped, held))
     assert bits(context) == bits(context_of(model, PREFIX, SUFFIX)[0])

@@ -31,7 +31,7 @@ def test_an_erase_leaves_the_bits_of_a_context_that_never_held_the_span(model):
         receipt = context.erase(span)
         assert (receipt.checkpoint, receipt.tokens_replayed) == (len(PREFIX), len(SUFFIX))
         assert bits(context) == bits(fresh)
-        digests.add(tuple(remainder(context, [], skip=[context._loaded]).digests.items()))
+        digests.add(tuple(remainder(context, [], skip=[context._engine]).digests.items()))
     assert len(digests) == 1, "something that the context still reaches depends on the span"
 
 

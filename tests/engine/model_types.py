@@ -3,7 +3,7 @@
 import re
 
 import torch
-from contract import PLACEHOLDER, check_arms, check_greedy_answers, check_request_helpers
+from batched_arms import PLACEHOLDER, check_arms, check_greedy_answers, check_request_helpers
 from model_table import PASSED, REFUSED
 from safetensors.torch import save_file
 from shrinking import tiny_config

@@ -1,18 +1,18 @@
-"""The contract, on a tiny model of each family."""
+"""The batched path, on a tiny model of each family."""
 
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
-from contract import (
+from batched_arms import (
     PASSAGES,
     QUESTIONS,
     check_arms,
     check_greedy_answers,
     check_request_helpers,
     engine_for,
-    failed_gates,
+    failed_self_checks,
     read_on,
     reading_at,
     resolve,
@@ -63,8 +63,8 @@ def test_every_arm_equals_stock_transformers(family):
 
 
 @every_family
-def test_the_gates_pass(family):
-    assert failed_gates(engine_of(family)) == []
+def test_the_self_checks_pass(family):
+    assert failed_self_checks(engine_of(family)) == []
 
 
 @every_family

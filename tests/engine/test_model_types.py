@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from contract import PASSAGES, QUESTIONS, engine_for, read_on, reading_at, stock_cache
+from batched_arms import PASSAGES, QUESTIONS, engine_for, read_on, reading_at, stock_cache
 from model_table import PASSED, Record, with_tables
 from model_types import CAUSAL_TYPES, outcome_of
 from shrinking import tiny_config

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from contract import engine_for, failed_gates
+from batched_arms import engine_for, failed_self_checks
 from faults import FAULTS
 from safetensors.torch import load_file, save_file
 from tiny import build, bundled_tokenizer, saved, started_from
@@ -49,14 +49,14 @@ def test_bitsandbytes(bits, dtype):
     assert_tells_replay_from_evict(model=saved(model, "model"))
 
 
-def test_in_8_bits_the_gates_pass_until_a_fault_is_planted():
+def test_in_8_bits_the_self_checks_pass_until_a_fault_is_planted():
     pytest.importorskip("bitsandbytes")
     config = transformers.BitsAndBytesConfig(load_in_8bit=True)
     engine = engine_for(quantised(config, torch.bfloat16, saved(build("qwen3_5_moe"), "model")))
-    assert failed_gates(engine) == []
+    assert failed_self_checks(engine) == []
     for name in ("recurrent state lost", "the mask misses one token", "eviction misses one token"):
         with FAULTS[name]():
-            assert failed_gates(engine), name
+            assert failed_self_checks(engine), name
 
 
 def test_torchao():

@@ -8,13 +8,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from contract import engine_for, reading_at, scores_of
+from batched_arms import engine_for, reading_at, scores_of
 from tiny import build, tiny
 from transformers import DynamicCache, StaticCache, cache_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vestige.backends.transformers.batched.prefill import BatchedPrefill
-from vestige.backends.transformers.batched.twins import compare_states
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.errors import RedactionError
@@ -41,7 +40,8 @@ def twins_after(family, redact, prepare=None):
     """Their span ends the context, so on an attention-only model nothing else has read it."""
     passages = (Passage([5, 6, 7, 8, 9, secret, 4], (range(5, 7),)) for secret in (20, 21))
     function = UserFunction(redact.__name__, redact, prepare)
-    return compare_states(*(BatchedPrefill(engine_of(family), [one]).redacted(function) for one in passages))[0]
+    runner = engine_of(family).runner
+    return runner.differences(*(runner.prefill([one]).redacted(function) for one in passages))[0]
 
 
 def refilling(make, *, with_span=False):

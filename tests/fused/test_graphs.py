@@ -6,18 +6,14 @@ import pytest
 import replayed_ops
 import torch
 from faults import FAULTS
-from tiny import build, bundled_tokenizer, random_ids
+from tiny import build, bundled_tokenizer, random_ids, runner_of, self_checks_of
 from vestige.backends.transformers.reference import StockReference
 
 import vestige
 from vestige.backends.transformers.batched import capture
 from vestige.backends.transformers.batched.model import BatchedModel
-from vestige.backends.transformers.batched.runner import BatchedRunner
 from vestige.backends.transformers.kernels.graphs import PiecewiseGraphs
 from vestige.backends.transformers.model.loaded import LoadedModel
-from vestige.core.renderer import Renderer
-from vestige.engine.self_checks import Gates
-from vestige.store.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -37,12 +33,12 @@ def model_of(family="qwen3_5"):
 
 
 def failed(engine):
-    return {check.name for check in Gates(engine, random_ids(300, 0)).run() if not check.passed}
+    return {check.name for check in self_checks_of(engine, random_ids(300, 0)).run() if not check.passed}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("family", ["qwen3_5", "llama", "gemma3"])
-def test_the_gates_pass_on_graphs(family, dtype):
+def test_the_self_checks_pass_on_graphs(family, dtype):
     engine = BatchedModel(LoadedModel(model_of(family).to(dtype)))
     assert engine.fusion.graphs
     assert failed(engine) == set()
@@ -50,22 +46,22 @@ def test_the_gates_pass_on_graphs(family, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_the_gates_on_graphs(fault, dtype):
+def test_a_planted_fault_fails_the_self_checks_on_graphs(fault, dtype):
     engine = BatchedModel(LoadedModel(model_of().to(dtype)))
     with FAULTS[fault]():
         assert failed(engine)
 
 
 @pytest.mark.parametrize("size", capture.SIZES)
-def test_the_gates_try_each_size(size):
+def test_the_self_checks_try_each_size(size):
     engine = BatchedModel(LoadedModel(model_of()))
     del engine.fusion.graphs._pieces[size][1]
     assert ("continuation" if size == min(capture.SIZES) else "no-op") in failed(engine)
 
 
-def test_graphs_that_fail_the_gates_are_given_up(monkeypatch):
+def test_graphs_that_fail_the_self_checks_are_given_up(monkeypatch):
     def started():
-        return BatchedRunner(Settings(), Renderer(bundled_tokenizer()), model_of()).start([])
+        return runner_of(model_of()).start([])
 
     assert started().kernels["short calls"] == "CUDA graphs"
     right = PiecewiseGraphs.replay

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from tiny import build, random_ids
+from tiny import build, random_ids, self_checks_of
 
 from vestige.backends.transformers import stock
 from vestige.backends.transformers.batched.model import BatchedModel, plan_padded_calls
@@ -15,7 +15,6 @@ from vestige.backends.transformers.kernels import fusion, pointwise, torch_ops
 from vestige.backends.transformers.kernels.delta import DeltaLayer, DeltaState, Sequences, plain_gated_delta
 from vestige.backends.transformers.kernels.entries import Entries, plain_attention
 from vestige.backends.transformers.model.loaded import LoadedModel
-from vestige.engine.self_checks import Gates
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_TRITON = find_spec("triton") and (DEVICE == "cuda" or os.environ.get("TRITON_INTERPRET"))
@@ -111,13 +110,13 @@ def test_norms_and_swiglu_equal_the_plain_ones():
 
 @pytest.mark.exhaustive
 @needs_triton
-def test_the_gates_pass_on_the_triton_kernels(monkeypatch):
+def test_the_self_checks_pass_on_the_triton_kernels(monkeypatch):
     monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
     sizes = dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16)
     model = build("qwen3_5", **sizes, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     engine = BatchedModel(LoadedModel(model.to(DEVICE)))
     assert engine.fusion.operations == dict.fromkeys(("gated delta rule", "RMS norm", "SwiGLU", "attention"), "Triton")
-    assert [check.name for check in Gates(engine, random_ids(300, 0)).run() if not check.passed] == []
+    assert [check.name for check in self_checks_of(engine, random_ids(300, 0)).run() if not check.passed] == []
 
 
 @pytest.mark.parametrize(
@@ -155,7 +154,7 @@ def test_attention_that_is_wrong_only_in_long_contexts_is_not_used(entries, unti
     assert not agrees(wrong, (4, 2, 16))
 
 
-def test_a_kernel_that_drops_its_state_fails_the_gates(monkeypatch):
+def test_a_kernel_that_drops_its_state_fails_the_self_checks(monkeypatch):
     right = torch_ops.gated_delta
 
     def forgetful(mixed, decay, strength, layer, state):
@@ -163,8 +162,8 @@ def test_a_kernel_that_drops_its_state_fails_the_gates(monkeypatch):
         return right(mixed, decay, strength, layer, state)
 
     monkeypatch.setattr(torch_ops, "gated_delta", forgetful)
-    gates = Gates(BatchedModel(LoadedModel(build("qwen3_5"))), random_ids(300, 0)).run()
-    assert "continuation" in [check.name for check in gates if not check.passed]
+    checks = self_checks_of(BatchedModel(LoadedModel(build("qwen3_5"))), random_ids(300, 0)).run()
+    assert "continuation" in [check.name for check in checks if not check.passed]
 
 
 def test_the_model_is_stock_outside_the_engines_calls():

@@ -13,9 +13,9 @@ from tiny import bundled_tokenizer
 
 from vestige.auditing.choice import function_arm
 from vestige.auditing.state_checks import StateChecks
-from vestige.backends.mlx.engine import MlxBackend
 from vestige.checks.subject import Subject
 from vestige.core.arm import ARMS
+from vestige.core.backend import BACKENDS
 from vestige.core.function import UserFunction
 from vestige.core.renderer import Renderer
 from vestige.store.settings import Settings
@@ -49,7 +49,7 @@ def build(family, dtype=mx.float32, seed=0, **changes):
 
 
 def start(model, **settings):
-    backend = MlxBackend(Settings(backend="mlx", **settings), Renderer(bundled_tokenizer()), model)
+    backend = BACKENDS["mlx"].open(Settings(backend="mlx", **settings), Renderer(bundled_tokenizer()), model)
     backend.setup = backend.start([])
     return backend
 
@@ -62,5 +62,5 @@ def started(family, kv_bits=None, max_kv_size=None, **changes):
 def failures(backend, redaction, shapes=((3, 4, 0), (5, 9, 6), (20, 3, 18)), prepare=None):
     """The codes of what a sweep over these shapes finds wrong, by finding; and its causes' texts."""
     arm = ARMS[redaction] if isinstance(redaction, str) else function_arm(UserFunction("test", redaction, prepare))
-    *_, sweep = StateChecks(Subject(backend, arm, backend.reference()), 1024).sweeper.steps(list(shapes), shrink=False)
+    *_, sweep = StateChecks(Subject(backend, arm), 1024).sweeper.steps(list(shapes), shrink=False)
     return {failure.finding: {cause.code: cause.text for cause in failure.causes} for failure in sweep.failures}

@@ -60,7 +60,7 @@ def swept(model, redact, planned=None, until=None, repeated=(), **options):
     """The sweep's result; with `until`, as it stands when that finding first fails."""
     arm = function_arm(UserFunction.of("zoo", redact))
     backend = started_backend(model)
-    sweeper = StateChecks(Subject(backend, arm, backend.reference()), shapes.DEFAULT_MAX_CONTEXT).sweeper
+    sweeper = StateChecks(Subject(backend, arm), shapes.DEFAULT_MAX_CONTEXT).sweeper
     for sweep in sweeper.steps(*((PLAN, REPEATED) if planned is None else (planned, repeated)), **options):
         if sweep.failure(until):
             break

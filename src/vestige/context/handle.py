@@ -1,21 +1,32 @@
 """What a `Context` hands back: handles for what it holds, and receipts for what it erased."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 from uuid import UUID
 
+from vestige.context.compose import Composer
 from vestige.context.edit import Replies
+from vestige.context.history import History
 from vestige.context.leftovers import Kind
-from vestige.context.segments import FinishReason, Segment, ids_of
+from vestige.context.segments import FinishReason, Log, Segment, ids_of
 
-if TYPE_CHECKING:
-    from vestige.context.context import Context
+
+class _Owner(Protocol):
+    """The part of `Context` that a handle reads."""
+
+    _composer: Composer
+    _history: History
+
+    @property
+    def _segments(self) -> Log: ...
+
+    def _locate(self, target: object) -> range: ...
 
 
 class Handle:
     """Names one message, or what one call appended, wherever edits move it. It holds no text, and outlives `save`."""
 
-    def __init__(self, key: UUID, context: "Context") -> None:
+    def __init__(self, key: UUID, context: _Owner) -> None:
         self._key, self._context = key, context
 
     def __eq__(self, other: object) -> bool:

@@ -1,33 +1,33 @@
-"""Each gate can fail."""
+"""Each self-check can fail."""
 
 import random
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from faults import FAULTS
-from tiny import FAMILIES, build, bundled, bundled_tokenizer, random_ids, tiny
+from tiny import FAMILIES, build, bundled, bundled_tokenizer, random_ids, self_checks_of, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
-from vestige.backends.transformers.reference import StockReference
 
-from vestige.backends.transformers import stock
 from vestige.backends.transformers.batched import calls
 from vestige.backends.transformers.batched.model import BatchedModel, plan_calls
+from vestige.backends.transformers.engine import TransformersEngine
 from vestige.backends.transformers.model.indexer import Indexer
 from vestige.backends.transformers.model.loaded import LoadedModel
-from vestige.engine.self_checks import Gates
+from vestige.engine import self_checks
 from vestige.errors import UnsupportedModelError
 from vestige.payloads.filler import sentences
 
 
-def gates_of(model, **host_changes):
+def checks_of(model, **host_changes):
     loaded = LoadedModel(model)
     vars(loaded).update(host_changes)
-    return Gates(BatchedModel(loaded), random_ids(200, 0))
+    return self_checks_of(BatchedModel(loaded), random_ids(200, 0))
 
 
 def failed(model, **host_changes):
-    return {check.name for check in gates_of(model, **host_changes).run() if not check.passed}
+    return {check.name for check in checks_of(model, **host_changes).run() if not check.passed}
 
 
 def test_jamba_fed_many_tokens_at_once_fails_carry():
@@ -60,26 +60,26 @@ def deep():
 
 @pytest.mark.slow
 def test_a_deep_model_that_amplifies_rounding_passes_in_float32():
-    gates = gates_of(deep())
-    assert gates.tolerance > 1e-3 and all(check.passed for check in gates.run())
-    assert StockReference(gates.engine, gates.tolerance).amplifies_rounding
-    assert not StockReference(gates.engine, 1e-3).amplifies_rounding
+    checks = checks_of(deep())
+    assert checks.tolerance > 1e-3 and all(check.passed for check in checks.run())
+    assert self_checks.amplifies_rounding(checks.runner, checks.tolerance)
+    assert not self_checks.amplifies_rounding(checks.runner, 1e-3)
 
 
 @pytest.mark.parametrize(("nudge", "tolerance"), [(1, 1e-3), (1e6, 0.03)])
 def test_the_float32_tolerance_is_bounded_on_both_sides(monkeypatch, nudge, tolerance):
-    real = stock.rounded_otherwise
-    monkeypatch.setattr(stock, "rounded_otherwise", lambda model, epsilon: real(model, nudge * epsilon))
-    assert gates_of(tiny("qwen3_5")).tolerance == tolerance
+    def nudged(engine, real=self_checks.rounded_otherwise):
+        info = SimpleNamespace(epsilon=nudge * engine.info.epsilon)
+        return real(SimpleNamespace(info=info, hook_embedding=engine.hook_embedding))
+
+    monkeypatch.setattr(self_checks, "rounded_otherwise", nudged)
+    assert checks_of(tiny("qwen3_5")).tolerance == tolerance
 
 
 def test_a_stock_cache_that_loses_its_state_does_not_widen_the_float32_tolerance(monkeypatch):
-    def forgetful(model, segments):
-        return torch.cat([stock.full_forward(model, segment) for segment in segments])
-
-    monkeypatch.setattr(stock, "in_segments", forgetful)
-    gates = gates_of(tiny("qwen3_5"))
-    assert gates.draws[0].noise().median() > 0.03 and gates.tolerance == 1e-3
+    monkeypatch.setattr(TransformersEngine, "extend", lambda self, cache, tokens, position, every: self.forward(tokens))
+    checks = checks_of(tiny("qwen3_5"))
+    assert checks.draws[0].noise().median() > 0.03 and checks.tolerance == 1e-3
 
 
 EXPECTED = {
@@ -103,7 +103,7 @@ EXPECTED = {
     ids=["float32", "bfloat16 with experts", "deep float32"],
 )
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_its_gates(fault, make):
+def test_a_planted_fault_fails_its_self_checks(fault, make):
     with FAULTS[fault]():
         assert failed(make()) >= EXPECTED[fault]
 
@@ -111,7 +111,7 @@ def test_a_planted_fault_fails_its_gates(fault, make):
 @pytest.mark.parametrize(
     ("fault", "gate"), [("attention sees one token ahead", "no-op"), ("the mask hides nothing", "oracle")]
 )
-def test_in_float32_a_second_gate_fails_too(fault, gate):
+def test_in_float32_a_second_self_check_fails_too(fault, gate):
     with FAULTS[fault]():
         assert gate in failed(tiny("llama"))
 
@@ -123,11 +123,11 @@ def test_a_fault_within_the_wider_limit_of_carry_fails_continuation(monkeypatch)
         return extend(fusion, state, ids, *rest)
 
     extend, text = calls.extend, bundled_tokenizer()(sentences(random.Random(0), 60))["input_ids"]
-    gates = Gates(BatchedModel(LoadedModel(bundled.__wrapped__("carrier").half())), text)
-    assert gates.continuation().passed
+    checks = self_checks_of(BatchedModel(LoadedModel(bundled.__wrapped__("carrier").half())), text)
+    assert checks.continuation().passed
     monkeypatch.setattr(calls, "extend", leaking_steps)
-    assert gates.tolerance < gates.carry().error < gates.carry().tolerance
-    assert not gates.continuation().passed
+    assert checks.tolerance < checks.carry().error < checks.carry().tolerance
+    assert not checks.continuation().passed
 
 
 def test_a_chunk_taken_for_a_sliding_window_fails_no_op(monkeypatch):
@@ -143,7 +143,7 @@ def test_an_engine_that_loses_the_indexers_keys_fails_continuation(monkeypatch):
     assert "continuation" in failed(tiny("qwen4"))
 
 
-def test_nan_fails_every_gate():
+def test_nan_fails_every_self_check():
     model = build("qwen3_5")
     model.lm_head.weight.data[5] = torch.nan
     assert len(failed(model)) == 5

@@ -1,4 +1,4 @@
-"""How often the gates fail a right engine under coarse rounding, and pass a faulty one: `python benchmarks/gates.py`.
+"""How often the gates fail a right engine under coarse rounding, and pass a faulty one: `python benchmarks/checks.py`.
 
 The models are tiny hybrids with experts and random weights. The 8-bit ones need bitsandbytes.
 """
@@ -15,11 +15,10 @@ import transformers
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
 from faults import FAULTS  # noqa: E402
-from tiny import build, random_ids  # noqa: E402
+from tiny import build, random_ids, self_checks_of  # noqa: E402
 
 from vestige.backends.transformers.batched.model import BatchedModel  # noqa: E402
 from vestige.backends.transformers.model.loaded import LoadedModel  # noqa: E402
-from vestige.engine.self_checks import Gates  # noqa: E402
 
 FAMILIES = {
     "bfloat16": ("qwen3_5_moe", "qwen3_next", "granitemoehybrid", "kimi_linear"),
@@ -40,8 +39,8 @@ PRECISIONS = {"bfloat16": lambda model: model.bfloat16(), "8-bit": in_8_bits}
 
 
 def first_failure(model, seed: int) -> str | None:
-    gates = Gates(BatchedModel(LoadedModel(model)), random_ids(200, seed))
-    results = (check() for check in (gates.swap, gates.no_op, gates.continuation, gates.oracle, gates.carry))
+    checks = self_checks_of(BatchedModel(LoadedModel(model)), random_ids(200, seed))
+    results = (check() for check in (checks.swap, checks.no_op, checks.continuation, checks.oracle, checks.carry))
     failed = (check for check in results if not check.passed)
     return next((f"{check.name} ({check.error}, {check.tolerance}): {check.detail}" for check in failed), None)
 

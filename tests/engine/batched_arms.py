@@ -1,17 +1,16 @@
-"""What holds for every supported model: in each arm, the engine equals stock transformers."""
+"""What holds for every supported model: in each arm, the batched path equals stock transformers."""
 
 import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import random_ids
+from tiny import random_ids, runner_around, self_checks_of
 from transformers import DynamicCache
 
 from vestige.backends.transformers import stock
 from vestige.backends.transformers.batched.decode import decode
 from vestige.backends.transformers.batched.model import BatchedModel
-from vestige.backends.transformers.batched.prefill import BatchedPrefill
 from vestige.backends.transformers.batched.scoring import score
 from vestige.backends.transformers.model.cache import cache_keyword
 from vestige.backends.transformers.model.loaded import LoadedModel
@@ -19,7 +18,6 @@ from vestige.core import arm as registry
 from vestige.core.backend import Need
 from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
-from vestige.engine.self_checks import Gates
 
 PASSAGES = [
     SimpleNamespace(
@@ -44,7 +42,11 @@ PLACEHOLDER = random_ids(3, 13)
 
 
 def engine_for(model):
-    return BatchedModel(LoadedModel(model), SimpleNamespace(encode=lambda text, add_special_tokens: PLACEHOLDER))
+    batched = BatchedModel(LoadedModel(model))
+    batched.runner = runner_around(batched)
+    tokenizer = SimpleNamespace(encode=lambda text, add_special_tokens: PLACEHOLDER)
+    batched.runner.renderer = SimpleNamespace(tokenizer=tokenizer)
+    return batched
 
 
 def summed(logits, candidate):
@@ -161,7 +163,7 @@ def passages_at(distance):
 
 
 def reading_at(engine, distance):
-    return BatchedPrefill(engine, passages_at(distance))
+    return engine.runner.prefill(passages_at(distance))
 
 
 def resolve(name, layout):
@@ -202,8 +204,8 @@ def check_arms(engine):
     return unfit
 
 
-def failed_gates(engine):
-    return [check for check in Gates(engine, random_ids(200, 0)).run() if not check.passed]
+def failed_self_checks(engine):
+    return [check for check in self_checks_of(engine, random_ids(200, 0)).run() if not check.passed]
 
 
 def check_greedy_answers(engine):
