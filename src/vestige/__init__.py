@@ -12,9 +12,22 @@ if TYPE_CHECKING:
     from vestige.context.context import Context
     from vestige.context.handle import Handle, Receipt
     from vestige.engine.request import Request
+    from vestige.fuzzing.api import FuzzResult, fuzz
 
 __version__ = "0.1.0"
-__all__ = ["Context", "Handle", "LeftoverWarning", "Receipt", "Request", "Result", "VestigeError", "audit", "diff"]
+__all__ = [
+    "Context",
+    "FuzzResult",
+    "Handle",
+    "LeftoverWarning",
+    "Receipt",
+    "Request",
+    "Result",
+    "VestigeError",
+    "audit",
+    "diff",
+    "fuzz",
+]
 
 _HOMES = {
     "audit": "api",
@@ -23,6 +36,7 @@ _HOMES = {
     "Request": "engine.request",
     "Context": "context.context",
     **dict.fromkeys(("Handle", "Receipt"), "context.handle"),
+    **dict.fromkeys(("fuzz", "FuzzResult"), "fuzzing.api"),
 }
 
 

@@ -83,7 +83,7 @@ def _default_folder(manifest: Manifest) -> Path:
 
 
 @contextmanager
-def _progress(what: str, console: Console) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(what: str, console: Console) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with how many are done, of how many. A log gets a line now and then."""
     columns = (what.capitalize(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -116,7 +116,7 @@ def _measure(
     """Measure what `rows` lack. A sequential run stops at the first look that decides it."""
     study, most = manifest.study, max(materials.indices.values()) + 1
     done = {row.item for row in rows}
-    with _progress("items", console) as advance:
+    with progress_bar("items", console) as advance:
         for look in stopping.looks(most, materials.least) if study.sequential else [most]:
             wanted = materials.first(look)
             advance(len(done), len(wanted))
@@ -142,7 +142,7 @@ def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> 
     # Also where the items have failed, to name the lines. No hash covers the later chats, so it is never reused.
     checks_file = bool(study.scrubber and study.items) and any(row.twins for row in rows)
     if checks_file or (manifest.sweep is None and needs_sweep(manifest, rows)):
-        with _progress("chats" if checks_file else "swept" if study.scrubber else "shapes", console) as advance:
+        with progress_bar("chats" if checks_file else "swept" if study.scrubber else "shapes", console) as advance:
             folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
 
 

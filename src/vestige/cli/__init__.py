@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vestige import __version__
-from vestige.cli import export, items, measuring, runs, studies
+from vestige.cli import export, fuzz, items, measuring, runs, studies
 from vestige.cli.listing import AuditHelp
 from vestige.cli.private import without_folders
 from vestige.errors import VestigeError
@@ -16,6 +16,7 @@ from vestige.report.text import visible
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(cls=AuditHelp)(measuring.audit)
 for command in (
+    fuzz.fuzz,
     items.items,
     measuring.check,
     studies.init,

@@ -28,6 +28,13 @@ def require_markdown_target(path: Path | None) -> None:
         raise VestigeError(f"{path} exists and is not a Markdown file")
 
 
+def write_markdown(path: Path, text: str) -> None:
+    # Other commands of a step write to GitHub's summary too.
+    is_shared = str(path) == os.environ.get("GITHUB_STEP_SUMMARY")
+    with path.open("a" if is_shared else "w", encoding="utf-8") as file:
+        file.write(text)
+
+
 def _for_terminal(study: "Settings") -> "Settings":
     """The command that repeats a failure must run as it is printed, so it keeps its paths."""
     paths = {name: relative(path) for name in ("model", "tokenizer", "redaction") if (path := getattr(study, name))}
@@ -60,10 +67,7 @@ def present(
             relative(path / REPORT),
         )
     if markdown:
-        # Other commands of a step write to GitHub's summary too.
-        is_shared = str(markdown) == os.environ.get("GITHUB_STEP_SUMMARY")
-        with markdown.open("a" if is_shared else "w", encoding="utf-8") as file:
-            file.write(as_markdown(summary, manifest))
+        write_markdown(markdown, as_markdown(summary, manifest))
 
 
 def report(

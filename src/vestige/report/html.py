@@ -31,7 +31,7 @@ def _printable(value: object) -> object:
 
 
 @cache
-def _environment() -> Environment:
+def environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("vestige.report"),
         autoescape=True,
@@ -62,7 +62,7 @@ def render(summary: Summary, manifest: Manifest) -> str:
         return Markup(svg(chart, f"plot{next(serials)}"))
 
     return (
-        _environment()
+        environment()
         .get_template("report.jinja")
         .render(
             summary=summary,
@@ -85,4 +85,4 @@ def render_comparison(comparison: Comparison) -> str:
     groups: dict[tuple[str, int], list[Line]] = {}
     for line in comparison.lines:
         groups.setdefault((line.cell.payload, line.cell.distance), []).append(line)
-    return _environment().get_template("comparison.jinja").render(runs=comparison.runs, groups=groups)
+    return environment().get_template("comparison.jinja").render(runs=comparison.runs, groups=groups)

@@ -12,35 +12,35 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|~$&!]")
 _AUTOLINK = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//)|(?<=www)(?=\.)")
 
 
-def _text(value: object) -> str:
+def escaped(value: object) -> str:
     """Never read as markup, a mention or a link, and on one line."""
-    escaped = _MARKUP.sub(r"\\\g<0>", " ".join(visible(value).split()))
-    return _AUTOLINK.sub("<!-- -->", escaped)
+    text = _MARKUP.sub(r"\\\g<0>", " ".join(visible(value).split()))
+    return _AUTOLINK.sub("<!-- -->", text)
 
 
-def _table(headers: list[str], lines: list[list[str]]) -> list[str]:
-    rows = [list(map(_text, headers)), ["---"] * len(headers), *(list(map(_text, line)) for line in lines)]
+def markdown_table(headers: list[str], lines: list[list[str]]) -> list[str]:
+    rows = [list(map(escaped, headers)), ["---"] * len(headers), *(list(map(escaped, line)) for line in lines)]
     return ["\n".join(f"| {' | '.join(row)} |" for row in rows)] if lines else []
 
 
 def _list(pairs: list[tuple[str, str]]) -> list[str]:
-    return ["\n".join(f"- **{heading}:** {_text(line)}" for heading, line in pairs)] if pairs else []
+    return ["\n".join(f"- **{heading}:** {escaped(line)}" for heading, line in pairs)] if pairs else []
 
 
 def as_markdown(summary: Summary, manifest: Manifest) -> str:
     told = story(summary, manifest)
     acts = [("At risk", told.exposure)] * bool(told.exposure) + [("Next", line) for line in told.advice]
     blocks = [
-        f"## {told.headline}: {_text(told.subject)}",
-        *_table(
+        f"## {told.headline}: {escaped(told.subject)}",
+        *markdown_table(
             ["finding", "answer", "why"],
             [[f"{one.name}: {one.question}", one.answer, one.text] for one in told.findings],
         ),
         *_list(told.example + acts),
         *(["To repeat it:", "    " + " ".join(visible(told.command).split("\n"))] if told.command else []),
         "<details><summary>Counts and notes</summary>",
-        *_table(told.headers, told.lines),
-        _text(told.controls),
+        *markdown_table(told.headers, told.lines),
+        escaped(told.controls),
         *_list(list(details(summary, manifest))),
         "</details>",
     ]

@@ -1,0 +1,56 @@
+"""`vestige fuzz`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vestige.cli import options as shared
+from vestige.cli.options import INVALID, NOT_MET, option
+from vestige.cli.private import relative
+from vestige.cli.process import fewer_warnings
+from vestige.cli.runs import require_markdown_target, write_markdown
+
+_TARGET_HELP = "Your cache manager, as FILE.py:CLASS or MODULE:CLASS; or context, for vestige.Context."
+
+
+def fuzz(
+    target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGET_HELP, show_default=False)] = None,
+    model: shared.Model = None,
+    scripts: Annotated[int | None, option("N", "How many scripts to play. Default: 200.")] = None,
+    seed: Annotated[int | None, option("S", "The same seed gives the same scripts. Default: 0.")] = None,
+    max_context: Annotated[int | None, option("N", "The most tokens that a sequence holds. Default: 1100.")] = None,
+    replay: Annotated[Path | None, option("FILE", "Play only this script, from an earlier run's folder.")] = None,
+    out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
+    markdown: shared.Markdown = None,
+    as_json: shared.Json = False,
+    backend: shared.Backend = None,
+    dtype: shared.Dtype = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustCode = False,
+    workers: Annotated[int | None, option("N", "Spread the scripts over N Ray workers.")] = None,
+    ray: Annotated[str | None, option("ADDRESS", "Use this Ray cluster.")] = None,
+) -> None:
+    """Find the cache faults that need a sequence of operations, and shrink each to a few lines."""
+    settings = {name: value for name, value in locals().items() if name not in ("as_json", "markdown")}
+    from rich.console import Console
+
+    from vestige.fuzzing import api, report
+
+    require_markdown_target(markdown)
+    # What a user's manager prints must not reach the JSON.
+    with redirect_stdout(sys.stderr), fewer_warnings():
+        result = api.fuzz(**{name: value for name, value in settings.items() if value is not False})
+    if as_json:
+        print(json.dumps(result.summary.model_dump(mode="json"), indent=1))
+    else:
+        report.show(Console(), result.summary, Path(relative(result.folder)))
+    if markdown:
+        write_markdown(markdown, report.as_markdown(result.summary))
+    if not result.passed:
+        raise typer.Exit(NOT_MET if result.summary.faults else INVALID)
