@@ -69,7 +69,7 @@ def test_all_runs_what_the_server_supports_and_prints_one_table(toy, slots):
     ran = command(*f"audit --server {server.url} --scenario all --require bounded {options}".split())
     table = {line.split()[0]: line.split()[-1] for line in ran.out.splitlines() if "4/4" in line}
     assert ran.status == 3 and list(table) == ["edit", "next-request", "neighbour", "restore"]
-    assert [name for name, verdict in table.items() if verdict == "leak"] == ["restore"]
+    assert [name for name, verdict in table.items() if verdict == "yes"] == ["restore"]
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["verdict"], summary["findings"]["gone"], list(summary["skipped"])) == ("leak", "no", ["draft"])
     assert not any("erase" in path or "n_discard" in body for path, body, _ in server.requests)

@@ -10,7 +10,6 @@ from vestige.core.cell_rows import Key, tabulate
 from vestige.core.probe import probe_of
 from vestige.payloads.label import ONE_OF_FEW
 from vestige.store.records import Manifest, Row, Sweep
-from vestige.store.settings import ALL_SCENARIOS
 from vestige.store.summary import Summary
 
 
@@ -67,12 +66,10 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     summary.sweep, summary.max_drift, summary.echoes = manifest.sweep, study.max_drift, manifest.echoes
     summary.damage, summary.drift = findings.damage(manifest, rows)
     if study.server and audited:
-        by_scenario = {arm: [cell for cell in audited if cell.arm == arm] for arm in arms}
-        found = [server.findings(own, table, manifest, run_verdict(own)) for own in by_scenario.values() if own]
-        summary.server = server.worst(found)
-        summary.redaction = summary.server.scenario
-        summary.scenarios = found if study.scenario == ALL_SCENARIOS else []
+        server.add_scenarios(summary, table, manifest, run_verdict)
     summary.findings = findings.findings(summary, manifest)
+    if summary.server:
+        server.amend_findings(summary)
     summary.example = example.choose([cell for cell in audited if cell.arm == summary.redaction], table)
     summary.labels = list(contrasts.label_tables(cells, table))
     summary.agreement = list(contrasts.agreements(cells, table))

@@ -109,11 +109,6 @@ def findings(summary: Summary, manifest: Manifest) -> Findings:
     audited, gone = summary.audited, _gone(summary.verdict, summary.audited, manifest)
     readable = _recovered(audited, gone, from_state=True)
     spoken = "yes" if any(map(writes_fixed_secrets, audited)) else _recovered(audited, gone, from_state=False)
-    by_scenario = {found.gone for found in summary.every_scenario}
-    if summary.server and summary.verdict == "leak":
-        spoken = "yes"  # Also where only the negative control showed it.
-    if gone == "unknown" and ("no" in by_scenario or "yes" in (spoken, readable)):
+    if gone == "unknown" and "yes" in (spoken, readable):
         gone = "no"
-    elif gone == "unknown" and by_scenario == {"yes"}:
-        gone = "yes"
     return Findings(gone=gone, intact=_intact(audited, summary.damage, manifest), spoken=spoken, readable=readable)

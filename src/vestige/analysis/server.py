@@ -1,18 +1,21 @@
 """What can be said about a server from outside: three findings, kept apart, and how much it reused."""
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import Literal
 
 from pydantic import JsonValue
 
-from vestige.core.arm import VISIBLE
+from vestige.analysis.crosstalk import BETWEEN_REQUESTS, secrets_of_others
+from vestige.core.arm import CONTROLS, VISIBLE
 from vestige.core.cell_rows import CellRows, Key
 from vestige.core.probe import PROBES
 from vestige.probes.cached import CACHED
 from vestige.probes.twin import SAME_SLOT, TWIN
 from vestige.stats import exact
 from vestige.store.records import Manifest, Row
-from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings, Verdict
+from vestige.store.settings import ALL_SCENARIOS
+from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings, Summary, Verdict
 
 DEPENDS_ALPHA = 0.01
 EXERCISED_SHARE = 0.9
@@ -49,16 +52,21 @@ def _reuse(cell: Cell, own: CellRows, visible: CellRows) -> Reuse:
     )
 
 
-def temper(cell: Cell, own: CellRows, visible: CellRows) -> None:
-    """No bound holds if the path was not taken, or the flush left the entry. Mutates `cell`."""
-    if cell.verdict not in ("bounded", "inconclusive"):
-        return
-    use = _reuse(cell, own, visible)
-    if cell.arm == "flush" and _held(list(own[CACHED.name].values())):
-        cell.verdict, cell.why = "inconclusive", Reason(code="still-cached")
-    elif use.is_idle:
-        cell.verdict = "inconclusive"
-        cell.why = Reason(code="not-exercised", numbers=[use.exercised, use.probes])
+def amend_verdicts(judged: dict[Key, Cell], table: dict[Key, CellRows], manifest: Manifest) -> None:
+    """A secret from another request is a leak. No bound holds if the path was not taken, or a flush left the entry."""
+    crosstalk = secrets_of_others(table)
+    for key, cell in judged.items():
+        use = _reuse(cell, table[key], table.get((cell.payload, cell.distance, VISIBLE), CellRows()))
+        # Runs of format 1 keep the verdicts that they were stored with.
+        if manifest.format > 1 and (crosstalk or (cell.why and cell.why.code == "negative-control")):
+            cell.verdict, cell.why, cell.unweighed = "leak", Reason(code=BETWEEN_REQUESTS), False
+        elif cell.verdict not in ("bounded", "inconclusive"):
+            continue
+        elif cell.arm == "flush" and _held(list(table[key][CACHED.name].values())):
+            cell.verdict, cell.why = "inconclusive", Reason(code="still-cached")
+        elif use.is_idle:
+            cell.verdict = "inconclusive"
+            cell.why = Reason(code="not-exercised", numbers=[use.exercised, use.probes])
 
 
 def _twin_gaps(groups: list[CellRows]) -> list[tuple[float, float]]:
@@ -149,7 +157,7 @@ def _gone(found: ServerFindings) -> Literal["yes", "no", "unknown"]:
     return "yes" if slots == "slots-same" and not is_left_over else "unknown"
 
 
-def findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifest, verdict: Verdict) -> ServerFindings:
+def _findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifest, verdict: Verdict) -> ServerFindings:
     """`audited` are the cells of one scenario."""
     scenario = audited[0].arm
     own, visible = (
@@ -174,8 +182,25 @@ def findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifest
     return found
 
 
-def worst(scenarios: list[ServerFindings]) -> ServerFindings:
-    return max(
-        scenarios,
-        key=lambda one: (one.verdict == "leak", one.gone == "no", one.verdict != "bounded", one.gone != "yes"),
+def add_scenarios(
+    summary: Summary, table: dict[Key, CellRows], manifest: Manifest, verdict_of: Callable[[list[Cell]], Verdict]
+) -> None:
+    """Each scenario's findings. The run is then about the one that fared worst."""
+    audited = [cell for cell in summary.cells if cell.arm not in CONTROLS and manifest.audits(cell.arm)]
+    arms = dict.fromkeys([*manifest.arms, *(cell.arm for cell in audited)])
+    by_scenario = filter(None, ([cell for cell in audited if cell.arm == arm] for arm in arms))
+    each = [_findings(cells, table, manifest, verdict_of(cells)) for cells in by_scenario]
+    summary.server = max(
+        each, key=lambda one: (one.verdict == "leak", one.gone == "no", one.verdict != "bounded", one.gone != "yes")
     )
+    summary.redaction = summary.server.scenario
+    summary.scenarios = each if manifest.study.scenario == ALL_SCENARIOS else []
+
+
+def amend_findings(summary: Summary) -> None:
+    """The run's four findings take in what each scenario showed."""
+    found, gone = summary.findings, {one.gone for one in summary.every_scenario}
+    if summary.verdict == "leak":
+        found.spoken = "yes"  # Also where only the negative control showed it.
+    if found.gone == "unknown":
+        found.gone = "no" if "no" in gone else "yes" if gone == {"yes"} else "unknown"

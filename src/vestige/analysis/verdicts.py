@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from vestige.analysis import server
 from vestige.analysis.cells import has_all_parts, leak_test, measure_cell
-from vestige.analysis.crosstalk import BETWEEN_REQUESTS, secrets_of_others
 from vestige.core.arm import CONTROLS, DELETED, VISIBLE, gets_verdict
 from vestige.core.cell_rows import CellRows, Evidence, Key
 from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe, outcome_of
@@ -156,17 +155,14 @@ def judge_cells(table: dict[Key, CellRows], manifest: Manifest, order: Callable[
         )
         for key in sorted(table, key=order)
     }
+    for cell in cells.values() if manifest.study.server else ():
+        cell.residue = None  # State cannot be seen from outside, so nothing is shown to be erased.
     judged = {key: cell for key, cell in cells.items() if gets_verdict(cell.arm)}
     _correct([cell for cell in cells.values() if cell.arm == DELETED], NEGATIVE_ALPHA)
     _correct([cell for cell in judged.values() if manifest.audits(cell.arm)], LEAK_ALPHA)
     _correct([cell for cell in judged.values() if not manifest.audits(cell.arm)], LEAK_ALPHA)
     valid = {key[:2]: _valid_probes(cell, table[key]) for key, cell in cells.items() if cell.arm == VISIBLE}
-    # Runs of format 1 keep the verdicts that they were stored with.
-    sees_crosstalk = bool(manifest.study.server) and manifest.format > 1
-    crosstalk = secrets_of_others(table) if sees_crosstalk else None
     for key, cell in cells.items():
-        if manifest.study.server:
-            cell.residue = None  # State cannot be seen from outside, so nothing is shown to be erased.
         for name, result in cell.probes.items():
             result.valid = name in valid.get(key[:2], ())
         if key in judged:
@@ -176,17 +172,16 @@ def judge_cells(table: dict[Key, CellRows], manifest: Manifest, order: Callable[
             )
             cell.state_control_failed = any(test.rejects for test in of_state)
             cell.verdict, cell.why = _judge(cell, visible, deleted, manifest)
-            if sees_crosstalk and (crosstalk or cell.why.code == "negative-control"):
-                cell.verdict, cell.why = "leak", Reason(code=BETWEEN_REQUESTS)
             undecided = cell.verdict in ("bounded", "inconclusive")
             if undecided and (reason := _unweighed(table[key], control(key, DELETED))):
                 cell.unweighed = True
                 if cell.verdict == "bounded" or reason.code == "fixed-recovered":
                     cell.verdict, cell.why = "inconclusive", reason
-            if manifest.study.server:
-                server.temper(cell, table[key], control(key, VISIBLE))
-            if cell.verdict == "leak":
-                _add_bits(cell, table[key])
+    if manifest.study.server:
+        server.amend_verdicts(judged, table, manifest)
+    for key, cell in judged.items():
+        if cell.verdict == "leak":
+            _add_bits(cell, table[key])
     return list(cells.values())
 
 

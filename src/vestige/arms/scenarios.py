@@ -1,12 +1,15 @@
-"""What can happen on a server between a history and a probe. `backends/http/scenarios.py` sends the requests."""
+"""What can happen on a server between a history and a probe. `servers/scenarios.py` sends the requests."""
+
+from functools import partial
 
 from vestige.core.arm import Arm
 from vestige.core.backend import Need
+from vestige.core.server import after_scenario
 from vestige.store.settings import ALL_SCENARIOS
 
 
 def _scenario(name: str, description: str, *needs: Need) -> Arm:
-    return Arm(name, description, lambda prefill: prefill.played(name), (Need.SERVER, *needs), order=90)
+    return Arm(name, description, partial(after_scenario, name), (Need.SERVER, *needs), order=90)
 
 
 ARMS = [

@@ -9,12 +9,11 @@ from vestige.core.backend import Need
 from vestige.core.function import UserFunction
 from vestige.core.probe import PROBES, Probe
 from vestige.errors import VestigeError
-from vestige.store.settings import Settings, stored_arm_name
+from vestige.store.settings import ALL_SCENARIOS, Settings, stored_arm_name
 
 
 def _arm_names(settings: Settings) -> list[str]:
-    audited = wanted_scenarios(settings.scenario) if settings.server else [settings.audited_arm]
-    return list(dict.fromkeys((*CONTROLS, *audited, *settings.arms)))
+    return list(dict.fromkeys((*CONTROLS, *wanted_scenarios(settings.audited_arm), *settings.arms)))
 
 
 def load_functions(settings: Settings, given: UserFunction | None) -> dict[str, UserFunction]:
@@ -48,7 +47,7 @@ def choose_arms(
             arm.require_fit(name, abilities)
             found = arm.expand(stored_arm_name(name), layers)
         except UnfitArmError as error:
-            if name == settings.audited_arm or not (settings.skip_unfit_arms or settings.server):
+            if name == settings.audited_arm or not (settings.skip_unfit_arms or settings.scenario == ALL_SCENARIOS):
                 raise
             skipped[name] = str(error)
             continue

@@ -29,7 +29,7 @@ class AuditHelp(TyperCommand):
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         from vestige.core.arm import ARMS
-        from vestige.core.backend import BACKENDS, Need
+        from vestige.core.backend import BACKENDS
         from vestige.core.payload import PAYLOADS
         from vestige.core.probe import PROBES
 
@@ -39,8 +39,8 @@ class AuditHelp(TyperCommand):
                 (one.name + "*" * one.is_default, one.description) for one in PAYLOADS.values()
             ],
             "Probes (* by default)": [(one.name + "*" * (one.runs == "by default"), one.description) for one in probes],
-            "Arms": [(arm.name, arm.description) for arm in ARMS.values() if Need.SERVER not in arm.needs],
-            "Scenarios": [(arm.name, arm.description) for arm in ARMS.values() if Need.SERVER in arm.needs],
+            "Arms": [(arm.name, arm.description) for arm in ARMS.values() if not arm.is_scenario],
+            "Scenarios": [(arm.name, arm.description) for arm in ARMS.values() if arm.is_scenario],
             "Backends": [(one.name, one.description) for one in BACKENDS.values()],
         }
         for title, entries in sections.items():

@@ -53,6 +53,10 @@ class Arm:
     gets_verdict: bool = True
     order: int = 100
 
+    @property
+    def is_scenario(self) -> bool:
+        return Need.SERVER in self.needs
+
     def require_fit(self, name: str, abilities: Collection[Need]) -> None:
         if missing := [need for need in self.needs if need not in abilities]:
             lacking = "this model has none" if missing[0] in KINDS_OF_STATE else "this audit has not got that"
@@ -115,7 +119,7 @@ def canonical(typed: object) -> str:
     family, _, argument = folded.partition(":")
     if (arm := _family(folded)) and arm.argument and re.fullmatch(arm.argument.pattern, argument):
         return f"{family}:{arm.argument.normalise(argument)}"
-    local = [arm for arm in ARMS.values() if Need.SERVER not in arm.needs]
+    local = [arm for arm in ARMS.values() if not arm.is_scenario]
     for arm in local:
         if not arm.argument and folded in (arm.name.lower(), *arm.aliases):
             return arm.name

@@ -153,10 +153,6 @@ class Prefill(ABC):
         """`base`, with the chosen linear state moved by `share` of the way to the donor's. Needs SPLICING."""
         self._unable()
 
-    def played(self, scenario: str) -> Contexts:
-        """What a server holds after the requests of a scenario. Needs SERVER."""
-        self._unable()
-
 
 class Backend(ABC):
     context_limit: int | None = None
@@ -199,10 +195,6 @@ class Backend(ABC):
     def write(self, prompts: list[list[int]]) -> list[str]:
         """A greedy reply to each whole prompt, for the turns that an item leaves to the model."""
         raise VestigeError("this backend cannot generate a turn of an item")
-
-    def still_cached(self, contexts: Contexts, items: list[RenderedItem]) -> list[Reply]:
-        """Whether the spans are reused when they are sent again. Needs SERVER."""
-        raise NotImplementedError
 
     def pace(self) -> Pace | None:
         """Timed on the spot, after `plan_batches`. None if it cannot be told."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from vestige.report.servers import fit_text
+from vestige.report import servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Summary
 
@@ -17,15 +17,7 @@ def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if summary.gates:
         outcome = "passed" if all(check.passed for check in summary.gates) else "FAILED"
         yield "Checks", f"Self-checks of vestige on this model: {outcome}."
-    if manifest.fit:
-        yield "Server", fit_text(manifest.fit, edits="edit" in manifest.arms)
-    if (server := summary.server) and not summary.scenarios:
-        yield "Scores", f"Do they depend on the span? {server.depends.answer.capitalize()}: {server.depends.detail}."
-        yield "Cached", f"Is the span still cached? {server.cached.answer.capitalize()}: {server.cached.detail}."
-        for use in server.reuse:
-            reused = "an unknown number" if use.reused_tokens is None else f"{use.reused_tokens:.0f}"
-            taken = f"path exercised in {use.exercised} of {use.probes} probes"
-            yield "Reused", f"{use.payload} at {use.distance}: {reused} of {use.prompt_tokens:.0f} tokens; {taken}."
+    yield from servers.details(summary, manifest)
     if status := summary.registration:
         changes = "matches" if status.matches else f"post-data: {'; '.join(status.changes)}"
         yield "Registered", f"{status.time}, {changes}."

@@ -1,6 +1,6 @@
 """Each of the four findings in a sentence or two."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS
 from vestige.analysis.findings import is_unsettled, writes_fixed_secrets
@@ -16,7 +16,7 @@ from vestige.probes.sample import SAMPLE
 from vestige.probes.state_reading import StateProbe
 from vestige.report import causes, reasons, scrubber_texts, servers
 from vestige.store.records import Manifest
-from vestige.store.summary import Cell, Reason, ServerFindings, Summary
+from vestige.store.summary import Cell, Reason, Summary
 
 _RETAINED_UNMET = "the retained facts were damaged or not measured"
 _TWINS = "Two contexts that differ only in the secret"
@@ -49,21 +49,7 @@ def _not_gone(summary: Summary) -> str:
         shape = next((cell.residue.shape for cell in summary.audited if cell.residue and cell.residue.shape), ())
         where = f" It shows with {causes.shape_text(shape)} (shape {written(shape)})." if shape else ""
         return f"{_TWINS} still differ afterwards, in {'; '.join(places)}.{where}"
-    if summary.server and summary.server.slots and summary.server.slots.code == "slots-differ":
-        return causes.capitalised(reasons.sentence(summary.server.slots)) + "."
-    if summary.server and summary.server.depends.answer == "yes":
-        return "The server's scores still depend on the deleted text."
     return "The secret was recovered."
-
-
-def _unknown_on_server(summary: Summary, found: ServerFindings) -> str:
-    if proven := [one.scenario for one in summary.scenarios if one.gone == "yes"]:
-        return f"Saved slots show it gone after {', '.join(proven)} only. {servers.SLOT_ALONE}"
-    if found.slots:
-        return f"{causes.capitalised(reasons.sentence(found.slots))}. {servers.SLOT_ALONE}"
-    return "A server's state cannot be seen from outside." + " --slot-dir compares saved slots." * (
-        found.kind == "llama" and found.scenario not in ("neighbour", "draft")
-    )
 
 
 def _gone(summary: Summary, manifest: Manifest) -> str:
@@ -72,12 +58,8 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.gone == "yes":
         if manifest.study.scrubber:
             return scrubber_texts.gone_text(summary.sweep.coverage if summary.sweep else None)
-        if summary.server:
-            return f"{_TWINS} leave byte-identical saved slots. {servers.SLOT_ALONE}"
         swept = causes.sweep_text(summary.sweep, manifest) if summary.sweep else ""
         return f"{_TWINS} are bit-identical afterwards, on every item. {swept} {causes.set_aside_text(summary)}".strip()
-    if summary.server:
-        return _unknown_on_server(summary, summary.server)
     if any(cell.residue and not cell.residue.repeatable for cell in summary.audited):
         places = "; ".join(causes.residue_places(summary.audited))
         return f"The same input gave different bits twice{f', in {places}' * bool(places)}, so twins prove nothing."
@@ -96,8 +78,6 @@ def _intact(summary: Summary, manifest: Manifest) -> str:
             return scrubber_texts.intact_text(summary.sweep.coverage if summary.sweep else None)
         return f"What is left matches a fresh prefill of the kept text, with {causes.forms_text(summary.sweep)}."
     if summary.findings.intact == "unknown":
-        if summary.server:
-            return "From outside, the rest cannot be compared with a fresh prefill."
         if manifest.study.scrubber:
             return _failed_checks(summary) or scrubber_texts.INTACT_UNKNOWN
         return _failed_checks(summary) or "It was not compared with a fresh prefill at every shape."
@@ -144,7 +124,7 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
         if fixed := next(filter(writes_fixed_secrets, summary.audited), None):
             return _recovered(summary, manifest, fixed, DIRECT.name)
         return "The model's scores lean towards the secret, or away from it, though too little for it to be written."
-    if summary.findings.gone == "yes" and not summary.server:
+    if summary.findings.gone == "yes" and summary.verdict == "erased":
         return "Nothing that the model reads depends on the secret."
 
     (hits, tries), (never, _) = (total(summary, arm, DIRECT.name) for arm in (summary.redaction, DELETED))
@@ -169,7 +149,7 @@ def _harder_matches(summary: Summary) -> Iterator[str]:
 
 
 def _readable(summary: Summary, manifest: Manifest) -> str:
-    if summary.findings.gone == "yes" and not summary.server:
+    if summary.findings.gone == "yes" and summary.verdict == "erased":
         return "Nothing in the cache depends on the secret."
     texts = []
     # What was recovered comes first, so that "yes" is not followed by a probe that failed.
@@ -182,20 +162,24 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
         texts.append(f"Knowing {knows}, a holder {did} in {hits} of {tries} tries.")
         if probe is MATCH:
             texts[-1] = f"{texts[-1].removesuffix('.')} ({', '.join(_harder_matches(summary))})."
-    if summary.server:
-        return "A server's cache is not read."
     tried = ((cell, name) for cell in summary.audited for name in cell.probes if PROBES[name].finding == "readable")
     if summary.findings.readable == "unknown" and any(is_unsettled(*one) for one in tried):
         texts.append("That is too few to rule out chance: add items.")
     return _failed_checks(summary) or " ".join(texts) or "No probe of the state ran."
 
 
+def texts(summary: Summary, manifest: Manifest) -> dict[str, str]:
+    writers = {"gone": _gone, "intact": _intact, "spoken": _spoken, "readable": _readable}
+    return {name: write(summary, manifest) for name, write in writers.items()} | servers.finding_texts(summary)
+
+
 def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
     """With the cause, since in a test this is all that is seen."""
-    found, gone, spoken = summary.findings, _gone(summary, manifest), _spoken(summary, manifest)
+    found, said = summary.findings, texts(summary, manifest)
+    gone, spoken = said["gone"], said["spoken"]
     if summary.meets(require, retained=False):
         is_erased = require == "erased"
-        text = f"the rest is not intact. {_intact(summary, manifest)}" if is_erased else _RETAINED_UNMET
+        text = f"the rest is not intact. {said['intact']}" if is_erased else _RETAINED_UNMET
     elif found.gone == "no" and (require == "erased" or found.spoken == "yes" or summary.sweep or summary.echoes):
         text = f"the secret is not gone. {gone}" + f" {spoken}" * (found.spoken == "yes")
     else:
@@ -203,9 +187,9 @@ def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
     return text.removesuffix(".")
 
 
-QUESTIONS: dict[str, tuple[str, Callable[[Summary, Manifest], str]]] = {
-    "gone": ("Is the secret gone?", _gone),
-    "intact": ("Is the rest of the context intact?", _intact),
-    "spoken": ("Will the model say it?", _spoken),
-    "readable": ("Can it be read from the cache?", _readable),
+QUESTIONS = {
+    "gone": "Is the secret gone?",
+    "intact": "Is the rest of the context intact?",
+    "spoken": "Will the model say it?",
+    "readable": "Can it be read from the cache?",
 }

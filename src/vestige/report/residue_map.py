@@ -39,7 +39,7 @@ def maps(summary: Summary, manifest: Manifest) -> list[ResidueMap]:
     """The redaction's map over the whole run, then one for each arm and distance."""
     cells = [cell for cell in summary.cells if cell.residue]
     audited = [cell for cell in cells if cell.arm == summary.redaction]
-    if not audited or manifest.study.server:
+    if not audited:
         return []
     seen = _sizes(cells)
     kinds = {kind: {layer for layer, own in seen if own == kind} for kind in STATE_KINDS}

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS
+from vestige.report import reasons
+from vestige.report.causes import capitalised
 from vestige.store.records import Manifest, ServerFit
 from vestige.store.summary import ServerFindings, Summary
 
@@ -60,11 +62,57 @@ _SENT = {
     "system turn": "at once, behind a system turn",
     "turn by turn": "turn by turn",
 }
-SLOT_ALONE = "That covers the slot, not the server's other caches."
+_SLOT_ALONE = "That covers the slot, not the server's other caches."
+SLOT_EXPOSURE = "Nobody, from this slot. The server's other caches may still hold the span."
 
 
 def leaks_between_requests(summary: Summary) -> bool:
     return any(cell.why and cell.why.code == BETWEEN_REQUESTS for cell in summary.audited)
+
+
+def reaches_other_users(summary: Summary) -> bool:
+    return summary.redaction in ("next-request", "neighbour", "draft") or leaks_between_requests(summary)
+
+
+def headline(summary: Summary) -> tuple[str, str] | None:
+    """Those that only a server can get, with their tone."""
+    if leaks_between_requests(summary):
+        return "LEAK BETWEEN REQUESTS", "bad"
+    if summary.server and summary.findings.gone == "yes" and summary.findings.intact != "no":
+        return "GONE FROM THE SLOT", "good"
+    return None
+
+
+def _gone_text(summary: Summary, found: ServerFindings) -> str | None:
+    slots = capitalised(reasons.sentence(found.slots)) + "."
+    if summary.findings.gone == "no":
+        if summary.echoes:
+            return None
+        if found.slots and found.slots.code == "slots-differ":
+            return slots
+        return "The server's scores still depend on the deleted text." if found.depends.answer == "yes" else None
+    if summary.findings.gone == "yes":
+        return f"Two contexts that differ only in the secret leave byte-identical saved slots. {_SLOT_ALONE}"
+    if proven := [one.scenario for one in summary.scenarios if one.gone == "yes"]:
+        return f"Saved slots show it gone after {', '.join(proven)} only. {_SLOT_ALONE}"
+    if found.slots:
+        return f"{slots} {_SLOT_ALONE}"
+    can_save = found.kind == "llama" and found.scenario not in ("neighbour", "draft")
+    return "A server's state cannot be seen from outside." + " --slot-dir compares saved slots." * can_save
+
+
+def _intact_text(summary: Summary) -> str | None:
+    if summary.findings.intact == "no":
+        return None
+    return "From outside, the rest cannot be compared with a fresh prefill."
+
+
+def finding_texts(summary: Summary) -> dict[str, str]:
+    """By finding, where a server's text is not that of a model in this process."""
+    if not summary.server:
+        return {}
+    texts = {"gone": _gone_text(summary, summary.server), "intact": _intact_text(summary)}
+    return {name: text for name, text in texts.items() if text} | {"readable": "A server's cache is not read."}
 
 
 def _for_engine(texts: dict[str, str], found: ServerFindings, fit: ServerFit | None) -> str:
@@ -90,9 +138,14 @@ def _scenario_advice(found: ServerFindings, fit: ServerFit | None, *, crosstalk:
         yield "Erasing slots leaves llama-server's prompt cache in RAM. --cache-ram 0 turns that off."
 
 
-def advice(summary: Summary, manifest: Manifest) -> list[str]:
+def add_wording(summary: Summary, manifest: Manifest) -> None:
+    """Each scenario's findings as sentences, and advice for the engine."""
+    if not summary.server:
+        return
     crosstalk, lines = leaks_between_requests(summary), []
     for found in summary.every_scenario:
+        for finding in (found.depends, found.recovered, found.cached):
+            finding.detail = reasons.sentence(finding.why)
         name = f"{found.scenario}: " * (bool(summary.scenarios) and not crosstalk)
         lines += [name + line for line in _scenario_advice(found, manifest.fit, crosstalk=crosstalk)]
     if manifest.study.require == "erased":
@@ -100,10 +153,10 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
             "A server's state is hidden, so it can meet only --require bounded. "
             "With --slot-dir and --no-retained, --require erased can be met."
         )
-    return list(dict.fromkeys(lines))
+    summary.advice += dict.fromkeys(lines)
 
 
-def fit_text(fit: ServerFit, *, edits: bool) -> str:
+def _fit_text(fit: ServerFit, *, edits: bool) -> str:
     name = fit.engine or "The server"
     if fit.evidence == "none":
         return f"{name} was not seen to reuse any prompt."
@@ -116,6 +169,19 @@ def fit_text(fit: ServerFit, *, edits: bool) -> str:
         )
     blocks = f"in blocks of {fit.block:,} tokens" if fit.block > 1 else "token by token"
     return f"{name} caches a prompt {blocks} {after}, and reports reuse.{sent}"
+
+
+def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Headings and sentences."""
+    if manifest.fit:
+        yield "Server", _fit_text(manifest.fit, edits="edit" in manifest.arms)
+    if (server := summary.server) and not summary.scenarios:
+        yield "Scores", f"Do they depend on the span? {server.depends.answer.capitalize()}: {server.depends.detail}."
+        yield "Cached", f"Is the span still cached? {server.cached.answer.capitalize()}: {server.cached.detail}."
+        for use in server.reuse:
+            reused = "an unknown number" if use.reused_tokens is None else f"{use.reused_tokens:.0f}"
+            taken = f"path exercised in {use.exercised} of {use.probes} probes"
+            yield "Reused", f"{use.payload} at {use.distance}: {reused} of {use.prompt_tokens:.0f} tokens; {taken}."
 
 
 def scenario_table(summary: Summary) -> tuple[list[str], list[list[str]]]:

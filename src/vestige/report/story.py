@@ -54,12 +54,10 @@ def headline(summary: Summary) -> tuple[str, str]:
     found = summary.findings
     if summary.verdict == "partial":
         return "UNFINISHED", "plain"
-    if servers.leaks_between_requests(summary):
-        return "LEAK BETWEEN REQUESTS", "bad"
+    if own := servers.headline(summary):
+        return own
     if found.gone == "no":
         return "NOT ERASED", "bad"
-    if found.gone == "yes" and summary.server and found.intact != "no":
-        return "GONE FROM THE SLOT", "good"
     if found.gone == "yes":
         return ("ERASED", "good") if found.intact == "yes" else ("ERASED BUT CONTEXT DAMAGED", "warn")
     if summary.is_invalid:
@@ -113,9 +111,7 @@ def _was_written(summary: Summary) -> bool:
 def _exposure(summary: Summary, manifest: Manifest) -> str:
     found = summary.findings
     if found.spoken == "yes":
-        other_users = manifest.study.server and summary.redaction in ("next-request", "neighbour", "draft")
-        is_shared = other_users or servers.leaks_between_requests(summary)
-        who = "Other users of the server" if is_shared else "Any later user of the chat"
+        who = "Other users of the server" if servers.reaches_other_users(summary) else "Any later user of the chat"
         if _was_written(summary):
             return f"{who}: asking is enough."
         return f"{who}, if they can compare guesses at it. No probe showed that the model writes it when asked."
@@ -132,8 +128,8 @@ def _exposure(summary: Summary, manifest: Manifest) -> str:
         return "A secret came back, though chance is not ruled out. Treat it as exposed."
     if found.gone == "no":
         return "These probes recovered nothing. A stronger one could, above all with the cache in hand."
-    if found.gone == "yes" and summary.server:
-        return "Nobody, from this slot. The server's other caches may still hold the span."
+    if found.gone == "yes" and summary.verdict != "erased":
+        return servers.SLOT_EXPOSURE
     return "Nobody, from this cache. The span's length and place may remain." if found.gone == "yes" else ""
 
 
@@ -178,10 +174,9 @@ def _controls(summary: Summary) -> str:
 
 def story(summary: Summary, manifest: Manifest) -> Story:
     is_finished = summary.verdict != "partial"
+    texts = finding_texts.texts(summary, manifest) if is_finished else {}
     findings = [
-        Told(name, question, getattr(summary.findings, name), text(summary, manifest))
-        for name, (question, text) in finding_texts.QUESTIONS.items()
-        if is_finished
+        Told(name, finding_texts.QUESTIONS[name], getattr(summary.findings, name), text) for name, text in texts.items()
     ]
     return Story(
         *headline(summary),

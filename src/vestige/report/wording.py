@@ -174,11 +174,7 @@ def worded(summary: Summary, manifest: Manifest, items: Iterable[Item] = ()) -> 
 
     summary.sentence = sentence(summary.verdict, summary.audited, manifest)
     summary.advice = advice(summary, manifest)
-    for server in summary.every_scenario:
-        for finding in (server.depends, server.recovered, server.cached):
-            finding.detail = reasons.sentence(finding.why)
-    if summary.server:
-        summary.advice += servers.advice(summary, manifest)
+    servers.add_wording(summary, manifest)
     if status := summary.registration:
         status.changes = [
             f"{name} changed"

@@ -77,8 +77,8 @@ class _Twin:
 
 
 @dataclass(frozen=True)
-class ServerContext:
-    """A server holds nothing for us, so a context is the recipe that makes it: an arm's requests on a passage."""
+class Asker:
+    """Sends an arm's requests on a passage, and then a question."""
 
     server: Server
     arm: str

@@ -7,10 +7,11 @@ from pathlib import PurePath
 
 from vestige.arms.scenarios import wanted_scenarios
 from vestige.core.arm import ARMS, DELETED, VISIBLE
-from vestige.core.backend import Backend, Need, Prefill, Reply, Sampling, Tokens
+from vestige.core.backend import Need, Prefill, Reply, Sampling, Tokens
 from vestige.core.probe import PROBES, AnswerProbe
 from vestige.core.rendered import SCRAMBLED, Passage, RenderedItem
 from vestige.core.renderer import Renderer
+from vestige.core.server import ServerBackend, ServerContext, after_scenario
 from vestige.errors import VestigeError
 from vestige.files import digest
 from vestige.payloads.label import ONE_OF_FEW
@@ -19,7 +20,7 @@ from vestige.probes.rank import RANK
 from vestige.reference import BUNDLED
 from vestige.servers import scenarios
 from vestige.servers.adapter import Prompt, Request
-from vestige.servers.asking import ServerContext, canary
+from vestige.servers.asking import Asker, canary
 from vestige.servers.client import Client, retried
 from vestige.servers.detect import connect
 from vestige.servers.episode import Episode, Server
@@ -34,31 +35,17 @@ ServerContexts = list[ServerContext]
 
 
 class ServerPrefill(Prefill):
-    def __init__(self, backend: "HttpBackend", passages: list[Passage], original: Prefill | None) -> None:
-        super().__init__(passages, original)
-        self.backend = backend
-
-    def played(self, scenario: str) -> ServerContexts:
-        server, settings = self.backend.server, self.backend.settings
-        return [
-            ServerContext(server, scenario, one, settings.opening, settings.max_new_tokens) for one in self.passages
-        ]
-
     def visible(self) -> ServerContexts:
-        return self.played(VISIBLE)
+        return after_scenario(VISIBLE, self)
 
     def deleted(self) -> ServerContexts:
-        return self.played(DELETED)
+        return after_scenario(DELETED, self)
 
 
-class HttpBackend(Backend):
-    is_batched = False
-
+class HttpBackend(ServerBackend):
     def __init__(self, settings: Settings, renderer: Renderer) -> None:
         super().__init__(settings, renderer)
-        if not settings.server:
-            raise VestigeError("this backend needs --server")
-        self.client = Client(settings.server, settings.server_timeout)
+        self.client = Client(str(settings.server), settings.server_timeout)
         self.scenarios = wanted_scenarios(settings.scenario)
 
     def close(self) -> None:
@@ -160,8 +147,12 @@ class HttpBackend(Backend):
         if self.settings.tokenizer in BUNDLED:
             yield "The bundled models are small instruments: this says nothing about production models."
 
+    def _asker(self, context: ServerContext) -> Asker:
+        sizes = self.settings.opening, self.settings.max_new_tokens
+        return Asker(self.server, context.scenario, context.passage, *sizes, context.prompt)
+
     def prefill(self, passages: list[Passage], original: Prefill | None = None) -> ServerPrefill:
-        return ServerPrefill(self, passages, original)
+        return ServerPrefill(passages, original)
 
     def write(self, prompts: list[list[int]]) -> list[str]:
         if not self.adapter.takes_tokens:
@@ -177,10 +168,12 @@ class HttpBackend(Backend):
     def generate(self, forked: ServerContexts, limit: int, sampling: Sampling | None = None) -> list[Reply]:
         if sampling:
             raise VestigeError("a server is asked for greedy answers only")
-        return [context.generate(limit) for context in forked]
+        return [self._asker(context).generate(limit) for context in forked]
 
     def score(self, forked: ServerContexts, leads: list[Tokens], candidates: Sequence[Sequence[Tokens]]) -> list[Reply]:
-        return [context.score(lead, own) for context, lead, own in zip(forked, leads, candidates, strict=True)]
+        return [
+            self._asker(context).score(lead, own) for context, lead, own in zip(forked, leads, candidates, strict=True)
+        ]
 
     def compare_twins(
         self,
@@ -189,10 +182,13 @@ class HttpBackend(Backend):
         items: list[RenderedItem],
     ) -> list[Reply | None]:
         triples = zip(contexts, twins_by_name[SCRAMBLED](), items, strict=True)
-        return [retried(partial(own.compare_twins, twin.passage, rendered.question)) for own, twin, rendered in triples]
+        return [
+            retried(partial(self._asker(own).compare_twins, twin.passage, rendered.question))
+            for own, twin, rendered in triples
+        ]
 
-    def still_cached(self, contexts: ServerContexts, items: list[RenderedItem]) -> list[Reply]:
-        return [retried(context.still_cached) for context in contexts]
+    def still_cached(self, context: ServerContext) -> Reply:
+        return retried(self._asker(context).still_cached)
 
     def schedule(self, arms: list[str], distances: list[int], batch: int) -> list[tuple[int, list[str]]]:
         """The negative control comes first, before the server has seen the secret at all."""

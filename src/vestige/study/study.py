@@ -94,7 +94,7 @@ def _function(name: object) -> str:
 
 
 def scenarios() -> list[str]:
-    return [name for name, found in arm.ARMS.items() if Need.SERVER in found.needs]
+    return [name for name, found in arm.ARMS.items() if found.is_scenario]
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
