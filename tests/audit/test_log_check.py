@@ -20,7 +20,7 @@ from vestige.report.scrubber_texts import gone_text
 from vestige.store.settings import Settings
 
 REAL, ADDRESS = "6011 0009 9013 9424", "q.zanzibar@mail.example.org"
-BARE = REAL.replace(" ", "")
+BARE, DOTTED = REAL.replace(" ", ""), REAL.replace(" ", ".")
 PAID, WROTE = f"Zanzibar pays with {REAL}.", f"Write to {ADDRESS}."
 
 
@@ -99,6 +99,9 @@ def random_chats(count, text):
         (zoo.addresses, ["Hi.", call(json.dumps({"to": "rené.zanzibar@example.org"}))], "backslash escapes"),
         (zoo.ascii_addresses, ["Write to rené.zanzibar@example.org."], "outside ASCII"),
         (zoo.ascii_addresses, [WROTE, ADDRESS.upper()], "upper case"),
+        (zoo.keeps_issuer, ["Use 5105 1051 0510 5100."], "depends on a card number"),
+        (zoo.replacing(r"[\w.]+@(?!mail\.example)[\w.]+"), [WROTE], "leaves an email address"),
+        (zoo.skips_blocks, [{"role": "user", "content": [{"type": "text", "text": PAID}]}], "leaves a card number"),
         (zoo.counting(), [PAID], "another result each time"),
     ],
 )
@@ -237,3 +240,49 @@ def test_it_shows_progress_and_does_not_hold_the_file():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert steps == [(100, 200), (200, 200)] and peak < path.stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"response": DOTTED},
+        {"completion": DOTTED},
+        {"choices": [{"text": DOTTED}]},
+        {"response": {"message": {"role": "assistant", "content": DOTTED}}},
+    ],
+)
+def test_a_reply_beside_the_request_is_judged(reply):
+    path = saved({"messages": [{"role": "user", "content": PAID}], **reply})
+    assert "message 2 (assistant)" in said(checked(zoo.spaced_cards, path), "gone")
+
+
+def test_a_copy_in_the_tools_is_out_of_a_scrubbers_reach():
+    def with_tool(description):
+        tools = [{"type": "function", "function": {"name": "pay", "description": description}}]
+        return saved({"messages": [{"role": "user", "content": PAID}], "tools": tools})
+
+    assert "also stands in `tools`" in said(checked(zoo.cards, with_tool(f"Charges {DOTTED}.")), "gone")
+    example = with_tool("Such as 4242 4242 4242 4242.")
+    assert not checked(zoo.cards, example).failures
+    assert "also matches outside the messages, first at line 1" in load(example, CARD).notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("find", "valid", "value"),
+    [
+        (r"\d+(?:\.\d+){3}", r"\b(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)\b\.?){4}", "192.168.100.201"),
+        (r"\d\d/\d\d/\d{4}", r"(0\d|1[0-2])/[0-3]\d/(19|20)\d\d", "03/14/1984"),
+        (r"\d{3}-\d\d-\d{4}", r"(?!000|666|9)\d{3}-(?!00)\d\d-(?!0000)\d{4}", "178-05-1120"),
+    ],
+)
+def test_a_valid_value_has_valid_stand_ins(find, valid, value):
+    path = saved(*[[f"It is {value} now."]] * 30)
+    assert not checked(zoo.replacing(valid), path, find).failures
+    assert checked(zoo.replacing(valid, lambda found: found[0][:2]), path, find).failure("gone")
+
+
+def test_a_logs_oddities_do_not_stop_the_check():
+    odd = [[f"A <redact> tag. {PAID}"], [f"Half an emoji \ud83d, and \ufdd0. {PAID}"], {"messages": []}]
+    columns = {"messages": [{"role": "customer", "content": PAID}], "tool": "chat", "message": "ok"}
+    path = saved(*odd, columns)
+    assert len(load(path, CARD).drafts) == 3 and not checked(zoo.cards, path).failures

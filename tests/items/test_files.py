@@ -83,7 +83,7 @@ def test_a_real_value_is_in_nothing_that_is_printed_or_stored(copy):
     other = {"messages": [{"role": "user", "content": f"Hers is {copy}, mine 4000 0566 5566 5556."}]}
     path = saved([chat, other], "chats.json")
     shown = vestige("items", path, "--find", r"\d{4} \d{4} \d{4} \d{4}", "--out", "safe.jsonl")
-    assert shown.status == 0 and "stored with the run as it is" in " ".join(shown.out.split())
+    assert shown.status == 0 and "stored in the run folder as it is" in " ".join(shown.out.split())
     for text in (shown.out, shown.err, Path("safe.jsonl").read_text(encoding="utf-8")):
         assert not re.search(r"9013\D?9424|5566\D?5556", text)
     assert as_json_lines(load(Path("safe.jsonl")).drafts).count("{secret}") >= 3

@@ -122,6 +122,7 @@ def test_media_and_metadata_are_passed_over_with_a_note():
     [
         ({"content": "", "metadata": {"Mara": CARD}}, "metadata"),
         ({"content": "", "metadata": {"account": CARD.replace(" ", "")}}, "metadata"),
+        ({"content": "", "status": CARD.replace(" ", "")}, "status"),
         ({"content": "", "id": CARD.replace(" ", "")}, "id"),
         ({"content": [{"type": "image_url", "image_url": {"url": f"https://a.example/{CARD}.png"}}]}, "image"),
     ],
@@ -130,6 +131,15 @@ def test_a_match_in_what_is_passed_over_is_an_error(message, named):
     with pytest.raises(VestigeError, match=rf"^log.jsonl, line 1: message 2: --find matches .*\({named}\)") as caught:
         load(chat_with(message), FIND)
     assert "Mara" not in str(caught.value) and "9424" not in str(caught.value)
+
+
+def test_a_copy_in_what_is_passed_over_is_an_error():
+    with pytest.raises(VestigeError, match=r"message 2: .* has a copy in what is passed over \(metadata\)"):
+        load(chat_with({"content": "", "metadata": {"link": "?card=" + CARD.replace(" ", "%20")}}), FIND)
+
+
+def test_a_long_number_is_no_count():
+    assert copies(chat_with({"content": "", "line_items": CARD.replace(" ", ""), "duration_ms": 1200})) == 2
 
 
 def test_a_reader_that_drops_text_is_caught(monkeypatch):

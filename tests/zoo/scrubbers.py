@@ -83,3 +83,7 @@ def raises_on_questions(messages):
     if "?" in messages[0]["content"]:
         raise KeyError(messages[0]["content"])
     return cards(messages)
+
+
+def skips_blocks(messages):
+    return [cards(message) if isinstance(message["content"], str) else message for message in messages]

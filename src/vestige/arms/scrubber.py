@@ -60,8 +60,9 @@ def _texts_of(message: Message) -> Iterator[tuple[str, str]]:
     for field in _REASONING:
         yield from ((field, text) for text in strings_in(message.get(field)))
     yield from (("content", text) for text in strings_in(_inner(message.get("content"), "text")))
-    for arguments in filter(None, _inner(_inner(message.get("tool_calls"), "function"), "arguments")):
-        yield "tool_calls", marks.as_json(arguments)
+    for function in filter(None, _inner(message.get("tool_calls"), "function")):
+        for part in filter(None, (*_inner([function], "name"), *_inner([function], "arguments"))):
+            yield "tool_calls", marks.as_json(part)
 
 
 def _most_decoded(text: str) -> str:

@@ -80,6 +80,8 @@ def _not_gone(where: str, twins: TwinChats, first: list[Message], second: list[M
 
 
 def _faults(function: UserFunction, where: str, twins: TwinChats) -> Iterator[Cause]:
+    for copy in twins.in_tools[:1]:
+        yield Cause(code="copy-in-tools", place=ChatPlace(where=where, noun=copy.value.payload.noun))
     first = scrubbed(function, twins.messages(0), where)
     if lost := first_lost(twins.kept, first):
         yield Cause(code="word-lost", place=_place_of_field(where, lost[0] - 1, lost[1], twins.kept))

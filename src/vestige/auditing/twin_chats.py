@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from vestige.arms.scrubber import history_of, outside_spans
 from vestige.core.conversation import Conversation, Message, strings_in
 from vestige.core.payload import distinct
+from vestige.importers.chats import InBlock
 from vestige.importers.cues import BLANK, without_masked_values
 from vestige.importers.drafts import Draft
-from vestige.importers.matches import Copy, rewritten, without
+from vestige.importers.matches import Copy, Text, rewritten, without
 from vestige.importers.real_values import TEXTS, RealValues, text_slots
 from vestige.importers.stream import Chat
 from vestige.importers.values import Value, bare
@@ -38,6 +39,8 @@ class TwinChats:
     coincidences: int = 0
     written: Callable[[Copy], str] = str
     """A copy as it stands in the first twin."""
+    in_tools: Sequence[Copy] = ()
+    """Copies of the chat's values in its tool definitions, which the model reads and a scrubber is not given."""
 
 
 def _telling_pieces(value: Value, drawn: str) -> list[str]:
@@ -52,6 +55,8 @@ def _are_good(value: Value, copies: list[Copy], seen: str, first: str, second: s
     if any(piece in seen for drawn in (first, second) for piece in _telling_pieces(value, drawn)):
         return False
     if first[-1] == second[-1] and first[-1].isdecimal():
+        return False
+    if value.payload.name == "card" and first[:4] == second[:4]:  # A scrubber that keeps the issuer would pass.
         return False
     for form in {copy.form.part: copy.form for copy in copies}.values():
         own, *drawn = (form.write(text) if form.part else text for text in (value.text, first, second))
@@ -78,6 +83,9 @@ def twins_of_log(chat: Chat, real: RealValues, seed: str) -> TwinChats:
     """Every value of the chat differs between the two twins, in each of its copies. All else is as in the file."""
     plain = [{"role": "user", "content": "".join(str(chat.fields.get(key, "")) for key in TEXTS)}]
     messages = Conversation(tuple(chat.messages or plain)).openai_messages()
+    for read, message in zip(chat.messages, messages, strict=False):
+        if isinstance(read["content"], InBlock):
+            message["content"] = [{"type": "text", "text": message["content"]}]
     slots = [(at, field, *slot) for at, one in enumerate(messages) for field in one for slot in text_slots(one, field)]
     texts = list(dict.fromkeys(slot[-1] for slot in slots))
     finder = real.finder_for(chat, texts)
@@ -104,7 +112,10 @@ def twins_of_log(chat: Chat, real: RealValues, seed: str) -> TwinChats:
     kept = with_texts(lambda raw, copies: without_masked_values(rewritten(raw, copies, lambda copy: BLANK)))
     judged = [PlacedCopy(at, field, copy) for at, field, copy in placed if real.is_copy(copy)]
     coincidences = sum(copy.standing == "doubtful" and not real.is_copy(copy) for *_, copy in placed)
-    return TwinChats(twin, 2 if judged else 1, kept, judged, coincidences, partial(write, 0, ""))
+    own = {placed.copy.value.key for placed in judged}
+    beside = (copy for text in strings_in(chat.tools) for copy in finder.copies(Text(text))) if own else ()
+    in_tools = [copy for copy in beside if copy.value.key in own and copy.standing in ("match", "copy")]
+    return TwinChats(twin, 2 if judged else 1, kept, judged, coincidences, partial(write, 0, ""), in_tools)
 
 
 def twins_of_item(fields: dict[str, Any], count: int, seed: str) -> TwinChats:

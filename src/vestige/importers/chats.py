@@ -27,8 +27,10 @@ from vestige.store.item import SECRET
 
 _ROLES = {
     **dict.fromkeys(("system", "developer", "info", "warning", "error"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "gemini", "ai", "functioncall"), "assistant"),
+    **dict.fromkeys(("user", "human", "customer", "client"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bot", "model", "gemini", "ai", "agent", "functioncall"), "assistant"
+    ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "toolresult"), "tool"),
 }
 _TEXTS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
@@ -41,6 +43,10 @@ _BESIDE_CONTENT: tuple[BlockReader, ...] = (
     langchain.beside_content,
 )
 _BARE_SECRET = re.compile(rf"([:\[,]\s*)((?:<redact>)?{re.escape(SECRET)}(?:</redact>)?)(?=\s*[,\]}}])")
+
+
+class InBlock(str):
+    """A text that the file has in a list of blocks. A scrubber gets it so, since many skip such lists."""
 
 
 class _Turn(NamedTuple):
@@ -111,6 +117,8 @@ def _turn(given: Any, reading: Reading) -> _Turn:
         parts = list(openai.calls(Block({"call": as_mapping(content)}, reading), "call"))
     else:
         parts = reading.parts(content)
+        if isinstance(content, list) and any(isinstance(one, dict) and one.get("type") == "text" for one in content):
+            parts = [Text(InBlock(part.text)) if isinstance(part, Text) else part for part in parts]
     if message.left:
         parts = _with_other_fields(message, parts)
     for key in message.left:
@@ -151,7 +159,7 @@ def _written(part: Part) -> str:
 
 def _content(parts: list[Part]) -> Any:
     texts = list(map(_written, parts))
-    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else next(iter(texts), "")
 
 
 def _message(fields: Message, parts: list[Part]) -> Message:
@@ -219,6 +227,7 @@ def read_messages(placed: list[tuple[str, Any]], *, splits_replies: bool) -> tup
 
 
 def tools(given: Any) -> list[dict[str, Any]]:
+    given = [given] if isinstance(given, dict) else given  # Gemini takes one tool without its list.
     if not isinstance(given, list) or not all(isinstance(tool, dict) for tool in given):
         raise ValueError("`tools` must be a list of objects")
 

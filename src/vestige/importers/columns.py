@@ -10,7 +10,7 @@ from typing import Any
 from vestige.errors import unknown
 from vestige.importers.records import DECODER, Number
 from vestige.importers.vocabulary import UNNAMED, field_name
-from vestige.store.item import Item
+from vestige.store.item import SECRET, Item
 
 _ITEM_KEYS = [key for key in Item.model_fields if key != "where"]
 KEYS = (*_ITEM_KEYS, "system", "text", "labels")
@@ -115,7 +115,9 @@ class Columns:
             is_other = key == "labels" and not str(value).lstrip().startswith("[")
             if key is None or is_other:
                 if column not in self.passed_over and len(self.passed_over) < _MOST_COLUMNS:
-                    require_no_misspelling(column, _OFTEN_MISSPELT, list(filter(None, keys.values())))
+                    # A log has columns of its own, such as `tool` or `message`.
+                    if "messages" not in keys.values() or SECRET in str(record):
+                        require_no_misspelling(column, _OFTEN_MISSPELT, list(filter(None, keys.values())))
                     self.passed_over[column] = field_name(column) if is_chat else column
             elif key in fields:
                 raise ValueError(f"the key {key!r} is given twice")

@@ -6,8 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from vestige.core.conversation import strings_in
+from vestige.importers.matches import Text
 from vestige.importers.metadata import is_machine_made
 from vestige.importers.patterns import Patterns
+from vestige.importers.real_values import RealValues
 from vestige.importers.records import DECODER
 from vestige.importers.stream import Chat
 from vestige.importers.vocabulary import field_name
@@ -34,12 +36,31 @@ def _matches(text: str, patterns: Patterns) -> set[str]:
 
 
 def _is_lost(keys: list[str], text: str, reached: str, patterns: Patterns) -> bool:
-    if all(value in reached for value in _matches(text, patterns)) or is_machine_made(keys, text):
+    # In this order, since a pattern for e-mail addresses takes quadratic time on an image in base64.
+    if is_machine_made(keys, text) or all(value in reached for value in _matches(text, patterns)):
         return False
     with suppress(ValueError):  # A match in JSON text may take in an escape, which parsing has removed.
         if isinstance(parsed := DECODER.decode(text), dict | list):
             return any(_is_lost(*leaf, reached, patterns) for leaf in _leaves(parsed, keys))
     return True
+
+
+def has_match(value: Any, patterns: Patterns) -> bool:
+    return any(_is_lost(*leaf, "", patterns) for leaf in _leaves(value, []))
+
+
+def require_no_copy_passed_over(chat: Chat, real: RealValues) -> None:
+    """Also under an encoding or in another layout, where no pattern matches it as it stands. Raises ValueError."""
+    finder = None
+    for place, name, value in chat.passed_over:
+        for keys, text in _leaves(value, [name]):
+            if not is_machine_made(keys, text):
+                finder = finder or real.finder_for(chat)
+                if any(copy.standing in ("match", "copy") for copy in finder.copies(Text(text, key=keys[-1]))):
+                    raise ValueError(
+                        f"{place}: a value that --find matches has a copy in what is passed over ({name}), "
+                        f"and so in no item. {_ADVICE}"
+                    )
 
 
 def require_all_read(chat: Chat, messages: list[dict[str, Any]], patterns: Patterns) -> None:

@@ -33,11 +33,15 @@ def _require_only_in_span(item: Item) -> None:
             raise ValueError(f"the secret {exposed[0]!r} also stands outside the span, in the {part}")
 
 
+def has_paired_tags(text: str) -> bool:
+    tags = _TAGS.findall(text)
+    return tags == [REDACT_START, REDACT_STOP] * (len(tags) // 2)
+
+
 def _require_paired_tags(messages: list[dict[str, Any]]) -> None:
     for number, message in enumerate(messages, 1):
         for text in strings_in(message):
-            tags = _TAGS.findall(text)
-            if tags != [REDACT_START, REDACT_STOP] * (len(tags) // 2):
+            if not has_paired_tags(text):
                 raise ValueError(f"message {number}: {REDACT_START} and {REDACT_STOP} do not pair up")
         if message.get(GENERATE) and message["content"]:
             raise ValueError(f"message {number} is to be generated, so it can have no content")

@@ -15,8 +15,8 @@ from vestige.core.conversation import MARKS, REDACT_START, REDACT_STOP, map_stri
 from vestige.core.payload import ANY_LAYOUT, PAYLOADS
 from vestige.errors import VestigeError
 from vestige.importers.chats import parsed_arguments
-from vestige.importers.completeness import require_all_read
-from vestige.importers.drafts import Draft
+from vestige.importers.completeness import has_match, require_all_read, require_no_copy_passed_over
+from vestige.importers.drafts import Draft, has_paired_tags
 from vestige.importers.patterns import Patterns
 from vestige.importers.real_values import TEXTS, RealValues, change_texts
 from vestige.importers.stream import Chat, ChatStream, errors_at
@@ -28,6 +28,7 @@ Fields = dict[str, Any]
 
 _SECRET_AS_TYPED = re.compile(r"\{\{\s*secret\s*\}\}|\{\s*secret\s*\}", re.IGNORECASE)
 _TAG_AS_TYPED = re.compile(r"</?redact>", re.IGNORECASE)
+_NOT_TEXT = re.compile(rf"{MARKS.pattern}|[\ud800-\udfff]")
 _PAYLOAD_NAME = re.compile(r"\s*[A-Za-z][\w:-]{0,23}( [a-z]{1,12}){0,2}\s*")
 """Every report shows a payload's name, so a log's column of free text cannot be one."""
 _MOST_SECRETS_A_RECORD = 8
@@ -56,8 +57,9 @@ def _cleaned(text: str) -> str:
 
 
 def _quoting_secret(text: str) -> str:
-    """In a log, `{secret}` is a piece of someone's code or template, and no place for ours."""
-    return _cleaned(text).replace(SECRET, "{a_secret}")
+    """In a log, `{secret}` or a stray tag is a piece of someone's code, and an emoji may be cut in half."""
+    text = _cleaned(text if text.isascii() else _NOT_TEXT.sub("\ufffd", text)).replace(SECRET, "{a_secret}")
+    return text if "<" not in text or has_paired_tags(text) else text.replace("redact>", "a_redact>")
 
 
 def _has_secret(fields: Fields) -> bool:
@@ -155,13 +157,13 @@ class _Loader:
     def notes(self, skipped: int) -> Iterator[str]:
         if self.real:
             yield (
-                f"{len(self.real)} values that may be real were replaced with synthetic ones of the same form. "
-                "The rest of each chat is stored with the run as it is."
+                f"Values that may be real ({len(self.real):,}) were replaced with synthetic ones of the same form. "
+                "The rest of each audited chat is stored in the run folder as it is."
             )
         elif self.plant:
-            yield "Each chat is stored with the run as it is."
+            yield "Each audited chat is stored in the run folder as it is."
         if skipped:
-            yield f"{skipped} records hold no {'user turn' if self.plant else 'secret'}, and are left out."
+            yield f"Records with no {'user turn' if self.plant else 'secret'} make no item: {skipped:,}."
 
 
 def written_item(chat: Chat, real: RealValues, plant: str | None) -> Fields | None:
@@ -226,7 +228,7 @@ def load(
     """
     real, chats, first = RealValues(Patterns(find)), ChatStream(path, renamed), _FirstRecords(most, most_past_limit)
     loader = _Loader(real, plant, for_scrubber=for_scrubber)
-    skipped, first_skipped = 0, ""
+    skipped, first_skipped, first_beside = 0, "", ""
     for ordinal, chat in enumerate(chats, 1):
         if ordinal % _CHATS_A_PROGRESS_LINE == 0 and sys.stderr.isatty():
             print(f"Read {ordinal:,} chats", file=sys.stderr)
@@ -234,6 +236,9 @@ def load(
             fields, found = loader.read(chat, ordinal), real.learn(chat)
             if loader.pattern:
                 require_all_read(chat, fields.get("messages", []), loader.pattern)
+                require_no_copy_passed_over(chat, real)
+                if not first_beside and has_match([chat.beside, chat.tools], loader.pattern):
+                    first_beside = chat.where
             if payloads := loader.payloads(fields, found):
                 first.add(_Record(chat.where, fields, found, payloads))
             else:
@@ -261,7 +266,13 @@ def load(
         raise VestigeError(f"{path.name}: {'no chat has a user turn to plant a secret in' if plant else cause}")
     if skipped and not (find or plant or real):
         raise VestigeError(f"{path.name}, {first_skipped}: no message has {SECRET}")
-    return Loaded(list(drafts.values()), [*loader.notes(skipped), *chats.notes()], first.items_left_out, real)
+    notes = [*loader.notes(skipped), *chats.notes()]
+    if first_beside:
+        notes.append(
+            f"--find also matches outside the messages, first at {first_beside}. "
+            "Unused columns and tool definitions are not redacted, and a scrubber is not given them."
+        )
+    return Loaded(list(drafts.values()), notes, first.items_left_out, real)
 
 
 def as_json_lines(drafts: list[Draft]) -> str:

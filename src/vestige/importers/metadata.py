@@ -40,13 +40,17 @@ _SEALED = re.compile(r"signature$|^encrypted|^redactedcontent$")
 _BLOBS = ("data", "bytes", "base64", "blob")
 _SHORTEST_BLOB, _LONGEST_COUNTER = 256, 12
 _RANDOM_ID = re.compile(r"([\w:/-]*[_/-])?([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[A-Za-z])[A-Za-z0-9]{16,})")
-_MEASURE = re.compile(r"(time|stamp|edat|sentat|tokens|(?<!ac)count|index|idx|size|bytes|ms|seconds|lines|window)$")
+_MEASURE = re.compile(r"(time|stamp|edat|sentat|tokens|(?<!ac)count|index|idx|size|bytes|seconds|lines|window)$")
+_MILLISECONDS = re.compile(r"(duration|latency|elapsed|time|stamp|start|end)[mn]s$")
+_COUNT_OR_TIME = re.compile(r"(\d{1,10}|1\d{12}(\d{3}){0,2})(\.\d+)?")
+"""A longer number is no count, and no time since 1970 in seconds, ms, µs or ns."""
+_NUMBER = re.compile(r"[\d.-]+")
 _TIME_OR_FRACTION = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d:.+Z -]+|-?\d{1,10}\.\d{5,}(e-?\d+)?")
 
 
 def _is_id_or_measure(key: str, text: str) -> bool:
     return bool(
-        (_MEASURE.search(key) and re.fullmatch(r"[\d.]+", text))
+        ((_MEASURE.search(key) or _MILLISECONDS.search(key)) and _COUNT_OR_TIME.fullmatch(text))
         or ((key in _IDS or key.endswith(("id", "ids", "hash", "pointer"))) and _RANDOM_ID.fullmatch(text))
         or _TIME_OR_FRACTION.fullmatch(text)
     )
@@ -72,10 +76,11 @@ def is_machine_made(keys: list[str], text: str) -> bool:
     """Whether a pattern can match this only by chance, as one for cards matches a time stamp. `keys` lead to it."""
     key = plain_key(keys[-1]) if keys else ""
     is_one_word = "@" not in text and len(text.split()) == 1
+    is_other_number = _NUMBER.fullmatch(text) and not _COUNT_OR_TIME.fullmatch(text) and key not in ("date", "version")
     return (
         _is_id_or_measure(key, text)
         or is_binary(key, text)
-        or (is_one_word and (key in _SETTINGS or key in ("role", "from")))
+        or (is_one_word and not is_other_number and (key in _SETTINGS or key in ("role", "from")))
         or (is_one_word and key in _IDS and len(text) <= _LONGEST_COUNTER)
         or (is_one_word and any(plain_key(outer) in ("usage", "usagemetadata", "logprobs") for outer in keys))
         or (key in _BLOBS and any(map(str.isalpha, text)) and bool(_BASE64.fullmatch(text)))

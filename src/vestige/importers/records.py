@@ -196,8 +196,8 @@ def read_records(path: Path, is_known: Callable[[str], bool]) -> Iterator[Record
         with path.open(encoding="utf-8-sig") as file:
             if "\0" in (start := file.read(_CHUNK)):
                 raise VestigeError(f"{path.name}: holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8")
-            first = start.lstrip()[:1]
-            if not first or (first in "[{" and path.suffix.lower() not in (".csv", ".tsv")):
+            first, suffix = start.lstrip()[:1], path.suffix.lower()
+            if not first or suffix in (".json", ".jsonl") or (first in "[{" and suffix not in (".csv", ".tsv")):
                 records = _JsonStream(file, start).records(path.name)
             else:
                 records = _table_records(path.name, file, start, is_known)

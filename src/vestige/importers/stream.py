@@ -35,6 +35,8 @@ class Chat:
     raw: list[tuple[str, Any]]
     """Its messages as the file has them, each with its place."""
     passed_over: list[PassedOver]
+    beside: dict[str, Any]
+    """The record's columns that are not used."""
 
 
 @contextmanager
@@ -64,13 +66,16 @@ class ChatStream:
         if not isinstance(record, dict):
             raise ValueError("expected one JSON object for each item")
         record = self._columns.flat(record)
+        if record.get("messages") == [] and not record.keys() & {"span", "text", "system", "choices", "response"}:
+            return []
         return [Source([], record)] if self._columns.holds_item(record) else formats.sources(record)
 
     def _chat(self, where: str, source: Source) -> Chat:
         own, others = self._columns.split_named(source.columns)
         is_chat = bool(source.messages) or not self._columns.holds_span(source.columns)
         replies = formats.take_replies(others) if is_chat else []
-        fields = self._columns.read(own | (formats.with_usual_names(others) if is_chat else others), is_chat=is_chat)
+        columns = own | (formats.with_usual_names(others) if is_chat else others)
+        fields = self._columns.read(columns, is_chat=is_chat)
         given, system, tools = (fields.pop(key, None) for key in ("messages", "system", "tools"))
         if source.messages or (given is None and "span" in fields):
             given = source.messages
@@ -87,7 +92,9 @@ class ChatStream:
         placed += [("the reply", reply) for reply in replies]
         messages, passed_over = chats.read_messages(placed, splits_replies=source.splits_replies)
         self._passed_over |= dict.fromkeys(filter(None, [*(one.name for one in passed_over), source.unread]))
-        return Chat(where, messages, chats.tools(tools) if tools else [], fields, source.raw or placed, passed_over)
+        beside = {column: value for column, value in columns.items() if not self._columns.key_of(column)}
+        tools = chats.tools(tools) if tools else []
+        return Chat(where, messages, tools, fields, source.raw or placed, passed_over, beside)
 
     def _chats(self, where: str, sources: Iterable[Source]) -> Iterator[Chat]:
         for source in sources:
@@ -139,7 +146,7 @@ class ChatStream:
         if self._has_branches:
             yield "Each branch of a chat, from an edited prompt or a regenerated reply, is read as a chat of its own."
         if self._without_messages:
-            yield f"{self._without_messages} records of telemetry hold no messages, and are left out."
+            yield f"Records with no messages are left out: {self._without_messages:,}."
 
 
 def stream_chats(path: Path, renamed: Mapping[str, str] | None = None) -> Iterator[Chat]:

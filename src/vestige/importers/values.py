@@ -11,6 +11,7 @@ from itertools import chain, islice
 from os.path import commonprefix
 
 from vestige.core.payload import CANDIDATES, PAYLOADS, Payload, distinct
+from vestige.importers.validity import validities_of
 from vestige.payloads.card import check_digit
 from vestige.payloads.forms import ANY_FORM, is_phrase, laid_out, payload_for
 
@@ -119,8 +120,12 @@ class Value:
             return laid_out(f"{key[:2]}{check:02}{key[4:]}".upper(), text)
         return laid_out(key[:-1] + _alphabet(key[-1])[int(check_digit(key[:-1]))], text)
 
+    @cached_property
+    def _validities(self) -> list[Callable[[str], bool]]:
+        return validities_of(self.text)
+
     def _is_found(self, text: str) -> bool:
-        return self.matches is None or self.matches(text)
+        return (self.matches is None or self.matches(text)) and all(is_valid(text) for is_valid in self._validities)
 
     def _varied(self, rng: random.Random, places: list[int]) -> str:
         """With these characters drawn afresh, as far as the pattern lets them be."""
@@ -129,9 +134,10 @@ class Value:
             characters[at] = rng.choice(_alphabet(characters[at]))
         if not self._is_found("".join(characters)):
             characters = list(self.text)
-            for at in places:
+            # The digits of a date bound each other, so one pass would stay near the real one.
+            for at in places * (3 if self._validities else 1):
                 alphabet = _alphabet(self.text[at])
-                for character in chain(rng.choices(alphabet, k=16), alphabet, self.text[at]):
+                for character in chain(rng.choices(alphabet, k=16), alphabet, characters[at]):
                     characters[at] = character
                     if self._is_found("".join(characters)):
                         break
@@ -169,7 +175,9 @@ class Value:
         while True:
             drawn = self.payload.draw(rng, self.example)
             places = self._identifying(drawn)
-            near, is_usable = self._varied(rng, places), self.payload is not ANY_FORM and self._is_alike(drawn)
+            # One twin keeps an address's domain, which a scrubber may exempt.
+            near = self._varied(rng, [at for at in places if at < self.text.find("@")] or places)
+            is_usable = self.payload is not ANY_FORM and self._is_alike(drawn)
             far = drawn if is_usable else self._varied(rng, places)
             yield near, far if self._is_alike(near) and (is_usable or self._is_alike(far)) else near
 

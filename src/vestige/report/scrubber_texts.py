@@ -42,11 +42,12 @@ def fault_text(cause: Cause, place: ChatPlace) -> str:
     at = place.where + f", message {place.message} ({place.role}), {place.field}" * bool(place.message)
     text = {
         "copy-left": f"{at}: the scrubber leaves {_copy(place)}",
+        "copy-in-tools": f"{at}: {_copy(place)} also stands in `tools`, which the model reads and no scrubber is given",
         "trace-left": f"{at}: the scrubbed text depends on {_copy(place)}, as it does where a mask keeps a part of it",
         "word-lost": f"{at}: the scrubber removes or changes a word that is no part of a secret",
         "not-repeatable": f"{at}: the scrubber gives another result each time, so erasure cannot be shown",
     }.get(cause.code, cause.text)
-    return text + f" (and so in {_counted(cause.count - 1, 'other chat', 'other chats')})" * (cause.count > 1)
+    return text + f" (also in {_counted(cause.count - 1, 'other chat', 'other chats')})" * (cause.count > 1)
 
 
 def _chats(coverage: Coverage) -> str:

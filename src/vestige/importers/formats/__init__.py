@@ -18,6 +18,8 @@ _BY_TYPE = {
 _BY_KEY = {plain_key(name): reader for module in (gemini, bedrock) for name, reader in module.BLOCKS.items()}
 """These formats give a block no `type`, but one key that says what it is."""
 _SYSTEM = ("system", "systemprompt", "systeminstruction", "instructions", "instruction")
+_REPLIES_AS_TEXT = ("output", "response", "completion")
+_REPLIES = ("choices", "candidates", *_REPLIES_AS_TEXT)
 _HOLD_JSON = ("input", "contents", "mapping")
 _JSON_START = re.compile(r'\s*(\[\s*\{\s*"(role|type|parts|content|id)"|\{\s*"[^"]*":\s*\{)')
 
@@ -55,9 +57,14 @@ def sources(record: dict[str, Any]) -> Iterable[Source] | None:
 
 def take_replies(columns: dict[str, Any]) -> list[Any]:
     """The messages that a log has beside its request, or under `response`."""
-    replies = []
-    for key in [key for key in ("choices", "output", "candidates", "response") if key in columns]:
-        response = columns[key] if key == "response" else {key: columns[key]}
+    replies: list[Any] = []
+    for key in [key for key in _REPLIES if key in columns]:
+        if key in _REPLIES_AS_TEXT and isinstance(columns[key], str):
+            response = {"role": "assistant", "content": columns[key]}
+        else:
+            response = columns[key] if key in ("response", "completion") else {key: columns[key]}
+        if isinstance(response, dict) and isinstance(response.get("message"), dict):  # Ollama and Cohere
+            response = response["message"]
         if isinstance(response, dict):
             response = response["body"] if isinstance(response.get("body"), dict) else response
             is_message = response.get("role") == "assistant"  # Anthropic's response is one.

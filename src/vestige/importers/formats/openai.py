@@ -74,7 +74,8 @@ def replies(response: dict[str, Any]) -> list[Any]:
     choices = response.get("choices")
     if not isinstance(choices, list):
         return []
-    return [one["message"] for one in choices if isinstance(one, dict) and "message" in one]
+    given = [one for one in choices if isinstance(one, dict) and one.keys() & {"message", "text"}]
+    return [one.get("message") or {"role": "assistant", "content": one.get("text") or ""} for one in given]
 
 
 BLOCKS: dict[str, BlockReader] = {
