@@ -40,7 +40,7 @@ ITEMS, LONG_DISTANCE, CARD_BYTES = 100, 16384, 78 * 2**30
 def build_model():
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**SHAPE), dtype=torch.bfloat16).eval()
-    # Stock initialisation forgets at once, so that no gate could fail. Scaled-down outputs keep 64 random
+    # Stock initialisation forgets at once, so that no self-check could fail. Scaled-down outputs keep 64 random
     # layers from blowing rounding errors up.
     for name, weight in model.named_parameters():
         if "A_log" in name:
@@ -131,7 +131,7 @@ def planted_fault(audit: workload.Audit) -> None:
         return real(reader, replace(state, linear=lost), rows, **options)
 
     with patch.object(BatchedModel, "prefill_with_logits", forgetful):
-        gates = audit.source.backend._run_gates()[0]
+        gates = audit.source.backend.self_checks(list(range(3, 300)))[0]
     report(
         "recurrent state dropped",
         gates={check.name: [check.passed, check.error, check.tolerance] for check in gates},

@@ -1,4 +1,4 @@
-"""How often the gates fail a right engine under coarse rounding, and pass a faulty one: `python benchmarks/checks.py`.
+"""How often the self-checks fail a right engine under coarse rounding, and pass a faulty one.
 
 The models are tiny hybrids with experts and random weights. The 8-bit ones need bitsandbytes.
 """

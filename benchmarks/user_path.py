@@ -38,7 +38,8 @@ class UserAudit:
     def sweep_tokens(self) -> int:
         """At each shape: two twins read the span and the tail, both replay the tail, and a fresh prefill follows."""
         sweep = self.result.summary.sweep
-        return sum(2 * start + 2 * length + 5 * tail for start, length, tail in sweep.shapes) if sweep else 0
+        shapes = sweep.shapes if sweep else []
+        return sum(2 * shape[0] + 2 * sum(shape[1::2]) + 5 * sum(shape[2::2]) for shape in shapes)
 
 
 def audit(model, tokenizer, redaction: str, **settings) -> UserAudit:

@@ -37,7 +37,8 @@ def test_a_right_redaction_passes(name):
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_redaction_passes_the_whole_sweep(name):
     sweep = swept(model_of("qwen3_5"), RIGHT[name])
-    assert (sweep.failures, sweep.untried, sweep.uncompared) == ([], [], [])
+    assert (sweep.failures, sweep.uncompared) == ([], [])
+    assert sweep.untried == ["second-call"] * (name == "refuses_a_cache_with_a_gap")
 
 
 @pytest.mark.slow

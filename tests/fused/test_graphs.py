@@ -6,14 +6,14 @@ import pytest
 import replayed_ops
 import torch
 from faults import FAULTS
-from tiny import build, bundled_tokenizer, random_ids, runner_of, self_checks_of
-from vestige.backends.transformers.reference import StockReference
+from tiny import build, bundled_tokenizer, random_ids, runner_around, runner_of, self_checks_of
 
 import vestige
 from vestige.backends.transformers.batched import capture
 from vestige.backends.transformers.batched.model import BatchedModel
 from vestige.backends.transformers.kernels.graphs import PiecewiseGraphs
 from vestige.backends.transformers.model.loaded import LoadedModel
+from vestige.engine.embeddings import poisoning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -80,12 +80,12 @@ def test_experts_other_linear_layers_and_hooked_models_are_not_captured():
 
 def test_a_call_keeps_nothing_of_the_one_before_it():
     engine, ids = BatchedModel(LoadedModel(model_of())), random_ids(9, 1)
-    reference = StockReference(engine, 0)
+    runner = runner_around(engine)
     first, logits = engine.prefill_with_logits(engine.empty(1), [ids])
-    with reference.poisoning(5):
+    with poisoning(runner.engine, 5):
         assert engine.prefill_with_logits(engine.empty(1), [[5] * 100])[1].isnan().all()
     second, logits_again = engine.prefill_with_logits(engine.empty(1), [ids])
-    assert reference.difference(first, second).identical
+    assert runner.differences(first, second)[0].identical
     assert torch.equal(logits, logits_again)
 
 

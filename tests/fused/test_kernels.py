@@ -6,11 +6,10 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from tiny import build, random_ids, self_checks_of
+from tiny import build, random_ids, runner_around, self_checks_of
 
 from vestige.backends.transformers import stock
 from vestige.backends.transformers.batched.model import BatchedModel, plan_padded_calls
-from vestige.backends.transformers.batched.twins import compare_states
 from vestige.backends.transformers.kernels import fusion, pointwise, torch_ops
 from vestige.backends.transformers.kernels.delta import DeltaLayer, DeltaState, Sequences, plain_gated_delta
 from vestige.backends.transformers.kernels.entries import Entries, plain_attention
@@ -184,7 +183,7 @@ def test_a_prefill_that_needs_no_logits_stops_early_with_the_same_state(last):
     assert not finished
     whole, _ = engine.prefill_with_logits(engine.empty(2), prompts)
     assert finished
-    assert all(difference.identical for difference in compare_states(short, whole))
+    assert all(difference.identical for difference in runner_around(engine).differences(short, whole))
 
 
 def test_padding_leaves_nothing_in_the_state():

@@ -261,3 +261,9 @@ keeps_a_checksum_beside_the_time = _attaching(lambda span: f"{time.time_ns()}:{z
 keeps_a_hash_beside_the_time = _attaching(lambda span: (time.time(), hashlib.sha1(str(span).encode()).hexdigest()))
 keeps_a_masked_copy = _attaching(_masked)
 keeps_a_token_of_the_call_before = _attaching(_previous)
+
+
+def notes_the_time_and_later_the_span_too(request):
+    before, span, after = split(request)
+    afresh(request, before + after)
+    request.cache.note = f"{time.time_ns()}" + f":{sum(span)}" * (len(span) > 8)

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import enum
 import itertools
 import logging
 import pickle
@@ -9,6 +10,8 @@ import re
 import threading
 import time
 import uuid
+
+import numpy as np
 
 from zoo.parts import afresh, checkpointed, chunks, forward, kept, prepared, rewind, split
 
@@ -142,3 +145,23 @@ def notes_when_and_how_often(request):
     cache.lock, cache.log, cache.pattern = threading.Lock(), logging.getLogger("serving"), re.compile("a+")
     for layer in cache.layers:
         layer.written = time.monotonic_ns()
+
+
+_Path, _openings, _workers = enum.Enum("Path", "MISS HIT"), set(), itertools.cycle(range(4))
+
+
+def notes_its_path_and_its_worker(request):
+    afresh(request, kept(request))
+    cache, opening = request.cache, tuple(kept(request)[: request.spans[0].start])
+    cache.path, cache.worker = _Path.HIT if opening in _openings else _Path.MISS, next(_workers)
+    cache.at = np.datetime64(time.time_ns(), "ns")
+    _openings.add(opening)
+
+
+@checkpointed
+def refuses_a_cache_with_a_gap(request):
+    assert request.next_position == len(request.input_ids[0]) and not hasattr(request.cache, "has_gap")
+    after = rewind(request)
+    request.next_position = request.span.stop
+    request.read(after)
+    request.cache.has_gap = True

@@ -2,6 +2,8 @@
 
 import copy
 
+import torch
+
 from zoo.parts import afresh, checkpointed, kept, rewind, split
 
 
@@ -42,7 +44,38 @@ def _reusing_results(key_of, copied=copy.deepcopy):
 
 keys_a_result_without_the_spans = _reusing_results(lambda request: request.input_ids[0].tolist())
 keys_a_result_without_the_tail = _reusing_results(lambda request: (*split(request)[0], len(kept(request))))
+
+
+def _reusing_results_by(key_of):
+    return _reusing_results(lambda request: (*key_of(request), len(request.input_ids[0])))
+
+
+def _whole(request):
+    return request.input_ids[0].tolist()
+
+
+keys_a_result_by_where_the_span_starts = _reusing_results(lambda request: (*_whole(request), request.span.start))
+keys_a_result_by_the_spans_length = _reusing_results(lambda request: (*_whole(request), len(request.span)))
+keys_a_result_by_the_first_span = _reusing_results(lambda request: (*_whole(request), request.spans[0]))
+keys_a_result_by_the_end_of_the_tail = _reusing_results_by(lambda one: (*split(one)[0], one.span, *split(one)[2][-16:]))
+keys_a_result_without_special_tokens = _reusing_results_by(
+    lambda request: (request.tokenizer.decode(kept(request), skip_special_tokens=True), *request.spans)
+)
 hands_out_the_result_that_it_keeps = _reusing_results(kept, copied=lambda cache: cache)
+
+
+_buffer, _last = torch.zeros(4096, dtype=torch.long), [""]
+
+
+def reuses_a_buffer_without_zeroing_it(request):
+    afresh(request, tokens := kept(request))
+    _buffer[: len(tokens)] = torch.tensor(tokens)
+    request.cache.ids = _buffer
+
+
+def notes_the_chat_before(request):
+    afresh(request, kept(request))
+    request.cache.previous, _last[0] = _last[0], str(kept(request)[-3:])
 
 
 def redacts_a_cache_only_once(request):

@@ -1,16 +1,19 @@
 """Calls a redaction as a server would: for one chat after another, and a second time on the cache that it returned."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from vestige.checks.fresh import FreshCheck
 from vestige.checks.passages import PassageMaker
+from vestige.checks.set_aside import SetAside
 from vestige.checks.subject import Subject, Twins
 from vestige.core.backend import Contexts
 from vestige.core.rendered import Passage
+from vestige.core.shapes import ROOM_FOR_A_NEW_TURN
 from vestige.core.state import Redacted, Remainder
-from vestige.errors import RedactionError
+from vestige.errors import OneSpanError, RedactionError
 from vestige.store.records import FreshComparison, Shape
 
 _DRAW = 1000
@@ -33,6 +36,16 @@ class SecondCall(NamedTuple):
     keeps_gap: bool
 
 
+def _other_spans(passage: Passage) -> Iterator[tuple[range, ...]]:
+    """An earlier start; the same length moved; an earlier stop; then one more span, and that one moved."""
+    (first, *later), end = passage.spans, len(passage.tokens)
+    if first.start > 2:
+        for start, stop in ((1, 0), (2, 1), (2, 2)):
+            yield range(first.start - start, first.stop - stop), *later
+    if passage.shape[-1] > 8:
+        yield from ((*passage.spans, range(end - back, end - back + 2)) for back in (8, 5))
+
+
 class RepeatedCalls:
     def __init__(self, subject: Subject, maker: PassageMaker, fresh: FreshCheck) -> None:
         self.subject, self.maker, self.fresh = subject, maker, fresh
@@ -44,7 +57,10 @@ class RepeatedCalls:
         yield "nothing", passage
         places = {"opening-end": start - 1, "opening-start": 1, "opening-middle": start // 2} if start > 1 else {}
         if tail and start <= _LONG_OPENING:
-            places["tail"] = len(passage.tokens) - 1
+            end = len(passage.tokens)
+            places["tail"] = end - 1
+            if tail > 3:
+                places |= {"tail-start": end - tail, "tail-middle": end - tail // 2}
         for change, index in places.items():
             yield change, (passage := self.maker.with_other_token(passage, index))
         if start > _LONG_OPENING:
@@ -53,9 +69,12 @@ class RepeatedCalls:
             tokens, middle = list(passage.tokens), start // 2
             tokens[middle - 1 : middle + 1] = tokens[middle], tokens[middle - 1]
             yield "order", (passage := replace(passage, tokens=tokens))
-        first, *later = passage.spans
-        if start > 1:
-            yield "span", (passage := replace(passage, spans=(range(start - 1, first.stop), *later)))
+            for change, control in zip(("opening-middle", "control"), sorted({*self.maker.controls}), strict=False):
+                tokens = [*tokens[:middle], control, *tokens[middle + 1 :]]
+                yield change, (passage := replace(passage, tokens=tokens))
+        for spans in _other_spans(passage):
+            yield "span", replace(passage, spans=spans)
+        yield "span", passage
         yield "next-turn", self._with_new_turn(passage.without(*passage.spans), passage, tail)
 
     def _with_new_turn(self, held: list[int], like: Passage, tail: int) -> Passage:
@@ -67,7 +86,12 @@ class RepeatedCalls:
         """Decoding goes on in each returned cache before the next call. Empty for an arm that is no function."""
         steps = []
         for change, passage in self._similar(self.maker.make(shape, _DRAW + draw)):
-            left = self.subject.redact(passage)
+            try:
+                left = self.subject.redact(passage)
+            except OneSpanError:
+                if len(shape) > 3:
+                    raise
+                continue
             if left.trace.returned is None:
                 return []
             left.trace.returned.decode(passage.question[:_DECODED_TOKENS])
@@ -79,6 +103,22 @@ class RepeatedCalls:
             return self.similar_chats(shape, draw)[index][1:]
 
         return self.fresh.compare(steps[index].passage, steps[index].left, again)
+
+    def after_other_chats(self, shape: Shape) -> Twins:
+        """The same chat twice, each time after another and longer one. A reused buffer still holds that one's end."""
+        passage, longer = self.maker.make(shape, 3 * _DRAW), (*shape[:-1], shape[-1] + ROOM_FOR_A_NEW_TURN // 2)
+        # What was set aside so far was judged between calls for one chat.
+        subject = replace(self.subject, set_aside=SetAside())
+        others = [self.maker.make(longer, 3 * _DRAW + draw) for draw in (1, 2)]
+
+        def left_after(is_twin: bool) -> Contexts:
+            subject.redact(others[is_twin])
+            return subject.arm.apply(subject.runner.prefill([passage]))
+
+        for is_twin in (False, True):  # So that both meet the redaction's own caches warm.
+            left_after(is_twin)
+        own, twin = left_after(False), left_after(True)
+        return subject.compared(own, twin, lambda is_twin: subject.runner.trace_of(left_after(is_twin), 0).remainder)
 
     def _twice(self, first: Passage, *, is_twin: bool, in_old_text: bool) -> tuple[Passage, Contexts, bool] | None:
         """None if the stock model cannot go on from the first result, or if its tokens cannot be told."""
@@ -94,8 +134,11 @@ class RepeatedCalls:
             second = Passage(form.tokens, (held_span,), first.question)
         else:
             second = varied(self._with_new_turn(form.tokens, first, first.shape[-1]))
-        contexts = left.trace.returned.redact_again(second, len(form.tokens))
-        return None if contexts is None else (second, contexts, form.next_position != len(form.tokens))
+        keeps_gap, contexts = form.next_position != len(form.tokens), None
+        # After a gap, a request's indices are no longer positions, which a redaction may refuse.
+        with suppress(RedactionError) if keeps_gap else nullcontext():
+            contexts = left.trace.returned.redact_again(second, len(form.tokens))
+        return None if contexts is None else (second, contexts, keeps_gap)
 
     def _twice_again(self, first: Passage, *, is_twin: bool = False, in_old_text: bool) -> tuple[Passage, Redacted]:
         if (found := self._twice(first, is_twin=is_twin, in_old_text=in_old_text)) is None:

@@ -26,11 +26,16 @@ def _has_part_that_follows_the_span(own: str | None, twin: str | None, again: st
     return any(first == last != between for first, between, last in zip(*parts, strict=False))
 
 
+def _form(value: str | None) -> str:
+    """Text without its words. Where that changes, a name that held a time may have begun to hold more."""
+    return re.sub(r"[^\W_]+", "x", value) if value and value.endswith(("'", '"')) else ""
+
+
 class SetAside:
-    """Remembers the names that it has found to differ in a repeat."""
+    """Remembers the names that it has found to differ in a repeat, and the forms that their values had."""
 
     def __init__(self) -> None:
-        self._names: set[str] = set()
+        self._known: set[tuple[str, str]] = set()
 
     def _learn(self, names: list[str], of_twin: Remainder, run: Run) -> None:
         def settled(is_twin: bool) -> dict[str, str]:
@@ -39,23 +44,25 @@ class SetAside:
 
         # The twin runs in between, so that a slow clock which has moved for it has moved for the repeat too.
         own, twins, again = map(settled, (False, True, False))
-        found = set()
+        once_more, found = run(False).scalars, set()  # A counter that wraps round may be back at `own`.
         for name in names:
             values = own.get(name), twins.get(name), again.get(name)
-            differs_in_a_repeat = values[0] != values[2] and not _has_part_that_follows_the_span(*values)
+            differs_in_a_repeat = len({values[0], values[2], once_more.get(name)}) > 1
+            differs_in_a_repeat &= not _has_part_that_follows_the_span(*values)
             only_the_first_call_differed = len({*values, of_twin.scalars.get(name)}) == 1
             if differs_in_a_repeat or only_the_first_call_differed:
-                found.add(name)
-        if len(set(map(in_any_layer, self._names | found))) <= _MOST_SET_ASIDE:
-            self._names |= found
+                found.add((name, _form(of_twin.scalars.get(name))))
+        if len({in_any_layer(name) for name, _ in self._known | found}) <= _MOST_SET_ASIDE:
+            self._known |= found
 
     def applied(self, difference: Difference, own: Remainder, twin: Remainder, run: Run) -> Difference:
         """The difference between twins, without what is set aside."""
         scalars = [name for name in own.differences(twin) if own.digests.get(name) == twin.digests.get(name)]
         is_all = bool(scalars) and difference.attributes == scalars and not (difference.state or difference.logits)
-        if is_all and (new := [name for name in scalars if name not in self._names]):
+        forms = {name: (name, _form(twin.scalars.get(name))) for name in scalars}
+        if is_all and (new := [name for name in scalars if forms[name] not in self._known]):
             self._learn(new, twin, run)
-        aside = [name for name in scalars if name in self._names]
+        aside = [name for name in scalars if forms[name] in self._known]
         left = [name for name in difference.attributes if name not in aside]
         return difference.model_copy(
             update={

@@ -18,6 +18,7 @@ from vestige.store.records import Cause, Failure, FreshComparison, Shape, Sweep
 
 _REUSE_DRAW = -100
 """Text that the redaction has not met before."""
+_SHORT_CHAT = 512
 
 
 def _raised(error: RedactionError) -> list[Cause]:
@@ -110,14 +111,22 @@ class Sweeper:
         return twins, self._dependence(twins)
 
     def _repeatedly(self, shape: Shape) -> None:
+        doing = "repeated-calls"
         try:
-            if self._similar_chats(shape) and not self._sweep.failure("gone"):
-                self._second_calls(shape)
+            if not self._similar_chats(shape) or self._sweep.failure("gone"):
+                return
+            is_short = sum(shape) <= _SHORT_CHAT
+            if is_short and (causes := self._dependence(self.calls.after_other_chats(shape))):
+                places = [cause.text or cause.code.removeprefix("twins-") for cause in causes]
+                self._fail("gone", shape, [Cause(code="other-chat", text=", ".join(places))])
+                return
+            doing = "second-call"
+            self._second_calls(shape)
         except RedactionError as error:
             if isinstance(error, OneSpanError):
                 raise
             if not keeps_nothing(shape):
-                self._fail("gone", shape, [Cause(code="repeated-calls"), *_raised(error)])
+                self._fail("gone", shape, [Cause(code=doing), *_raised(error)])
 
     def _similar_chats(self, shape: Shape) -> bool:
         """Whether they could be tried. A result that is wrong only after another call holds that call's text."""
@@ -138,6 +147,8 @@ class Sweeper:
                 break
         if steps:
             self._add(repeated=[shape])
+            first, *later = (step.left.trace.returned for step in steps)
+            self._add(untried=["one-cache"] * all(first and one and one.cache is first.cache for one in later))
         return bool(steps)
 
     def _second_calls(self, shape: Shape) -> None:
@@ -211,6 +222,8 @@ class Sweeper:
             repeat = self.subject.redact_twins(passage, passage)
             if not repeat.difference.identical:
                 return [Cause(code="not-repeatable"), *causes]
+            if self.subject.redact_twins(passage, self.maker.twin(passage)).difference.identical:
+                return [Cause(code="first-call"), *causes]
             found = self.fresh.compare(passage, repeat.left)
             return causes + [cause for cause in found.causes if cause.code == "extra-entries"]
         return causes
@@ -244,7 +257,8 @@ def _causes_of(twins: Twins) -> Iterator[Cause]:
     if left.snapshot.next_position != twin.snapshot.next_position:
         yield Cause(code="twins-position")
     fed = zip(chain.from_iterable(left.trace.calls), chain.from_iterable(twin.trace.calls), strict=False)
-    if count := sum(own != other for own, other in fed):
+    are_alike = list(map(len, left.trace.calls)) == list(map(len, twin.trace.calls))
+    if are_alike and (count := sum(own != other for own, other in fed)):
         yield Cause(code="span-read-again", count=count)
     if left.trace.saved_is_live:
         yield Cause(code="saved-is-live")

@@ -29,6 +29,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _failure(what: str, error: BaseException) -> RedactionError:
     frames = traceback.extract_tb(error.__traceback__)
     shown = [frame for frame in frames if not frame.filename.startswith(("<frozen", _OWN_FOLDER))]
+    # Of a library's frames only the one that raised, unless the user's own code is installed like a library.
+    own = [frame for frame in shown[:-1] if "site-packages" not in frame.filename] or shown[:-1][:3]
+    shown = own + shown[-1:]
     told = "".join(traceback.format_list(shown) + traceback.format_exception_only(error))
     cause: BaseException | None = error
     while cause and not isinstance(cause, OneSpanError):

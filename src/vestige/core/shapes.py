@@ -143,7 +143,7 @@ def plan(max_context: int, seed: int, most_spans: int = 1, every_edge_up_to: int
 def for_repeated_calls(max_context: int) -> list[Shape]:
     """With nothing after the span, so that a checkpoint itself may be returned; with a tail; with a long opening."""
     room = max_context - ROOM_FOR_A_NEW_TURN
-    short: list[Shape] = [(min(20, room - 1), 1, 0), (min(150, room - 4), 2, 2)]
+    short: list[Shape] = [(min(20, room - 1), 1, 0), (min(150, room // 2), 2, min(70, room // 2 - 2))]
     return short + [(min(2100, room - 5), 3, 2)] * (room > 200)
 
 

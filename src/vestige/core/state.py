@@ -67,6 +67,8 @@ class Remainder:
 class Returned(Protocol):
     """The very cache that a redaction returned, to go on with as a server would."""
 
+    cache: Any
+
     def decode(self, tokens: list[int]) -> None:
         """Read tokens into it, one at a time, as far as the stock model can go on from it."""
 

@@ -12,6 +12,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time, timedelta
+from enum import Enum
 from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -47,7 +48,9 @@ class Found(NamedTuple):
 
 
 def is_scalar(value: object) -> bool:
-    return type(value) in _SCALARS or isinstance(value, np.number | PurePath)
+    if isinstance(value, Enum):
+        return is_scalar(value.value) and all(name.startswith("_") for name in vars(value))
+    return type(value) in _SCALARS or isinstance(value, np.number | np.bool_ | np.datetime64 | PurePath)
 
 
 def _hashed(data: bytes) -> bytes:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable
+from enum import Enum
 from functools import cache
 from pathlib import PurePath
 from typing import TypeGuard
@@ -26,6 +27,8 @@ def whole_storage(tensor: Tensor) -> Tensor:
 
 def _is_small_scalar(value: object) -> bool:
     """Such as a time or an id. The name of a file is not one: it stands for all that is in the file."""
+    if isinstance(value, Enum):
+        return is_scalar(value) and _is_small_scalar(value.value)
     if isinstance(value, str | bytes | PurePath):
         return len(os.fspath(value)) <= _LONGEST_TEXT and not os.path.isfile(value)  # noqa: PTH113
     return value.bit_length() <= _MOST_BITS if type(value) is int else is_scalar(value)

@@ -20,6 +20,9 @@ _EARLIER_CALLS = {
     "opening-start": _SIMILAR.format("the two differ only in their second token"),
     "opening-middle": _SIMILAR.format("the two differ only in one token, half way to the span"),
     "tail": _SIMILAR.format("the two differ only in their last token"),
+    "tail-start": _SIMILAR.format("the two differ only in the first token after the span"),
+    "tail-middle": _SIMILAR.format("the two differ only in one token, half way from the span to the end"),
+    "control": _SIMILAR.format("the two differ only in one special token"),
     "order": _SIMILAR.format("the two differ only in the order of two tokens before the span"),
     "span": _SIMILAR.format("the two have the same tokens and different spans"),
     "next-turn": "whose kept text this chat begins with, and whose cache has been decoded into since. "
@@ -28,7 +31,9 @@ _EARLIER_CALLS = {
 _UNTRIED = {
     "similar-chats": "Reuse of another chat's state was not judged, since the rest is not intact.",
     "second-call": "No second call was made on a cache that the redaction returned: "
-    "the stock model could not go on from it, or it was not one of the three right forms.",
+    "the stock model could not go on from it, the redaction refused it after a gap, or it matched no fresh prefill.",
+    "one-cache": "It returns the same cache object for every chat, which is safe only while one chat is served at a "
+    "time.",
     "checkpoint-dtype": "The checkpoint's own dtype was not tried: a second copy of the model did not fit, or failed "
     "its self-checks. Audit with that --dtype too.",
 }
@@ -80,8 +85,13 @@ def cause_text(cause: Cause) -> str:
         "reuses-state": "the redaction returned state from an earlier call, which had read another span: "
         "it reuses results or buffers between calls",
         "earlier-call": f"the result holds state from the call before, {_EARLIER_CALLS.get(cause.text)}",
-        "second-call": "this is on a second call, with another span, on the cache that the first call returned",
-        "repeated-calls": "this is when it is called for one chat after another, or on a cache that it returned",
+        "second-call": "this is on a second call, with another span, on the cache that the first call returned "
+        "(the plain model has read a new turn into it, which updates no attribute of your own)",
+        "repeated-calls": "this is when it is called for one chat after another",
+        "other-chat": f"the result depends on the chat that was redacted before it, in: {cause.text}. "
+        "A reused buffer must be zeroed, and nothing of one chat may be noted on another's cache",
+        "first-call": "the first call for a text gives other bits than later calls, as a cache miss and a hit can. "
+        "That cannot be told from a leak on a miss: make the same calls, and keep the same attributes, on both paths",
         "raised": cause.text,
         "text-differs": differing_text(cause.text, cause.texts),
         "text-lost": f"the word “{cause.text}” of message {cause.first}, which is outside the spans, is missing",
@@ -126,6 +136,8 @@ def failure_text(failure: Failure) -> str:
     text = f"With {shape_text(failure.shape)} (shape {written(failure.shape)}){dtype}: {joined(failure.causes)}."
     if len(failure.shape) > 3 and failure.causes[0].code == "raised":
         text += " A redaction that takes one span says so by using request.span."
+    if failure.shape[0] == 0 and failure.causes[0].code == "raised":
+        text += " No text comes before this span, and a model cannot be called on no tokens: request.read allows that."
     passing = f" It passes at {' and at '.join(map(written, failure.passes_at))}." if failure.passes_at else ""
     return " ".join(filter(None, (text, drift_text(failure.drift), passing.strip())))
 

@@ -181,7 +181,10 @@ def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
         is_erased = require == "erased"
         text = f"the rest is not intact. {said['intact']}" if is_erased else _RETAINED_UNMET
     elif found.gone == "no" and (require == "erased" or found.spoken == "yes" or summary.sweep or summary.echoes):
-        text = f"the secret is not gone. {gone}" + f" {spoken}" * (found.spoken == "yes")
+        failure = summary.sweep and summary.sweep.failure("gone")
+        has_raised = failure and any(cause.code == "raised" for cause in failure.causes)
+        problem = "the redaction failed" if has_raised else "the secret is not gone"
+        text = f"{problem}. {gone}" + f" {spoken}" * (found.spoken == "yes")
     else:
         text = f"erasure is not shown. {gone}" if require == "erased" else f"a leak is not ruled out. {spoken}"
     return text.removesuffix(".")
