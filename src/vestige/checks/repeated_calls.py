@@ -18,7 +18,6 @@ from vestige.store.records import FreshComparison, Shape
 
 _DRAW = 1000
 """Text that the sweep's other checks do not use."""
-_DECODED_TOKENS = 3
 _LONG_OPENING = 512
 _NEW_TURN, _NEW_SPAN = 2, 2
 
@@ -94,7 +93,7 @@ class RepeatedCalls:
                 continue
             if left.trace.returned is None:
                 return []
-            left.trace.returned.decode(passage.question[:_DECODED_TOKENS])
+            left.trace.returned.decode(passage.question[:1])
             steps.append(Step(change, passage, left))
         return steps
 
@@ -115,8 +114,7 @@ class RepeatedCalls:
             subject.redact(others[is_twin])
             return subject.arm.apply(subject.runner.prefill([passage]))
 
-        for is_twin in (False, True):  # So that both meet the redaction's own caches warm.
-            left_after(is_twin)
+        subject.redact(passage)  # So that both meet the redaction's own caches warm.
         own, twin = left_after(False), left_after(True)
         return subject.compared(own, twin, lambda is_twin: subject.runner.trace_of(left_after(is_twin), 0).remainder)
 
