@@ -3,13 +3,13 @@
 import importlib
 import importlib.util
 import inspect
-import runpy
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from vestige.errors import OneSpanError, RedactionError, VestigeError
@@ -56,6 +56,26 @@ def source_file(name: str) -> Path:
     return Path(spec.origin)
 
 
+def _run_file(path: Path) -> ModuleType:
+    """As a module that stays imported, so that its classes can be pickled. It shadows no other."""
+    module = ModuleType(f"user_file_{digest(str(path.resolve()))[:8]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def names_in(name: str) -> dict[str, Any]:
+    """All that the file or module behind FILE.py:NAME or MODULE:NAME defines."""
+    source, folder = name.rpartition(":")[0], str(source_file(name).parent.resolve())
+    if source.endswith(".py") and folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        return vars(_run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source))
+    except (Exception, SystemExit) as error:
+        raise _failure(f"loading {source}", error) from error
+
+
 def _takes_one_argument(function: Any) -> bool:
     try:
         inspect.signature(function).bind(None)
@@ -88,13 +108,7 @@ class UserFunction:
     @staticmethod
     def load(name: str) -> "UserFunction":
         source, _, function = name.rpartition(":")
-        folder = str(source_file(name).parent.resolve())
-        if source.endswith(".py") and folder not in sys.path:
-            sys.path.append(folder)
-        try:
-            names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-        except (Exception, SystemExit) as error:
-            raise _failure(f"loading {source}", error) from error
+        names = names_in(name)
         if not callable(names.get(function)):
             raise VestigeError(f"{source} has no function {function!r}")
         return UserFunction.of(name, names[function], names)

@@ -18,8 +18,8 @@ from vestige.engine.runner import Runner
 from vestige.store.records import SelfCheck
 
 FLOAT32_TOLERANCE = 1e-3
-_MOST_FLOAT32_TOLERANCE = 0.03
-_NOISE_MARGIN = 3
+MOST_FLOAT32_TOLERANCE = 0.03
+NOISE_MARGIN = 3
 _FLOAT32_NOISE_MARGIN = 10
 """Wider, as that noise is measured in one call, and leaves out what other calls and kernels add."""
 _MOST_DRAWS = 5
@@ -182,9 +182,9 @@ class SelfChecks:
         """
         if not self.is_coarse:
             measured = _FLOAT32_NOISE_MARGIN * float(self.draws[0].noise_without_a_cache().median())
-            return min(max(FLOAT32_TOLERANCE, measured), _MOST_FLOAT32_TOLERANCE)
+            return min(max(FLOAT32_TOLERANCE, measured), MOST_FLOAT32_TOLERANCE)
         last_bit = self.runner.info.epsilon * float(self.draws[0].expected.abs().max())
-        return _NOISE_MARGIN * max(last_bit, float(self.draws[0].noise().median()))
+        return NOISE_MARGIN * max(last_bit, float(self.draws[0].noise().median()))
 
     def _check(
         self,
@@ -240,7 +240,7 @@ class SelfChecks:
         limit, first = self.tolerance, self.draws[0]
         if audited.info.epsilon > self.runner.info.epsilon:
             cost = gaps(logits_of(first, is_rebuilt=False), first.expected[:, 0])
-            limit = max(limit, _NOISE_MARGIN * float(cost.max()))
+            limit = max(limit, NOISE_MARGIN * float(cost.max()))
         detail = "a cache rebuilt from the tensors that twins compare, against the cache itself"
         return self._check("snapshot", errors, detail, limit), limit
 

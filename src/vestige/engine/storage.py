@@ -51,7 +51,7 @@ def _hashed_on_device(storage: Tensor) -> Tensor:
     return torch.cat([(_keys(part.device)[:, : len(part)] * part).sum(1) for part in words.split(_WORDS)])
 
 
-def _memory_of(tensor: Tensor) -> bytes:
+def memory_digest(tensor: Tensor) -> bytes:
     storage = whole_storage(tensor)
     hashed = hashlib.sha256(b"%d" % len(storage))
     hashed.update((_hashed_on_device(storage) if _is_costly_to_fetch(storage) else storage).cpu().numpy().data)
@@ -96,7 +96,7 @@ def digested(
                 hashed.update(content)
             if (tensor := unread(value)) is not None:
                 found.has_nan |= _has_nan(tensor)
-                hashed.update(_memory_of(tensor))
+                hashed.update(memory_digest(tensor))
         found.digests[part] = hashed.hexdigest()
     return found
 

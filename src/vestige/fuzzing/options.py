@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vestige import limits
 from vestige.errors import VestigeError
 from vestige.files import explain
+from vestige.fuzzing.manager.loading import manager_target
 from vestige.fuzzing.target import Target
 
 
@@ -46,5 +47,8 @@ def opened(options: Options, given: Any = None, model: Any = None) -> Iterator[T
     """`given` and `model` are objects that stand in for the names in `options`."""
     if isinstance(given, Target):
         yield given
-    else:
+    elif given is None and not options.target:
         raise VestigeError("name what to fuzz: FILE.py:CLASS, or context")
+    else:
+        with manager_target(options, given, model) as target:
+            yield target

@@ -33,9 +33,11 @@ class Script(Stored):
     seed: int = 0
     """Of the token ids. The steps say only which tokens are the same ones."""
     steps: tuple[Step, ...] = Field(max_length=limits.SCRIPT_STEPS)
+    refused: tuple[int, ...] = ()
+    """The indices of the steps that the target refused when the script was last played."""
 
     def with_steps(self, steps: Iterable[Step]) -> Self:
-        return self.model_copy(update={"steps": tuple(steps)})
+        return self.model_copy(update={"steps": tuple(steps), "refused": ()})
 
     def with_step(self, index: int, step: Step) -> Self:
         return self.with_steps((*self.steps[:index], step, *self.steps[index + 1 :]))

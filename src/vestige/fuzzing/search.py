@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vestige.fuzzing.records import About, Coverage, Fault, Group
 from vestige.fuzzing.script import Script
 from vestige.fuzzing.shrinking import shrink
-from vestige.fuzzing.target import Outcome, Target
+from vestige.fuzzing.target import EXCEPTION, Outcome, Target
 
 MOST_GROUPS = 8
 _CONFIRMING_SEEDS = 10**6
@@ -104,7 +104,7 @@ class Search:
 
     def _confirm(self, fault: Fault) -> bool:
         # An exception is no matter of rounding, and a target that is down cannot show it again.
-        if fault.check == "exception" or self._recurs(fault):
+        if fault.check == EXCEPTION or self._recurs(fault):
             return True
         self.coverage = added(self.coverage, Coverage(unconfirmed=1))
         return False

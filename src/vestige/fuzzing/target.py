@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from vestige.fuzzing.records import About, Coverage, Fault, Moment
 from vestige.fuzzing.script import Script
 
+EXCEPTION = "exception"
+"""The check of a fault where the target raised or crashed."""
+
 
 @dataclass
 class Outcome:

@@ -1,0 +1,170 @@
+"""Takes stock of all that a manager keeps: what can be reached from it and from its `stores()`, files included."""
+
+import hashlib
+import io
+import mmap
+import os
+import queue
+import re
+import sqlite3
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from vestige.engine.reachable import Walk
+from vestige.engine.storage import has_memory, memory_digest, whole_storage
+
+Piece = tuple[str, int]
+"""A label such as `undo[*].tokens[*]`, and a hash of one value there. It has no index, as a UUID may set the order."""
+
+LARGE_BYTES = 1024
+_LONGEST_IN_WINDOWS, _WINDOW = 2**14, 4
+_CLOCK_SLACK_SECONDS = 2
+_SUBSCRIPT = re.compile(r"(\.values\(\)|\.keys\(\))?\[[^\]]*\]")
+
+
+@dataclass
+class Stock:
+    pieces: Counter[Piece] = field(default_factory=Counter)
+    splittable: set[str] = field(default_factory=set)
+    """The labels that have text, bytes or arrays."""
+    sizes: dict[Piece, int] = field(default_factory=dict)
+    """In bytes, for the pieces of large binary values that were split."""
+    unreadable: set[str] = field(default_factory=set)
+
+
+def _split(data: bytes) -> tuple[list[bytes], int | None]:
+    """Pieces that stay the same when a neighbour changes its length; and the size to count for each, if not its own."""
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return [word.encode() for word in re.findall(r"[^\W_]+", data.decode())], 0
+    if len(data) > _LONGEST_IN_WINDOWS:
+        return re.findall(rb"[^\0]+", data), None
+    return [data[at : at + _WINDOW] for at in range(len(data))], int(len(data) >= LARGE_BYTES)
+
+
+def _is_foreign_array(value: object) -> bool:
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, Tensor | np.ndarray)
+
+
+def _bytes_of(value: Any) -> bytes | None:
+    if isinstance(value, str | PurePath):
+        return str(value).encode(errors="backslashreplace")
+    if isinstance(value, bytes | bytearray | mmap.mmap):
+        return bytes(value[:])
+    if isinstance(value, np.ndarray):
+        return None if value.dtype.hasobject else value.tobytes()
+    if isinstance(value, sqlite3.Connection):
+        with suppress(sqlite3.OperationalError):  # It has no table yet.
+            return value.serialize()
+        return b""
+    if type(value).__module__.startswith(("_hashlib", "_blake2")):
+        return bytes(value.digest())
+    return memoryview(value).tobytes() if _is_foreign_array(value) else None
+
+
+def _is_shared_folder(path: Path) -> bool:
+    return any(one.resolve().is_relative_to(path) for one in (Path(tempfile.gettempdir()), Path.cwd(), Path.home()))
+
+
+class Stocktaker:
+    """For one play. The values under the labels in `split` are taken in small pieces."""
+
+    def __init__(self, skip: list[object], split: set[str]) -> None:
+        self._skip, self._split = skip, split
+        # An older file cannot depend on this play's tokens.
+        self._since = time.time() - _CLOCK_SLACK_SECONDS
+
+    def of(self, own: Iterable[tuple[str, object]], stores: Iterable[tuple[str, object]]) -> Stock:
+        self._stock, self._memories, self._paths = Stock(), set[object](), set[Path]()
+        walk = Walk(self._skip, _is_foreign_array)
+        for roots, is_declared in ((stores, True), (own, False)):
+            for root_label, root in roots:
+                for name, value, content in walk.of("", root):
+                    if value is not ...:
+                        self._add(root_label + _SUBSCRIPT.sub("[*]", name), value, content, is_declared)
+        return self._stock
+
+    def _add(self, label: str, value: Any, content: bytes | None, is_declared: bool) -> None:
+        try:
+            data = _bytes_of(value)
+        except (ValueError, sqlite3.ProgrammingError):  # It is closed.
+            return
+        if data is not None:
+            self._add_bytes(label, data)
+        elif content is not None:
+            self._stock.pieces[label, hash(content)] += 1
+        elif not _is_empty_or_a_file(value):
+            self._stock.unreadable.add(f"{label} ({type(value).__name__})")
+        if has_memory(value):
+            self._add_memory(label, value)
+
+        if isinstance(value, io.IOBase) and not value.closed and content is None:
+            value.flush()
+            # A temporary file may have no name but its descriptor.
+            self._add_file(f"the file of {label}", Path(f"/dev/fd/{value.fileno()}"))
+        elif isinstance(value, PurePath) or (isinstance(value, str) and (is_declared or os.sep in value)):
+            self._add_files(f"the files of {label}", Path(value), is_declared and value != "")
+
+    def _add_bytes(self, label: str, data: bytes) -> None:
+        self._stock.splittable.add(label)
+        if label not in self._split:
+            self._stock.pieces[label, hash(hashlib.sha256(data).digest())] += 1
+            return
+        parts, size = _split(data)
+        pieces = [(label, hash(part)) for part in parts]
+        self._stock.pieces.update(pieces)
+        sizes = (len(part) if size is None else size for part in parts)
+        self._stock.sizes.update(zip(pieces, sizes, strict=True))
+
+    def _add_memory(self, label: str, tensor: Tensor) -> None:
+        """All of its storage, and once, however many views of a pool there are."""
+        storage = tensor.untyped_storage()
+        if (key := (storage.device, storage.data_ptr(), storage.nbytes())) in self._memories:
+            return
+        self._memories.add(key)
+        if label in self._split:
+            self._add_bytes(label, whole_storage(tensor).cpu().numpy().tobytes())
+        else:
+            self._stock.splittable.add(label)
+            self._stock.pieces[label, hash(memory_digest(tensor))] += 1
+
+    def _add_files(self, label: str, path: Path, is_declared: bool) -> None:
+        """A path that `stores()` does not give counts only if this play has changed it, and it is no shared folder."""
+        with suppress(OSError, ValueError):  # Most text is no path.
+            path = path.resolve()
+            if not is_declared and (path.stat().st_ctime < self._since or _is_shared_folder(path)):
+                return
+            for file in _files_under(path):
+                if file not in self._paths and self._add_file(label, file):
+                    self._add_bytes(f"the names of {label}", os.fsencode(file.relative_to(path)))
+                self._paths.add(file)
+
+    def _add_file(self, label: str, file: Path) -> bool:
+        try:
+            if not file.is_file() or file.stat().st_ctime < self._since:
+                return False
+            self._add_bytes(label, file.read_bytes())
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            self._stock.unreadable.add(f"{label} ({error.strerror})")
+        return True
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    return path.rglob("*") if path.is_dir() else iter([path])
+
+
+def _is_empty_or_a_file(value: object) -> bool:
+    if isinstance(value, queue.SimpleQueue):
+        return value.empty()
+    return isinstance(value, io.IOBase | sqlite3.Cursor)

@@ -1,0 +1,71 @@
+"""Finds a manager's class, and loads the model for it."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from vestige.core.backend import BACKENDS
+from vestige.core.function import names_in
+from vestige.errors import VestigeError, unknown
+from vestige.fuzzing.records import About
+from vestige.fuzzing.target import Target
+from vestige.store.settings import Settings, stored_arm_name
+from vestige.store.withheld import without_folder
+from vestige.study.study import make_study
+
+if TYPE_CHECKING:
+    from vestige.fuzzing.options import Options
+
+CONTEXT = "context"
+_OF_THE_MODEL = {"model", "backend", "dtype", "device", "device_map", "revision", "trust_remote_code"}
+
+
+def model_settings(options: "Options") -> Settings:
+    return make_study(None, options.model_dump(include=_OF_THE_MODEL))
+
+
+def _class_named(name: str) -> Any:
+    source, _, wanted = name.rpartition(":")
+    if not source or not wanted.isidentifier():
+        raise VestigeError(f"cannot fuzz {name!r}: write FILE.py:CLASS, MODULE:CLASS or {CONTEXT}")
+    names = names_in(name)
+    if wanted not in names:
+        classes = [key for key, value in names.items() if isinstance(value, type) and hasattr(value, "append")]
+        raise VestigeError(f"{source}: {unknown('class', wanted, classes)}" if classes else f"{source} has no {wanted}")
+    return names[wanted]
+
+
+@contextmanager
+def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target]:
+    settings, is_context = model_settings(options), (options.target or "").lower() == CONTEXT
+    if kind is None and not is_context:
+        kind = _class_named(options.target or "")
+    if not is_context and not isinstance(kind, type):
+        raise VestigeError(f"a cache manager must be given as a class, not as a {type(kind).__name__}")
+
+    from vestige.engine.protocol import Engine
+    from vestige.fuzzing.manager.context import ContextManager
+    from vestige.fuzzing.manager.target import ManagerTarget, operations_of
+
+    kind = ContextManager if is_context else kind
+    operations_of(kind)  # Before a large model loads.
+    backend, name = BACKENDS[settings.backend].load(), settings.model
+    if model is not None:
+        if fixed := [key for key in ("dtype", "device", "device_map", "revision") if getattr(options, key)]:
+            raise VestigeError(f"{fixed[0]} cannot be set for a model that is already loaded")
+        name = type(model.model).__name__ if isinstance(model, Engine) else backend.name_of(model)[0]
+    with ExitStack() as stack:
+        if getattr(model, "training", False):
+            stack.callback(model.train)
+        engine = model if isinstance(model, Engine) else backend.load(settings, model)
+        about = About(
+            target=CONTEXT if is_context else stored_arm_name(options.target or kind.__name__),
+            model=without_folder(name),
+            setup={"backend": settings.backend, "device": engine.info.device.type},
+            operations=[],
+        )
+        # A manager in a reference cycle is collected after each play, which is quick only without all that is here now.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        yield ManagerTarget(kind, engine, about, options.max_context, engine if is_context else None)
