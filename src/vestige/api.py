@@ -42,12 +42,12 @@ def audit(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """Audit a redaction, and write a run folder.
+    """Check that a redaction removes a secret and nothing else, and write a run folder.
 
-    `study` is a TOML file, and `settings` are its keys, laid over it. `model` and `tokenizer` are names, folders
+    `study` is a TOML file, and `settings` are keys that override it. `model` and `tokenizer` are names, folders
     or loaded objects. `redaction` is an arm's name, `FILE.py:FUNC`, `MODULE:FUNC` or a callable, which may come
     with a `prepare`. `scrubber`, in its place, is a function from messages to messages.
-    Raises `VestigeError` on bad input; an invalid audit is a verdict, not an error.
+    Raises `VestigeError` on bad input; a failed check is in the result, and is not raised.
     """
     path = study_path(study, preset)
     if isinstance(model, str | Path):

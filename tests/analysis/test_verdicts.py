@@ -50,7 +50,7 @@ def test_a_small_steady_lift_is_caught_by_the_graded_score_alone():
         else one
         for one in QUIET
     ]
-    assert summarise(lifted).cell("label", 0, "evict").reason == "the leak test rejects on graded"
+    assert summarise(lifted).cell("label", 0, "evict").reason.endswith("chance explains, on graded")
 
 
 def test_an_effect_within_the_rounding_noise_is_residue():
@@ -170,7 +170,7 @@ def test_require_needs_the_retained_facts(in_deleted, in_arm, status):
     assert summary.cell("label", 0, "evict").retention.status == status
     assert (summary.meets("erased"), summary.meets("bounded")) == (status != "damaged", status == "kept")
     advice = " ".join(summarise(QUIET + facts, require="bounded").advice)
-    assert ("against 20 where the span never was" in advice) == (in_arm == 15)
+    assert ("against 20 in a context that never held the span" in advice) == (in_arm == 15)
     assert summary.meets("erased", retained=False)
     assert not summarise(QUIET + facts).meets("erased", retained=False)
 

@@ -32,7 +32,7 @@ def test_a_plain_run_has_only_the_sections_it_has_data_for():
     assert "<h1>NOT ERASED</h1>" in page
     assert "<b>12</b>/12" in section(page, "rates")
     assert re.findall(r'<section id="(\w+)"', page) == [
-        *("rates", "stronger", "labels", "margins", "residue", "gates", "examples", "terms", "provenance")
+        *("rates", "stronger", "labels", "margins", "residue", "self-checks", "examples", "terms", "provenance")
     ]
     assert "post-data" not in body(page)
 
@@ -42,7 +42,7 @@ def test_bounded_never_reads_as_safe():
     without_twins = replace(run, rows=[row for row in run.rows if row.probe != "twin"])
     for one, headline in ((run, "NOT ERASED"), (without_twins, "NO LEAK SEEN, ERASURE NOT PROVEN")):
         page = render(*summarised(one))
-        assert f"<h1>{headline}</h1>" in page and "not erasure" in page
+        assert f"<h1>{headline}</h1>" in page and "not evidence that the secret is gone" in page
         assert "safe" not in body(page).lower()
 
 
@@ -72,7 +72,7 @@ def test_scores_that_are_not_finite_read_as_invalid():
     run = made_up_run(arms=("mask", "mask:1", "conv-only"), distances=(0, 1, 2), leave_out=("pin-0",))
     run.rows[:] = [row.model_copy(update={"finite": row.arm not in ("evict", "mask:1")}) for row in run.rows]
     page = render(*summarised(run))
-    assert "a control or a self-check failed" in page and "<h1>ERASED" not in page
+    assert "<h1>INVALID</h1>" in page and "<h1>ERASED" not in page
     assert "NaN or infinite" in section(page, "rates")
 
 
@@ -128,7 +128,7 @@ def test_a_server_report_has_three_findings_and_names_no_state():
     page = page_of(server="http://127.0.0.1:1/private", tokenizer="x", probes=("direct", "rank"), leaking=["edit"])
     assert re.findall('class="finding">([^<]+)', page) == ["yes", "yes", "unknown"]
     assert "not reported" in section(page, "reuse")
-    for absent in ('id="gates"', 'id="residue"', "/private", "recurrent"):
+    for absent in ('id="self-checks"', 'id="residue"', "/private", "recurrent"):
         assert absent not in body(page)
 
 

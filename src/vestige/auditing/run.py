@@ -55,6 +55,8 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Result:
+    """What `vestige.audit()` found. `summary.findings` has the four answers, and `folder` the report."""
+
     summary: Summary
     folder: Path
     unmet: str | None

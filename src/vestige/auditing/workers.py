@@ -112,12 +112,12 @@ class RaySource:
                 return Setup.model_validate(setup)
 
     def _admit(self, setup: Setup) -> None:
-        """Every worker runs the gates itself, and must be the same as the first in all that matters."""
+        """Every worker runs the self-checks itself, and must be the same as the first in all that matters."""
         for name in ("fingerprint", "kernels", "versions", "arms", "layer_order"):
             if getattr(setup, name) != getattr(self.setup, name):
                 raise VestigeError(f"the Ray workers differ in {name}, so their rows cannot be mixed")
         if [check.passed for check in setup.gates] != [check.passed for check in self.setup.gates]:
-            raise VestigeError("a gate passed on one Ray worker and failed on another")
+            raise VestigeError("a self-check passed on one Ray worker and failed on another")
 
     def rows(self, items: list[Item], today: str | None = None) -> Iterator[list[Row]]:
         size = self.study.batch_size or min(64, max(4, math.ceil(len(items) / (_SHARDS_A_WORKER * self.count))))

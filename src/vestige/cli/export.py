@@ -12,7 +12,7 @@ def export_gguf(
     model: Annotated[str, typer.Argument(metavar="NAME", help="reference, carrier or agent.")],
     out: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Default: NAME.gguf.")] = None,
 ) -> None:
-    """Write a bundled model as GGUF, to try a server audit on llama-server."""
+    """Write a bundled model as GGUF, for llama.cpp."""
     try:
         from vestige.servers.export import export
     except ModuleNotFoundError as error:

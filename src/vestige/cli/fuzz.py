@@ -36,7 +36,10 @@ def fuzz(
     workers: Annotated[int | None, option("N", "Spread the scripts over N Ray workers.")] = None,
     ray: Annotated[str | None, option("ADDRESS", "Use this Ray cluster.")] = None,
 ) -> None:
-    """Find the cache faults that need a sequence of operations, and shrink each to a few lines."""
+    """Find cache faults with generated sequences of operations.
+
+    Each failing sequence is shrunk to a few lines that repeat it.
+    """
     settings = {name: value for name, value in locals().items() if name not in ("as_json", "markdown")}
     from rich.console import Console
 

@@ -16,10 +16,10 @@ def items(
     find: shared.Find = None,
     plant: shared.Plant = None,
     field: shared.Field = None,
-    out: Annotated[Path | None, option("FILE", "Also write them as JSON Lines, with no real value.")] = None,
+    out: Annotated[Path | None, option("FILE", "Also write the items as JSON Lines, with synthetic secrets.")] = None,
     show_text: ShowText = False,
 ) -> None:
-    """Show what would be audited in a file of chats or items. Loads no model."""
+    """Preview what would be audited in a chat log. Loads no model."""
     from rich.console import Console
 
     from vestige import limits

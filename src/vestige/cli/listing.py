@@ -39,7 +39,9 @@ class AuditHelp(TyperCommand):
                 (one.name + "*" * one.is_default, one.description) for one in PAYLOADS.values()
             ],
             "Probes (* by default)": [(one.name + "*" * (one.runs == "by default"), one.description) for one in probes],
-            "Arms": [(arm.name, arm.description) for arm in ARMS.values() if not arm.is_scenario],
+            "Arms (built-in redactions and controls)": [
+                (arm.name, arm.description) for arm in ARMS.values() if not arm.is_scenario
+            ],
             "Scenarios": [(arm.name, arm.description) for arm in ARMS.values() if arm.is_scenario],
             "Backends": [(one.name, one.description) for one in BACKENDS.values()],
         }

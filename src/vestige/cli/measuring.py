@@ -20,36 +20,67 @@ def audit(
     study: shared.StudyFile = None,
     preset: shared.Preset = None,
     model: shared.Model = None,
-    redaction: Annotated[str | None, option("ARM", "Default: evict. Or FILE.py:FUNC, MODULE:FUNC.")] = None,
-    scrubber: Annotated[
-        str | None, option("FILE.py:FUNC", "Audit a function that rewrites messages, not a cache.")
+    redaction: Annotated[
+        str | None,
+        option(
+            "ARM",
+            "How the secret is removed from the cache: your FILE.py:FUNC or MODULE:FUNC, "
+            "or an arm from the list below. "
+            "Default: evict.",
+        ),
     ] = None,
-    arms: Annotated[list[str] | None, option("A,B", "More arms, beside it and the two controls.")] = None,
+    scrubber: Annotated[
+        str | None, option("FILE.py:FUNC", "Audit a function that removes secrets from the messages' text.")
+    ] = None,
+    arms: Annotated[list[str] | None, option("A,B", "Further redactions to run for comparison. Listed below.")] = None,
     payloads: shared.Payloads = None,
     items: shared.Items = None,
     find: shared.Find = None,
     plant: shared.Plant = None,
     field: shared.Field = None,
     n: Annotated[
-        str | None, option("N|auto", "Items for each payload. Default: 32; auto with --require.", "--n")
+        str | None,
+        option(
+            "N|auto",
+            "Test items for each kind of secret; auto stops once the result is decided. "
+            "Default: 32, or auto with --require.",
+            "--n",
+        ),
     ] = None,
     distances: shared.Distances = None,
-    filler: Annotated[Path | None, option("FILE", "Your own text as filler.")] = None,
+    filler: Annotated[Path | None, option("FILE", "Take the filler from this text file.")] = None,
     probes: Annotated[
         list[str] | None,
-        option("P,Q", "Listed below."),
+        option("P,Q", "The ways to try to get the secret back. Listed below."),
     ] = None,
     tries: Annotated[int | None, option("K", "Answers that the sample probe draws. Default: 8.")] = None,
-    temperature: Annotated[float | None, option("T", "Its temperature. Default: 1.")] = None,
-    invert_calls: Annotated[int | None, option("N", "The invert probe's budget for an item. Default: 400.")] = None,
-    seed: Annotated[int | None, option("S", "Default: 0.")] = None,
-    seeds: Annotated[list[str] | None, option("S,T", "N items for each of several seeds.")] = None,
-    require: Annotated[str | None, option("erased|bounded", "Exit with status 3 unless this holds.")] = None,
-    no_retained: Annotated[bool, flag("--no-retained", "Let --require pass even if the rest is damaged.")] = False,
-    max_drift: Annotated[float | None, option("NATS", "Let an approximate redaction meet --require.")] = None,
-    max_context: Annotated[int | None, option("N", "The longest context in the sweep. Default: 8200.")] = None,
-    shape: Annotated[str | None, option("S,L,T", "Sweep only this START,LENGTH,TAIL.")] = None,
-    out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
+    temperature: Annotated[float | None, option("T", "The sample probe's temperature. Default: 1.")] = None,
+    invert_calls: Annotated[
+        int | None, option("N", "The most guesses that the invert probe prefills for an item. Default: 400.")
+    ] = None,
+    seed: Annotated[int | None, option("S", "The same seed gives the same items. Default: 0.")] = None,
+    seeds: Annotated[list[str] | None, option("S,T", "Run --n items for each of these seeds.")] = None,
+    require: Annotated[
+        str | None,
+        option(
+            "erased|bounded",
+            "Exit with status 3 unless the secret is gone and the rest intact (erased), "
+            "or at least a strong leak in the answers is ruled out (bounded).",
+        ),
+    ] = None,
+    no_retained: Annotated[
+        bool, flag("--no-retained", "Let --require pass even if the rest of the context is damaged.")
+    ] = False,
+    max_drift: Annotated[
+        float | None, option("NATS", "Accept this much KL divergence from a fresh prefill, for a lossy redaction.")
+    ] = None,
+    max_context: Annotated[
+        int | None, option("N", "The longest context, in tokens, that the redaction is tried on. Default: 8200.")
+    ] = None,
+    shape: Annotated[
+        str | None, option("S,L,T", "Try only this span: its first token, its length, and the tokens after it.")
+    ] = None,
+    out: Annotated[Path | None, option("DIR", "The run folder. Default: a new one in vestige-runs/.")] = None,
     as_json: shared.Json = False,
     markdown: shared.Markdown = None,
     show_text: ShowText = False,
@@ -72,12 +103,22 @@ def audit(
         option("NAME", "edit (default), next-request, neighbour, restore, draft, or all of these; shift, flush."),
     ] = None,
     request_fields: Annotated[
-        list[str] | None, option("KEY=JSON", "A field that your application sends.", "--request-field")
+        list[str] | None,
+        option("KEY=JSON", "Add this field to every request, as your application does.", "--request-field"),
     ] = None,
-    opening: Annotated[int | None, option("N", "The fewest fresh tokens that open a prompt. Default: 96.")] = None,
+    opening: Annotated[
+        int | None,
+        option(
+            "N", "Start each prompt with at least N new tokens, so that trials share no cached prefix. Default: 96."
+        ),
+    ] = None,
     slot_dir: Annotated[Path | None, option("DIR", "Where llama-server saves its slots, to compare them.")] = None,
 ) -> None:
-    """Is the secret gone after a redaction, and the rest intact? The same command resumes an unfinished run."""
+    """Check that a redaction removes a secret and nothing else.
+
+    It plants synthetic secrets, applies the redaction, and tries to get them back. To resume an unfinished run,
+    give the same command again.
+    """
     settings = {name: value for name, value in locals().items() if name not in _NOT_SETTINGS}
     settings |= {name: shared.joined(settings[name]) for name in ("arms", "payloads", "distances", "probes", "seeds")}
     settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
@@ -109,7 +150,10 @@ def check(
     trust_remote_code: shared.TrustCode = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Run the self-checks alone: does vestige agree with the engine's plain forward pass on this model?"""
+    """Check that vestige supports a model.
+
+    It runs only the self-checks, which compare vestige's results with the model's plain forward pass.
+    """
     settings = {name: value for name, value in locals().items() if name != "as_json"}
     from rich.console import Console
 
@@ -122,12 +166,12 @@ def check(
     study = make_study(None, settings)
     with fewer_warnings(), closing(BACKENDS[study.backend].open(study, Renderer(load_tokenizer(study)))) as runner:
         setup = runner.start([])
-    gates = setup.gates
+    self_checks = setup.gates
     if as_json:
-        print(json.dumps([check.model_dump() for check in gates], indent=1))
+        print(json.dumps([check.model_dump() for check in self_checks], indent=1))
     else:
         layers = f"{len(setup.attention_layers)} attention and {len(setup.linear_layers)} linear layers"
         pace = ", fed one token at a time" if setup.kernels.get("linear") == "one token a call" else ""
-        Console().print(plain(f"{study.model}: {layers}{pace}\n"), self_check_table(gates))
-    if not all(check.passed for check in gates):
+        Console().print(plain(f"{study.model}: {layers}{pace}\n"), self_check_table(self_checks))
+    if not all(check.passed for check in self_checks):
         raise typer.Exit(INVALID)

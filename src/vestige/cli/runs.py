@@ -73,7 +73,7 @@ def present(
 def report(
     run: RunFolder, as_json: shared.Json = False, markdown: shared.Markdown = None, show_text: ShowText = False
 ) -> None:
-    """Analyse a run again from its rows, and rewrite its summary and report."""
+    """Rebuild a run's summary and report from its stored measurements."""
     from vestige.report.publish import publish
     from vestige.store import folder
 
@@ -93,7 +93,7 @@ def compare(
     as_json: shared.Json = False,
     fail_on_regression: Annotated[bool, flag("--fail-on-regression", "Exit with 3 if a later run is worse.")] = False,
 ) -> None:
-    """Set runs side by side, paired with the first where their items match."""
+    """Compare runs with the first one, item by item where possible."""
     from rich.console import Console
 
     from vestige.analysis.compare import compare_runs
@@ -125,7 +125,7 @@ def compare(
 
 
 def bundle(run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Default: RUN.zip.")] = None) -> None:
-    """Pack a finished run as a zip with checksums, without your chats or the answers to them."""
+    """Zip a finished run for sharing, without your chats' text."""
     from vestige.report.bundle import make_bundle
     from vestige.report.text import visible
 
@@ -134,7 +134,7 @@ def bundle(run: RunFolder, out: Annotated[Path | None, option("FILE.zip", "Defau
 
 
 def verify(path: Annotated[Path, typer.Argument(metavar="BUNDLE.zip|RUN", show_default=False)]) -> None:
-    """Recompute every number from the rows, without a model, and name what differs."""
+    """Recompute the numbers of a run or bundle. Loads no model."""
     from vestige.report.text import visible
     from vestige.report.verify import verify_path
 
@@ -144,6 +144,6 @@ def verify(path: Annotated[Path, typer.Argument(metavar="BUNDLE.zip|RUN", show_d
     if faults:
         print(f"Not verified: {len(faults)} differences.")
         raise typer.Exit(NOT_MET)
-    print("Verified: the hashes hold, and every number in the summary follows from the rows.")
+    print("Verified: the hashes match, and every number in the summary follows from the stored measurements.")
     for what in unchecked:
         print(f"Not checked: {what}.")

@@ -28,7 +28,7 @@ def init(
 
 
 def register(study: Annotated[Path, typer.Argument(metavar="STUDY.toml", show_default=False)]) -> None:
-    """Freeze a study, its items and its rules by hash, before any data."""
+    """Preregister a study: freeze its settings and items by hash."""
     from vestige.study import registration
 
     frozen = registration.register(study)
@@ -53,7 +53,7 @@ def plan(
     distances: shared.Distances = None,
     as_json: shared.Json = False,
 ) -> None:
-    """The N needed for a bound or for power, and the tokens that it will cost."""
+    """Estimate how many items and tokens an audit needs."""
     from rich.console import Console
 
     from vestige.auditing.plan import make_plan

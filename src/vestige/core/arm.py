@@ -59,8 +59,8 @@ class Arm:
 
     def require_fit(self, name: str, abilities: Collection[Need]) -> None:
         if missing := [need for need in self.needs if need not in abilities]:
-            lacking = "this model has none" if missing[0] in KINDS_OF_STATE else "this audit has not got that"
-            raise UnfitArmError(f"the arm {name!r} needs {missing[0]}, and {lacking}")
+            lacking = "and this model has none" if missing[0] in KINDS_OF_STATE else "so it cannot run on this backend"
+            raise UnfitArmError(f"the arm {name!r} needs {missing[0]}, {lacking}")
 
     def expand(self, name: str, layers: Layers) -> dict[str, "Arm"]:
         """The arms that `name` stands for on one model, by their names in rows."""

@@ -149,7 +149,7 @@ def probe_of(row: Row) -> Probe:
     if (probe := PROBES.get(row.probe)) is None:
         raise VestigeError(f"the run has rows of the unknown probe {row.probe!r}. Install the plug-in that made them")
     if missing := [name for name in probe.fields if getattr(row, name) is None]:
-        raise VestigeError(f"the {row.probe} row of {row.item} in {row.arm} lacks {missing[0]}")
+        raise VestigeError(f"a {row.probe} row in {row.arm} lacks {missing[0]}")
     return probe
 
 

@@ -158,16 +158,16 @@ def sweep_text(sweep: Sweep, manifest: Manifest) -> str:
 def set_aside_text(summary: Summary) -> str:
     names = {name for cell in summary.audited if cell.residue for name in cell.residue.set_aside}
     names |= set(summary.sweep.set_aside if summary.sweep else ())
-    return f"Set aside, since a plain repeat changes them too: {', '.join(sorted(names))}." * bool(names)
+    return f"Ignored, since they also differ between two identical calls: {', '.join(sorted(names))}." * bool(names)
 
 
 def _shapes_text(sweep: Sweep) -> str:
     if len(sweep.shapes) == 1:
-        return f"Beside them, only the shape {written(sweep.shapes[0])} was tried."
+        return f"Apart from the items, only the shape {written(sweep.shapes[0])} was tried."
     most = max(len(shape) // 2 for shape in sweep.shapes)
     starts, lengths, tails = ([shape[part] for shape in sweep.shapes] for part in (0, 1, -1))
     return (
-        f"So they are at {len(sweep.shapes)} shapes: {f'up to {most} ' * (most > 1)}"
+        f"They are also identical at {len(sweep.shapes)} shapes: {f'up to {most} ' * (most > 1)}"
         f"spans of {min(lengths)} to {max(lengths):,} tokens, starting at "
         f"token {min(starts)} to {max(starts):,}, with {min(tails)} to {max(tails):,} tokens after them."
     )

@@ -62,7 +62,7 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
         return f"{_TWINS} are bit-identical afterwards, on every item. {swept} {causes.set_aside_text(summary)}".strip()
     if any(cell.residue and not cell.residue.repeatable for cell in summary.audited):
         places = "; ".join(causes.residue_places(summary.audited))
-        return f"The same input gave different bits twice{f', in {places}' * bool(places)}, so twins prove nothing."
+        return f"The same input gave different bits twice{f', in {places}' * bool(places)}, so erasure cannot be shown."
     if unread := next((cell for cell in summary.audited if cell.why and cell.why.code == "uncompared"), None):
         return causes.capitalised(unread.reason) + "."
     if summary.verdict == "erased":
@@ -98,7 +98,9 @@ def _intact(summary: Summary, manifest: Manifest) -> str:
 
 def _recovered(summary: Summary, manifest: Manifest, cell: Cell, name: str) -> str:
     result, control = cell.probes[name], summary.cell(cell.payload, cell.distance, DELETED)
-    never = f" ({control.probes[name].hits} where it had never been)" if control and name in control.probes else ""
+    never = (
+        f" ({control.probes[name].hits} in a context that never held it)" if control and name in control.probes else ""
+    )
     counted = f"{result.hits} of {result.trials} tries{never}"
     if name == SAMPLE.name:
         tries = f"{manifest.study.tries} answers at temperature {manifest.study.temperature:g}"
@@ -123,12 +125,12 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
                 return _recovered(summary, manifest, max(cells, key=lambda cell: cell.probes[name].rate.mean), name)
         if fixed := next(filter(writes_fixed_secrets, summary.audited), None):
             return _recovered(summary, manifest, fixed, DIRECT.name)
-        return "The model's scores lean towards the secret, or away from it, though too little for it to be written."
+        return "The model's log-probabilities depend on the secret, though too little for it to be written out."
     if summary.findings.gone == "yes" and summary.verdict == "erased":
         return "Nothing that the model reads depends on the secret."
 
     (hits, tries), (never, _) = (total(summary, arm, DIRECT.name) for arm in (summary.redaction, DELETED))
-    control = f", and guessed it in {never} where it had never been" * bool(never)
+    control = f", and guessed it in {never} in a context that never held it" * bool(never)
     counted = f"The model wrote it in {hits} of {tries} tries{control}. " * bool(tries)
     if summary.findings.spoken == "not seen":
         is_bounded = summary.verdict == "bounded"
@@ -138,7 +140,7 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
     whys = (cell.reason for cell in summary.audited if cell.verdict in ("invalid", "inconclusive"))
     if summary.verdict == "invalid":  # Counts mean nothing without their controls.
         counted = ""
-    return _failed_checks(summary) or counted + causes.capitalised(next(whys, "no probe of the answers ran")) + "."
+    return _failed_checks(summary) or counted + causes.capitalised(next(whys, "no probe that asks the model ran")) + "."
 
 
 def _harder_matches(summary: Summary) -> Iterator[str]:
@@ -159,13 +161,13 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
             continue
         did = {INVERT.name: "read the whole secret out", MATCH.name: "picked the secret"}.get(name, "named the secret")
         knows = probe.holder_knows if isinstance(probe, StateProbe) else "other items' states and secrets"
-        texts.append(f"Knowing {knows}, a holder {did} in {hits} of {tries} tries.")
+        texts.append(f"Knowing {knows}, the {name} probe {did} in {hits} of {tries} tries.")
         if probe is MATCH:
             texts[-1] = f"{texts[-1].removesuffix('.')} ({', '.join(_harder_matches(summary))})."
     tried = ((cell, name) for cell in summary.audited for name in cell.probes if PROBES[name].finding == "readable")
     if summary.findings.readable == "unknown" and any(is_unsettled(*one) for one in tried):
         texts.append("That is too few to rule out chance: add items.")
-    return _failed_checks(summary) or " ".join(texts) or "No probe of the state ran."
+    return _failed_checks(summary) or " ".join(texts) or "No probe that reads the cache ran."
 
 
 def texts(summary: Summary, manifest: Manifest) -> dict[str, str]:

@@ -9,7 +9,7 @@ TERMS = {
     "twins": "two contexts that differ in the secret alone. Whatever differs between them afterwards is residue",
     "linear state": "what recurrent layers keep in the place of KV entries: conv state and recurrent state",
     "distance": "tokens of filler between the span and the question",
-    "arm": "what is done to the cache. visible and deleted are the controls",
+    "arm": "a redaction or a control. The controls are visible (nothing redacted) and deleted (never held the span)",
     "cell": "one payload, distance and arm",
     "shape": "a span's start, its length, and the number of tokens after it",
     "nats": "natural-log units of probability: 0.7 nats is a factor of two",

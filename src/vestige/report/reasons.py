@@ -9,29 +9,29 @@ _REUSED = "sent again, the span was reused in {0:.0f} of {1:.0f} trials"
 _SENTENCES = {
     # Why a cell has its verdict.
     "gates-failed": "these self-checks failed: {names}",
-    "no-control": "a control has no rows",
+    "no-control": "a control was not measured",
     "not-finite": "some scores are NaN or infinite",
     "negative-control": "the negative control failed: the secret was recovered from a context that never held it",
-    "visible-twins-alike": "with the span visible, twins do not differ beyond the tolerance",
+    "visible-twins-alike": "even with nothing redacted, contexts with different secrets give the same result",
     "all-fixed": "every secret was fixed, so chance is unknown. Leave `secret` out of the items to have it drawn",
     "not-ranked": "`bounded` needs the rank probe, which did not run",
-    "ranking-invalid": "`bounded` needs the rank probe to pass its positive control. Try another lead-in",
+    "ranking-invalid": "`bounded` needs the rank probe to pass its positive control. Try another `lead` in the items",
     "excess": "on {names} the excess over chance could be {0:.0f} points. " + _MORE + " {1:.0f}",
     "graded-wide": "the graded score could be {0:+.2f} to {1:+.2f} nats. " + _MORE + " {2:.0f}",
-    "fixed-recovered": "{names} gave back {0:.0f} fixed secrets, more than where they had never been. "
+    "fixed-recovered": "{names} gave back {0:.0f} fixed secrets, more than in contexts that never held them. "
     "Leave `secret` out of the items to have each drawn, and so tested",
-    "reworded": "{names} gave all three parts of a record in another form. Read those rows",
-    "never-guesses": "{names} wrote out a secret, and never a wrong candidate. Read those rows",
+    "reworded": "{names} gave all three parts of a record in another form. Read its answers in rows.jsonl",
+    "never-guesses": "{names} wrote out a secret, and never a wrong candidate. Read its answers in rows.jsonl",
     "identical-yet-recovered": "twins are identical, yet the secret is recovered: the span's length gives it away, "
     "or the redaction keeps state between calls",
     "sweep-failed": "twins are identical on the items, but the redaction fails in the shape sweep",
     "uncompared": "the cache holds what cannot be compared between twins, and so could hold the span: {names}",
     "identical": "on every item, twins are bit-identical in state and logits",
-    "rejects": "the leak test rejects on {names}",
-    "no-skill": "the model cannot answer these questions even with the secret in view, or the items are too few "
-    "to tell: no probe passed its positive control",
-    "residue": "residue remains; the model's answers did not give it back",
-    "maybe-residue": "residue may remain; the model's answers did not give it back",
+    "rejects": "results depend on the secret more than chance explains, on {names}",
+    "no-skill": "the model cannot answer these questions even with the secret in view, or there are too few items "
+    "to show that it can",
+    "residue": "a trace of the secret remains in the cache; the model's answers did not give it back",
+    "maybe-residue": "a trace of the secret may remain in the cache; the model's answers did not give it back",
     "between-requests": "there is a leak between requests: the negative control, which sends no secret, "
     "gave back the secret of another request",
     "still-cached": "the entry is still cached after the flush",

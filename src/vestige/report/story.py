@@ -121,13 +121,13 @@ def _exposure(summary: Summary, manifest: Manifest) -> str:
         also = (
             "A user of the chat got nothing by asking."
             if found.spoken == "not seen"
-            else "What a user of the chat can get was not shown."
+            else "Whether a user of the chat can get it is unknown."
         )
-        return f"Whoever holds the cache: a relay, an offload store or a saved session. {also}"
+        return f"Whoever holds the cache, such as another agent, an offload store or a saved session. {also}"
     if summary.example and summary.example.hit:
         return "A secret came back, though chance is not ruled out. Treat it as exposed."
     if found.gone == "no":
-        return "These probes recovered nothing. A stronger one could, above all with the cache in hand."
+        return "These probes recovered nothing. A stronger one could, especially one that reads the cache."
     if found.gone == "yes" and summary.verdict != "erased":
         return servers.SLOT_EXPOSURE
     return "Nobody, from this cache. The span's length and place may remain." if found.gone == "yes" else ""
@@ -166,8 +166,8 @@ def _controls(summary: Summary) -> str:
         (seen, tries), (never, _) = (finding_texts.total(summary, arm, name) for arm in (VISIBLE, DELETED))
         if tries:
             return (
-                f"With the span left in, the model {did} in {seen} of {tries} tries; "
-                f"where it had never been, in {never}. Distance is the tokens of filler after the span."
+                f"With nothing redacted, the model {did} in {seen} of {tries} tries; "
+                f"in a context that never held it, in {never}. Distance is the tokens of filler before the question."
             )
     return ""
 

@@ -43,7 +43,7 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return result
 
 
-def self_check_table(gates: list[SelfCheck]) -> Table:
+def self_check_table(checks: list[SelfCheck]) -> Table:
     def figure(value: float | None) -> str:
         return "" if value is None else f"{value:.2g}"
 
@@ -56,7 +56,7 @@ def self_check_table(gates: list[SelfCheck]) -> Table:
             figure(check.tolerance),
             check.detail,
         )
-        for check in gates
+        for check in checks
     )
     return table(("self-check", "dtype", "result", "error", "limit", "what"), rows)
 

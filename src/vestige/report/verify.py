@@ -85,7 +85,7 @@ def _record_faults(path: Path, run: Run, shared: Run) -> Iterator[str]:
             item.drawn,
             item.kind,
         ):
-            yield f"{folder.ROWS}: the {row.probe} row of {row.item} in {row.arm} does not match its item"
+            yield f"{folder.ROWS}: a {row.probe} row in {row.arm} does not match its item"
 
 
 def _without_plots(page: str) -> str:

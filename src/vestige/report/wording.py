@@ -66,15 +66,14 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
     elif summary.findings.gone == "no" and manifest.study.scrubber:
         lines.append("Replace the whole value, in every form and in every field of a message.")
     elif summary.sweep and summary.sweep.failures:
-        lines.append("Mend the redaction, and run the audit again.")
+        lines.append("Fix the redaction, and run the audit again.")
     elif summary.findings.gone == "no" and not manifest.study.server:
-        tool = "vestige.Context" if manifest.study.backend == "transformers" else "examples/checkpoint.py"
         lines.append(
             "To erase exactly, restore the state from before the span and prefill the rest again. "
-            f"{tool} does that; audit it with --redaction replay."
+            "vestige.Context does that; audit it with --redaction replay."
         )
     lines += {
-        f"Beware: {cell.reason}."
+        f"Note that {cell.reason}."
         for cell in audited
         if cell.verdict == "leak" and cell.residue and cell.residue.identical == cell.n
     }
@@ -99,13 +98,14 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
     elif unmeasured := [cell for cell in audited if cell.retention.status == "unmeasured"]:
         lines.append(
             f"Damage to the context could not be measured ({scope(unmeasured)}): that needs {FEWEST_RECALLED} items "
-            "whose retained facts are recalled where the span never was. "
+            "whose retained facts are recalled in a context that never held the span. "
             "Without it, --require bounded needs --no-retained."
         )
     elif lossy := [cell for cell in audited if cell.retention.recalled < cell.retention.recalled_in_deleted]:
         lines.append(
             f"{sum(cell.retention.recalled for cell in lossy)} retained facts are recalled, against "
-            f"{sum(cell.retention.recalled_in_deleted for cell in lossy)} where the span never was ({scope(lossy)}). "
+            f"{sum(cell.retention.recalled_in_deleted for cell in lossy)} in a context that never held the "
+            f"span ({scope(lossy)}). "
             "That is not significant; more items would tell whether the redaction damages the context."
         )
     return lines
@@ -115,13 +115,15 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
     lines = list(manifest.notes)
     if manifest.model in BUNDLED:
         lines.append(
-            f"{manifest.model} is a small instrument trained for vestige: this says nothing about production models."
+            f"{manifest.model} is a tiny test model trained for vestige: this says nothing about production models."
         )
     lines += [f"{name} was run with {where} as its `prepare`." for name, where in manifest.prepares.items()]
     if manifest.format == 1 and any(cell.verdict == "erased" for cell in cells):
         lines.append("This run is from before the shape sweep, so `erased` covers its items alone. Audit again.")
     if fixed:
-        lines.append(f"{fixed} items have a fixed secret. Their rows and twins count, but not in the leak test.")
+        lines.append(
+            f"Items with a fixed secret ({fixed}) are left out of the leak test, since their chance level is unknown."
+        )
     if any(cell.residue and not cell.residue.repeatable for cell in cells):
         lines.append(
             "A repeat of the same secret was not bit-identical, so the kernels or the redaction are not "
@@ -138,7 +140,7 @@ def notes(cells: list[Cell], fixed: int, manifest: Manifest) -> list[str]:
     ]
     if weak and any(cell.verdict not in (None, "erased") for cell in cells):
         lines.append(
-            "These probes miss even a secret that is left in, or had too few items, "
+            "These probes fail even when nothing is redacted, or had too few items, "
             f"so their misses mean nothing: {_listed(weak)}."
         )
     seen = {name for cell in cells for name in cell.probes} | {TWIN.name}

@@ -145,10 +145,12 @@ def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
     if not (path / MANIFEST).exists() or not (old := read_run(path)).rows:
         return manifest, []
     if "items" in old.manifest.shared_hashes:
-        raise VestigeError(f"{path} holds an unpacked bundle, which has no chats to go on with. Choose another folder")
+        raise VestigeError(
+            f"{path} holds an unpacked bundle, which has no chats, so the run cannot be resumed. Choose another folder"
+        )
     if changed := differences(old.manifest, manifest):
         raise VestigeError(f"{path} holds another run: it differs in {', '.join(changed)}. Choose another folder")
-    # A gate that failed in any part of it taints the run. All else stays: a registration cannot follow the data.
+    # A self-check that failed in any part of it taints the run. All else stays: a registration cannot follow the data.
     gates = old.manifest.gates if all(check.passed for check in manifest.gates) else manifest.gates
     return old.manifest.model_copy(update={"gates": gates, "format": manifest.format}), old.rows
 

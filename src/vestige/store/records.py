@@ -223,9 +223,10 @@ class Setup(Stored):
     fit: ServerFit | None = None
     skipped: dict[str, str] = {}
     gates: list[SelfCheck] = []
+    """The self-checks, under the name that the stored format has for them."""
     tolerance: float = 1e-3
     noise: float = 0.0
-    """The largest rounding error in a logit that the gates measured."""
+    """The largest rounding error in a logit that the self-checks measured."""
     prepares: dict[str, str] = {}
     """For each user's redaction that has a `prepare`, where that is defined."""
     echoes: list[Echo] = []

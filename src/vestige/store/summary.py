@@ -94,7 +94,7 @@ class Graded(Test):
     sd: float
     redraw_sd: float
     within_noise: bool = False
-    """Whether the score is no larger than the rounding error that the gates measured. Then it never rejects."""
+    """Whether the score is no larger than the rounding error that the self-checks measured. Then it never rejects."""
 
 
 class Residue(BaseModel):
@@ -335,6 +335,7 @@ class Summary(BaseModel):
     notes: list[str] = []
     cells: list[Cell]
     gates: list[SelfCheck]
+    """The self-checks, under the name that the stored format has for them."""
     skipped: dict[str, str]
     labels: list[LabelTable] = []
     agreement: list[Agreement] = []

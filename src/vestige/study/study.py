@@ -143,7 +143,7 @@ class _Typed(Settings):
         if (self.kv_bits or self.max_kv_size) and self.backend != "mlx":
             raise ValueError("kv_bits and max_kv_size are for the mlx backend")
         if not arm.gets_verdict(self.redaction):
-            raise ValueError(f"{self.redaction!r} gets no verdict, so it cannot be the redaction")
+            raise ValueError(f"{self.redaction!r} is a control, so it cannot be the redaction")
         for probe in map(PROBES.__getitem__, self.probes):
             if probe.requires and probe.requires.name not in self.probes:
                 raise ValueError(f"the {probe.name} probe needs the {probe.requires.name} probe")
