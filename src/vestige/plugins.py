@@ -1,4 +1,4 @@
-"""What a plug-in package imports. `docs/plugins.md` shows how to write one."""
+"""What a plug-in package imports. `docs/extending.md` shows how to write one."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -120,7 +120,7 @@ def test_markdown_keeps_a_models_text_as_text_and_adds_to_a_step_summary(monkeyp
 
 
 def test_the_manual_has_the_reports_terms_and_every_built_in_name():
-    page = (ROOT / "docs/glossary.md").read_text(encoding="utf-8").replace("`", "")
+    page = (ROOT / "docs/reports.md").read_text(encoding="utf-8").replace("`", "")
     assert [term for term, meaning in glossary.TERMS.items() if f"| {term} | {meaning} |" not in page] == []
     manual = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
     names = {name.partition(":")[0] for name in (*ARMS, *PAYLOADS, *PROBES)}

@@ -31,7 +31,7 @@ def test_a_plain_run_has_only_the_sections_it_has_data_for():
     page = page_of(leaking=["evict"])
     assert "<h1>NOT ERASED</h1>" in page
     assert "<b>12</b>/12" in section(page, "rates")
-    assert re.findall(r'<section id="(\w+)"', page) == [
+    assert re.findall(r'<section id="([\w-]+)"', page) == [
         *("rates", "stronger", "labels", "margins", "residue", "self-checks", "examples", "terms", "provenance")
     ]
     assert "post-data" not in body(page)

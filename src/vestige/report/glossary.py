@@ -16,7 +16,7 @@ TERMS = {
     "graded score": "how far the secret's log-probability rises over the other candidates'; zero when nothing leaks",
     "post-data": "changed or added after the study was registered",
 }
-"""`docs/glossary.md` lists these too, and a test holds the two together."""
+"""`docs/reports.md` lists these too, and a test holds the two together."""
 
 
 def limits(verdict: str, findings: Findings) -> str:
