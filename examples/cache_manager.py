@@ -6,6 +6,7 @@ It passes. Delete the line that is marked in `restore`, and one chat can resume 
 """
 
 import copy
+import inspect
 from dataclasses import dataclass, field
 
 import torch
@@ -26,6 +27,8 @@ class Manager:
     def __init__(self, model):
         self.model = model
         self.slots: dict[int, Slot] = {}
+        # transformers has renamed this argument, and ignores a name that it does not know.
+        self.keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def _empty_cache(self):
         return DynamicCache(config=self.model.config)
@@ -42,8 +45,8 @@ class Manager:
         output = self.model(
             torch.tensor([tokens], device=device),
             position_ids=torch.arange(start, start + len(tokens), device=device)[None],
-            past_key_values=slot.cache,
             logits_to_keep=1,
+            **{self.keyword: slot.cache},
         )
         slot.tokens += tokens
         if len(tokens) > 1:  # After each prompt, and not after each decoded token.

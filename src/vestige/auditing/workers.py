@@ -176,7 +176,8 @@ def _without_dashboard_process(ray: Any) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def ray_source(study: Settings, materials: Materials) -> Iterator[RaySource]:
+def ray_session(study: Settings) -> Iterator[Any]:
+    """Gives the `ray` module, connected."""
     if find_spec("ray") is None:
         raise VestigeError("--workers and --ray need Ray: install vestige with its `ray` extra")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -203,7 +204,13 @@ def ray_source(study: Settings, materials: Materials) -> Iterator[RaySource]:
     except (ConnectionError, ValueError) as error:
         raise VestigeError(f"cannot start or reach Ray: {error}") from error
     try:
-        yield RaySource(ray, study, materials)
+        yield ray
     finally:
         if ours:
             ray.shutdown()
+
+
+@contextmanager
+def ray_source(study: Settings, materials: Materials) -> Iterator[RaySource]:
+    with ray_session(study) as ray:
+        yield RaySource(ray, study, materials)

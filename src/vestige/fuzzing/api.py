@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from vestige.fuzzing.records import FuzzSummary
 from vestige.fuzzing.script import Script, read_script
 from vestige.fuzzing.search import Findings, Search
 from vestige.fuzzing.target import Target
+from vestige.fuzzing.workers import spread
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,9 +77,15 @@ def fuzz(target: Any = None, *, model: Any = None, progress: bool = True, **sett
     folder.require_usable(options)
 
     console = Console(stderr=True, quiet=not progress)
-    with opened(options, target, model) as under_test, progress_bar("scripts", console) as advance:
-        began = time.perf_counter()
-        found = _search(under_test, options, script, advance)
+    with ExitStack() as stack:
+        if (options.workers or options.ray) and not script:
+            if not options.target or model is not None:
+                raise VestigeError("Ray workers load the manager and the model themselves: give their names")
+            search = partial(spread, options)
+        else:
+            search = partial(_search, stack.enter_context(opened(options, target, model)), options, script)
+        advance, began = stack.enter_context(progress_bar("scripts", console)), time.perf_counter()
+        found = search(advance)
         seconds = time.perf_counter() - began
 
     summary = FuzzSummary(

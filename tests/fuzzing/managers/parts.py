@@ -1,18 +1,24 @@
 import copy
+import functools
 
 import torch
 from transformers import DynamicCache
+
+from vestige.backends.transformers.model.cache import cache_keyword
+
+_keyword = functools.cache(cache_keyword)
 
 
 def empty(model):
     return DynamicCache(config=model.config)
 
 
+@torch.no_grad()
 def read(model, cache, rows, position):
     """Rows of one length. Returns [rows, vocabulary]."""
     ids = torch.tensor(rows, device=model.device)
     positions = torch.arange(position, position + ids.shape[1], device=model.device).expand_as(ids)
-    return model(ids, position_ids=positions, past_key_values=cache, logits_to_keep=1).logits[:, -1]
+    return model(ids, position_ids=positions, logits_to_keep=1, **{_keyword(model): cache}).logits[:, -1]
 
 
 def attention_layers(cache):

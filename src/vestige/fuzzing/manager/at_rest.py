@@ -7,7 +7,7 @@ the tokens scores in every play with new tokens and in no repeat. Anything else 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,9 @@ from vestige.fuzzing.target import Outcome
 
 _HAS_NEW_TOKENS = (True, False, True, False, False, False, False, True, False, False)
 """The plays after the first. No slow clock or counter keeps this rhythm."""
+
+Score = Counter[tuple[str, str]]
+"""By label, and by the way of counting."""
 
 
 @dataclass
@@ -89,7 +92,7 @@ class RestCheck:
         None if a twin was refused where the first play was not.
         """
         outcome.undecided |= {f"{name} cannot be read, and could hold erased tokens" for name in first.stock.unreadable}
-        plays, scores = [first], dict[bool, list[Counter[str]]]({True: [], False: []})
+        plays, scores = [first], dict[bool, list[Score]]({True: [], False: []})
         for number, has_new_tokens in enumerate(_HAS_NEW_TOKENS):
             if (last := again(has_new_tokens)) is None:
                 return None
@@ -99,9 +102,7 @@ class RestCheck:
                 return self.dependent(again(False) or last, again, outcome)
             plays = [*plays[-2:], last]
             if number:
-                before, scored, after = plays
-                lasting = (scored.made - before.made) - (scored.stock.pieces - after.stock.pieces)
-                scores[_HAS_NEW_TOKENS[number - 1]].append(_by_label(lasting))
+                scores[_HAS_NEW_TOKENS[number - 1]].append(_score(*plays))
                 if not _ahead(scores[True], scores[False]):
                     return []
         return _ahead(scores[True], scores[False])
@@ -124,10 +125,17 @@ class RestCheck:
         return False
 
 
-def _ahead(with_new_tokens: list[Counter[str]], repeats: Iterable[Counter[str]]) -> list[str]:
-    repeats = list(repeats)
-    return [
-        label
-        for label in with_new_tokens[0]
-        if min(one[label] for one in with_new_tokens) > max((one[label] for one in repeats), default=0)
-    ]
+def _score(before: Left, scored: Left, after: Left) -> Score:
+    """A token's id may be there already, so copies are counted. A growing log has more copies in a repeat too."""
+    gone_again = scored.stock.pieces - after.stock.pieces
+    more_copies = scored.made - before.made - gone_again
+    unseen = (scored.stock.pieces.keys() - before.stock.pieces.keys()) & after.stock.pieces.keys()
+    ways = {"copies": more_copies.elements(), "unseen": unseen}
+    return Counter((label, way) for way, pieces in ways.items() for label, _ in pieces)
+
+
+def _ahead(with_new_tokens: list[Score], repeats: list[Score]) -> list[str]:
+    def is_ahead(key: tuple[str, str]) -> bool:
+        return min(one[key] for one in with_new_tokens) > max((one[key] for one in repeats), default=0)
+
+    return sorted({key[0] for key in filter(is_ahead, with_new_tokens[0])})

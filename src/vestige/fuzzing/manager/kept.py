@@ -10,7 +10,7 @@ import sqlite3
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -76,12 +76,12 @@ def _is_shared_folder(path: Path) -> bool:
 
 
 class Stocktaker:
-    """For one play. The values under the labels in `split` are taken in small pieces."""
+    """For one play, and first asked when the manager is new. It takes values under `split` in small pieces."""
 
     def __init__(self, skip: list[object], split: set[str]) -> None:
         self._skip, self._split = skip, split
-        # An older file cannot depend on this play's tokens.
         self._since = time.time() - _CLOCK_SLACK_SECONDS
+        self._is_first, self._old_files = True, set[tuple[Path, int]]()
 
     def of(self, own: Iterable[tuple[str, object]], stores: Iterable[tuple[str, object]]) -> Stock:
         self._stock, self._memories, self._paths = Stock(), set[object](), set[Path]()
@@ -90,7 +90,10 @@ class Stocktaker:
             for root_label, root in roots:
                 for name, value, content in walk.of("", root):
                     if value is not ...:
-                        self._add(root_label + _SUBSCRIPT.sub("[*]", name), value, content, is_declared)
+                        # Text deep within a store may be a path by chance, such as "/".
+                        is_path = is_declared and (isinstance(value, PurePath) or not name)
+                        self._add(root_label + _SUBSCRIPT.sub("[*]", name), value, content, is_path)
+        self._is_first = False
         return self._stock
 
     def _add(self, label: str, value: Any, content: bytes | None, is_declared: bool) -> None:
@@ -111,8 +114,8 @@ class Stocktaker:
             value.flush()
             # A temporary file may have no name but its descriptor.
             self._add_file(f"the file of {label}", Path(f"/dev/fd/{value.fileno()}"))
-        elif isinstance(value, PurePath) or (isinstance(value, str) and (is_declared or os.sep in value)):
-            self._add_files(f"the files of {label}", Path(value), is_declared and value != "")
+        elif isinstance(value, PurePath | str) and value and os.path.exists(value):  # noqa: PTH110
+            self._add_files(f"the files of {label}", Path(value).resolve(), is_declared)
 
     def _add_bytes(self, label: str, data: bytes) -> None:
         self._stock.splittable.add(label)
@@ -139,18 +142,20 @@ class Stocktaker:
 
     def _add_files(self, label: str, path: Path, is_declared: bool) -> None:
         """A path that `stores()` does not give counts only if this play has changed it, and it is no shared folder."""
-        with suppress(OSError, ValueError):  # Most text is no path.
-            path = path.resolve()
-            if not is_declared and (path.stat().st_ctime < self._since or _is_shared_folder(path)):
-                return
-            for file in _files_under(path):
-                if file not in self._paths and self._add_file(label, file):
-                    self._add_bytes(f"the names of {label}", os.fsencode(file.relative_to(path)))
-                self._paths.add(file)
+        if not is_declared and (path.stat().st_ctime < self._since or _is_shared_folder(path)):
+            return
+        for file in path.rglob("*") if path.is_dir() else [path]:
+            if file not in self._paths and self._add_file(label, file):
+                self._add_bytes(f"the names of {label}", os.fsencode(file.relative_to(path)))
+            self._paths.add(file)
 
     def _add_file(self, label: str, file: Path) -> bool:
+        """Whether it counts. One that earlier plays left, and this one has not touched, does not."""
         try:
-            if not file.is_file() or file.stat().st_ctime < self._since:
+            status = file.stat()
+            if self._is_first and status.st_ctime < self._since:
+                self._old_files.add((file, status.st_ctime_ns))
+            if not file.is_file() or (file, status.st_ctime_ns) in self._old_files:
                 return False
             self._add_bytes(label, file.read_bytes())
         except FileNotFoundError:
@@ -158,10 +163,6 @@ class Stocktaker:
         except OSError as error:
             self._stock.unreadable.add(f"{label} ({error.strerror})")
         return True
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    return path.rglob("*") if path.is_dir() else iter([path])
 
 
 def _is_empty_or_a_file(value: object) -> bool:

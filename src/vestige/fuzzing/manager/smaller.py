@@ -67,7 +67,10 @@ def _simpler_steps(ledger: Ledger) -> Iterator[list[Step]]:
 
 def _renumbered(steps: list[Step]) -> Iterator[Step]:
     numbers = {seq: number for number, seq in enumerate(dict.fromkeys(seq for one in steps for seq in acted_on(one)))}
+    saves = {handle: at for at, handle in enumerate(step.args["handle"] for step in steps if step.op == "save")}
     for step in steps:
+        if "handle" in step.args:
+            step = step.with_args(handle=saves[step.args["handle"]])
         if rows := appended(step):
             yield appending(step.op, {numbers[seq]: names for seq, names in rows.items()})
         else:

@@ -5,7 +5,7 @@ append the same token, which is how chats share an opening.
 """
 
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Annotated, Any
 
 from pydantic import Field, StrictInt, TypeAdapter, ValidationError
@@ -60,6 +60,8 @@ def acted_on(step: Step) -> list[int]:
 
 
 def require_well_formed(script: Script) -> None:
+    if not script.steps:
+        raise VestigeError("it has no steps")
     for number, step in enumerate(script.steps, 1):
         if step.op not in ARGUMENTS:
             raise VestigeError(f"step {number}: {unknown('operation', step.op, ARGUMENTS)}")
@@ -71,6 +73,10 @@ def require_well_formed(script: Script) -> None:
                 TypeAdapter(kind).validate_python(step.args[name])
             except ValidationError as error:
                 raise VestigeError(f"step {number}: {name}: {error.errors()[0]['msg']}") from error
+        runs = step.args.get("tokens", [])
+        runs = chain(*runs.values()) if step.op == "batch" else runs
+        if sum(max(0, stop - start) for start, stop in runs) > limits.DISTANCE:
+            raise VestigeError(f"step {number}: more than the limit of {limits.DISTANCE:,} tokens")
 
 
 def numbers_of(step: Step) -> list[int]:

@@ -125,7 +125,9 @@ class ManagerTarget(Target):
         reasons = {
             "no comparison could be made": not coverage.checks,
             "every operation but append was refused, every time": (
-                any(map(coverage.refused.get, optional)) and not any(map(coverage.ran.get, optional))
+                coverage.scripts > 1
+                and any(map(coverage.refused.get, optional))
+                and not any(map(coverage.ran.get, optional))
             ),
             "the logits differ in a plain repeat, so `gone` cannot compare bits. Use deterministic kernels": (
                 LOGITS in coverage.set_aside and coverage.checks.get(GONE, 0) < coverage.scripts
@@ -152,7 +154,7 @@ class ManagerTarget(Target):
         return map(script.with_steps, smaller_steps(Ledger.of(self.rules, script.steps, script.refused)))
 
     def check(self, script: Script, like: Fault | None = None) -> Outcome:
-        outcome, only = Outcome(), like.check if like else None
+        outcome, only, trial = Outcome(), like.check if like else None, None
         try:
             trial = Trial(self.bench, script, outcome, takes_stock=only in (None, AT_REST))
             ledger = trial.ledger
@@ -160,6 +162,8 @@ class ManagerTarget(Target):
         except ManagerRaised as raised:
             ledger = raised.ledger
             outcome.fault = self._raised(script, raised)
+            if trial and any(step.op == "skip" for step in outcome.fault.script.steps):  # No script has that step.
+                outcome.fault = outcome.fault.model_copy(update={"script": _as_played(script, trial.ledger)})
         else:
             if failure:
                 outcome.fault = self._fault(script, trial, failure, self._suspects(trial, failure))

@@ -12,7 +12,7 @@ from vestige.fuzzing.manager.at_rest import Left, RestCheck
 from vestige.fuzzing.manager.ledger import Ledger
 from vestige.fuzzing.manager.player import Place, Play, Player, Watcher
 from vestige.fuzzing.manager.reference import Reference, gap
-from vestige.fuzzing.manager.steps import PROBE, appended
+from vestige.fuzzing.manager.steps import PROBE, acted_on, appended
 from vestige.fuzzing.manager.tokens import Ids, TokenDrawer
 from vestige.fuzzing.script import Script
 from vestige.fuzzing.target import Outcome
@@ -20,7 +20,7 @@ from vestige.fuzzing.target import Outcome
 GONE, INTACT, AT_REST = "gone", "intact", "gone at rest"
 LOGITS = "the logits"
 _MOST_PROBE_TOKENS = 64
-_MOST_REMOVALS = 2
+_MOST_REMOVALS = _MOST_EARLIER = 2
 
 
 @dataclass(frozen=True)
@@ -90,17 +90,18 @@ class Trial:
         return bool(self.play.logits[place].isnan().any())
 
     def _earlier(self, places: list[Place], last: list[Place]) -> list[Place]:
-        """A call can return wrong logits and leave the right state. Batches and prefix hits are the likeliest to."""
+        """A later step may repair a fault, and a call can return wrong logits and leave the right state."""
         earlier = [place for place in places if place not in last and place[0]]
         if not self.is_drawn:
             return earlier
 
-        def is_likely(place: Place) -> bool:
-            step, before = self.ledger.steps[place[0]], self.ledger.before(place[0])
-            return step.op == "batch" or place[1] not in before
+        def follows_an_append(place: Place) -> bool:
+            steps = [step for step in self.ledger.steps[: place[0] + 1] if place[1] in acted_on(step)]
+            return [step.op for step in steps[-2:]] == ["append", "append"]
 
-        likely = list(filter(is_likely, earlier))
-        return self.rng.sample(likely if likely and self.rng.random() < 0.7 else earlier, min(1, len(earlier)))
+        likely = [place for place in earlier if not follows_an_append(place)]
+        chosen = self.rng.sample(likely, min(len(likely), _MOST_EARLIER))
+        return sorted(chosen or self.rng.sample(earlier, min(1, len(earlier))))
 
     def _removals(self, only: str | None) -> list[int]:
         indices = list(self.stocks.after)
