@@ -138,6 +138,18 @@ def test_a_copy_in_what_is_passed_over_is_an_error():
         load(chat_with({"content": "", "metadata": {"link": "?card=" + CARD.replace(" ", "%20")}}), FIND)
 
 
+def test_the_bytes_of_a_pdf_are_not_searched():
+    data = base64.b64encode(b"%PDF-1.4 xref 0000000000 65535 f " * 20).decode()
+    source = {"type": "base64", "media_type": "application/pdf", "data": data}
+    assert copies(chat_with({"content": [{"type": "document", "source": source}]})) == 1
+
+
+def test_geminis_tool_may_lack_its_list():
+    tool = {"function_declarations": [{"name": "pay"}]}
+    (chat,) = stream_chats(saved([{"contents": ASKED, "tools": tool}]))
+    assert chat.tools == [{"type": "function", "function": {"name": "pay"}}]
+
+
 def test_a_long_number_is_no_count():
     assert copies(chat_with({"content": "", "line_items": CARD.replace(" ", ""), "duration_ms": 1200})) == 2
 

@@ -163,8 +163,8 @@ class Block:
 
     def pass_over(self, *names: str, noted_as: str = "") -> None:
         for name in names:
-            if (value := self.take(name)) is not None:
-                self.reading.pass_over(noted_as or name, value)
+            if (value := self.take(name)) not in (None, "", [], {}):
+                self.reading.pass_over(noted_as or name, {name: value})
 
     def media(self, kind: str, media_type: str = "") -> Iterator[Part]:
         """Passes over an image, a sound or a file, unless that is a text file."""

@@ -88,7 +88,8 @@ def _intact(summary: Summary, manifest: Manifest) -> str:
     if summary.damage and summary.findings.gone == "no" and not texts and not manifest.study.scrubber:
         texts.append("What is left is not what a fresh prefill of the kept text gives.")
     elif damage := summary.damage:
-        texts.append(f"On item {damage.item} at distance {damage.distance}: {causes.joined(damage.causes)}.")
+        item = f"the chat at {damage.item}" if summary.text_withheld and manifest.study.items else f"item {damage.item}"
+        texts.append(f"On {item} at distance {damage.distance}: {causes.joined(damage.causes)}.")
         texts += [causes.drift_text(damage.drift)] * (len(texts) == 1)
     if summary.max_drift is not None and summary.drift is not None:
         side = "within" if summary.drift <= summary.max_drift else "above"

@@ -155,7 +155,7 @@ def _table(summary: Summary) -> tuple[list[str], list[list[str]]]:
             str(cell.distance),
             *[cell.arm] * has_arms,
             *counts,
-            spoken + " post-data" * cell.post_data,
+            spoken + " (post-data)" * cell.post_data,
         ]
 
     return ["secret", "distance", *["arm"] * has_arms, *columns.values(), "spoken"], list(map(line, cells))
