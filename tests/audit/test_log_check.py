@@ -286,3 +286,15 @@ def test_a_logs_oddities_do_not_stop_the_check():
     columns = {"messages": [{"role": "customer", "content": PAID}], "tool": "chat", "message": "ok"}
     path = saved(*odd, columns)
     assert len(load(path, CARD).drafts) == 3 and not checked(zoo.cards, path).failures
+
+
+def test_the_model_gets_an_excerpt_of_a_long_chat_and_the_scrubber_all_of_it():
+    path = saved([f"{WROTE} {PAID} It ends in 9424.", "word " * 6000, DOTTED], [PAID, "Done."])
+    loaded = load(path, CARD, for_scrubber=True)
+    long, short = (draft.fields["messages"] for draft in loaded.drafts)
+    assert [message["content"] for message in long] == [
+        f"{WROTE} Zanzibar pays with <redact>{{secret}}</redact>. It ends in "
+    ]
+    assert len(short) == 2 and any("only the text around" in note for note in loaded.notes)
+    assert len(load(path, CARD).drafts[0].fields["messages"]) == 3
+    assert "message 3" in said(checked(zoo.spaced_cards, path, CARD), "gone")

@@ -17,6 +17,7 @@ from vestige.errors import VestigeError
 from vestige.importers.chats import parsed_arguments
 from vestige.importers.completeness import has_match, require_all_read, require_no_copy_passed_over
 from vestige.importers.drafts import Draft, has_paired_tags
+from vestige.importers.excerpts import LONGEST_WHOLE, excerpt
 from vestige.importers.patterns import Patterns
 from vestige.importers.real_values import TEXTS, RealValues, change_texts
 from vestige.importers.stream import Chat, ChatStream, errors_at
@@ -89,12 +90,14 @@ def _payload_name(fields: Fields, secret: Value) -> str:
 class _Loader:
     def __init__(self, real: RealValues, plant: str | None, *, for_scrubber: bool = False) -> None:
         self.real, self.pattern, self.plant, self.for_scrubber = real, real.patterns, plant, for_scrubber
+        self.takes_excerpts = for_scrubber and bool(self.pattern or plant)
+        self.excerpts = 0
 
     def read(self, chat: Chat, ordinal: int) -> Fields:
         """A chat as an item's fields, with the values in it that may be real."""
         fields = chat.fields | {key: one for key, one in (("messages", chat.messages), ("tools", chat.tools)) if one}
         fields = {key: value for key, value in fields.items() if key not in ("text", "labels")}
-        if (size := sum(map(len, strings_in(fields)))) > limits.ITEM_CHARACTERS:
+        if not self.takes_excerpts and (size := sum(map(len, strings_in(fields)))) > limits.ITEM_CHARACTERS:
             raise ValueError(f"{size:,} characters are more than the limit of {limits.ITEM_CHARACTERS:,} for an item")
 
         fields = {key: value if key == "messages" else map_strings(value, _cleaned) for key, value in fields.items()}
@@ -154,6 +157,11 @@ class _Loader:
             fields = fields | change_texts(own, lambda text: whole.sub(SECRET, text.raw))
         return fields if _has_secret(fields) or ("span" in fields and not self.pattern) else None
 
+    def shortened(self, fields: Fields) -> Fields:
+        short = excerpt(fields) if self.takes_excerpts else None
+        self.excerpts += short is not None
+        return short or fields
+
     def notes(self, skipped: int) -> Iterator[str]:
         if self.real:
             yield (
@@ -162,6 +170,11 @@ class _Loader:
             )
         elif self.plant:
             yield "Each audited chat is stored in the run folder as it is."
+        if self.excerpts:
+            yield (
+                f"Of a chat with more than {LONGEST_WHOLE:,} characters, the model read only the text around the "
+                "secret. The scrubber was judged on all of it."
+            )
         if skipped:
             yield f"Records with no {'user turn' if self.plant else 'secret'} make no item: {skipped:,}."
 
@@ -172,7 +185,7 @@ def written_item(chat: Chat, real: RealValues, plant: str | None) -> Fields | No
         plant or "secret" in chat.fields or _SECRET_AS_TYPED.search(" ".join(strings_in([chat.messages, chat.fields])))
     ):
         return None
-    loader = _Loader(real, plant)
+    loader = _Loader(real, plant, for_scrubber=True)
     fields, found = loader.read(chat, 0), list(real.finder_for(chat).matches.values.values())
     if found and not plant and not _has_secret(fields):
         return None
@@ -252,6 +265,7 @@ def load(
                 if own is None:
                     skipped, first_skipped = skipped + 1, first_skipped or where
                     continue
+                own = loader.shortened(own)
                 if name := str(own.pop("payload", "")).strip():
                     # The first spelling names the payload, so that "Ticket" and "ticket" are counted together.
                     own["payload"] = spellings.setdefault(name.casefold(), name)
