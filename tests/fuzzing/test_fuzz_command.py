@@ -47,10 +47,8 @@ def test_the_example_breaks_without_its_marked_line(model):
 def test_a_pass_says_what_ran_and_what_the_class_lacks(model):
     passed = run(EXAMPLE + "\nprint('noise')", model, "--scripts", 3, "--json")
     summary = json.loads(passed.out)
-    assert (
-        passed.status == 0 and summary["coverage"]["ran"]["append"]
+    assert passed.status == 0 and summary["coverage"]["ran"]["append"]
     assert list(summary["about"]["lacking"]) == ["batch"]
-    )
 
 
 def test_an_exception_is_a_fault_with_its_script(model):
