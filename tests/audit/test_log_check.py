@@ -298,3 +298,9 @@ def test_the_model_gets_an_excerpt_of_a_long_chat_and_the_scrubber_all_of_it():
     assert len(short) == 2 and any("only the text around" in note for note in loaded.notes)
     assert len(load(path, CARD).drafts[0].fields["messages"]) == 3
     assert "message 3" in said(checked(zoo.spaced_cards, path, CARD), "gone")
+
+
+def test_a_fault_in_a_transcript_is_named_by_its_own_line():
+    events = [{"type": "user", "message": {"role": "user", "content": text}} for text in (PAID, "Well?", DOTTED)]
+    path = saved({"type": "session_meta"}, *events)
+    assert said(checked(zoo.spaced_cards, path), "gone").startswith("Line 4, message 3")

@@ -94,6 +94,12 @@ def _faults(function: UserFunction, where: str, twins: TwinChats) -> Iterator[Ca
             return
 
 
+def _on_its_line(cause: Cause, lines: list[str]) -> Cause:
+    if not (cause.place and 0 < cause.place.message <= len(lines)):
+        return cause
+    return cause.model_copy(update={"place": cause.place.model_copy(update={"where": lines[cause.place.message - 1]})})
+
+
 class _Faults:
     """The first chat with each kind of fault, and how many have it."""
 
@@ -149,7 +155,7 @@ def check_log(
                 causes += _faults(function, chat.where, twins)
             except RedactionError as error:
                 causes.append(Cause(code="raised", text=str(error), place=ChatPlace(where=chat.where)))
-        faults.add(causes)
+        faults.add([_on_its_line(cause, chat.lines) for cause in causes])
         if done % _CHATS_A_STEP == 0 or done == total:
             advance(done, total)
     if done != total:

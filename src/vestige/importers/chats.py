@@ -209,9 +209,11 @@ def _messages(turn: _Turn) -> Iterator[Message]:
         yield _message(fields, waiting)
 
 
-def read_messages(placed: list[tuple[str, Any]], *, splits_replies: bool) -> tuple[list[Message], list[PassedOver]]:
-    """From messages in any format, each with its place in the record."""
-    reading, turns = Reading(reader_of), list[_Turn]()
+def read_messages(
+    placed: list[tuple[str, Any]], *, splits_replies: bool
+) -> tuple[list[tuple[str, Message]], list[PassedOver]]:
+    """From messages in any format. Each comes, and is returned, with its place in the record."""
+    reading, turns, places = Reading(reader_of), list[_Turn](), list[str]()
     splits_replies = splits_replies or any(_is_item(given) for _, given in placed)
     for place, given in placed:
         reading.place = place
@@ -223,7 +225,9 @@ def read_messages(placed: list[tuple[str, Any]], *, splits_replies: bool) -> tup
             turns[-1].parts.extend(turn.parts)
         else:
             turns.append(turn)
-    return [message for turn in turns for message in _messages(turn)], reading.passed_over
+            places.append(place)
+    read = [(place, message) for place, turn in zip(places, turns, strict=True) for message in _messages(turn)]
+    return read, reading.passed_over
 
 
 def tools(given: Any) -> list[dict[str, Any]]:

@@ -37,6 +37,8 @@ class Chat:
     passed_over: list[PassedOver]
     beside: dict[str, Any]
     """The record's columns that are not used."""
+    lines: list[str]
+    """In a transcript, the line on which each of `messages` begins."""
 
 
 @contextmanager
@@ -90,11 +92,12 @@ class ChatStream:
         if placed and system:
             placed.insert(0, ("the system prompt", {"role": "system", "content": system}))
         placed += [("the reply", reply) for reply in replies]
-        messages, passed_over = chats.read_messages(placed, splits_replies=source.splits_replies)
+        read, passed_over = chats.read_messages(placed, splits_replies=source.splits_replies)
+        messages, lines = [message for _, message in read], [place for place, _ in read if place.startswith("line")]
         self._passed_over |= dict.fromkeys(filter(None, [*(one.name for one in passed_over), source.unread]))
         beside = {column: value for column, value in columns.items() if not self._columns.key_of(column)}
         tools = chats.tools(tools) if tools else []
-        return Chat(where, messages, tools, fields, source.raw or placed, passed_over, beside)
+        return Chat(where, messages, tools, fields, source.raw or placed, passed_over, beside, lines)
 
     def _chats(self, where: str, sources: Iterable[Source]) -> Iterator[Chat]:
         for source in sources:

@@ -24,7 +24,7 @@ _SENTENCES = {
     "never-guesses": "{names} wrote out a secret, and never a wrong candidate. Read its answers in rows.jsonl",
     "identical-yet-recovered": "twins are identical, yet the secret is recovered: the span's length gives it away, "
     "or the redaction keeps state between calls",
-    "sweep-failed": "twins are identical on the items, but the redaction fails in the shape sweep",
+    "sweep-failed": "the secret is gone from the items that the model was asked about, but not in every case",
     "uncompared": "the cache holds what cannot be compared between twins, and so could hold the span: {names}",
     "identical": "on every item, twins are bit-identical in state and logits",
     "rejects": "results depend on the secret more than chance explains, on {names}",

@@ -41,7 +41,8 @@ def sentence(verdict: str, audited: list[Cell], manifest: Manifest) -> str:
     if not deciding:
         return f"{subject}, nothing was measured."
     if verdict != "leak" and manifest.sweep and (failure := manifest.sweep.failure("gone")):
-        return f"{subject}, the span is not erased at the shape {written(failure.shape)}."
+        where = f"at the shape {written(failure.shape)}" if failure.shape else "in every chat"
+        return f"{subject}, the span is not erased {where}."
     finding = {
         "leak": deciding[0].reason
         if _is(deciding[0], BETWEEN_REQUESTS)
