@@ -1,11 +1,8 @@
-"""Whole commands on a CPU, start-up included: `python benchmarks/cpu.py [--against FOLDER]`."""
+"""Whole commands on a CPU, start-up included: `python benchmarks/cpu.py`."""
 
-import argparse
-import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import workload
 from transformers import AutoModelForCausalLM
@@ -27,12 +24,11 @@ STUDY = {
 ARMS, LOOPED_ITEMS = 8, 4
 
 
-def command_seconds(options: dict[str, object], source: Path | None = None) -> float:
+def command_seconds(options: dict[str, object]) -> float:
     flags = [f"--{name}={value}" for name, value in options.items()]
-    environment = os.environ | ({"PYTHONPATH": str(source.resolve())} if source else {})
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "vestige", "audit", *flags, "--out", f"{scratch}/run"]
-        return workload.timed(lambda: subprocess.run(command, env=environment, check=True, capture_output=True))[0]
+        return workload.timed(lambda: subprocess.run(command, check=True, capture_output=True))[0]
 
 
 def plain_loop_seconds() -> float:
@@ -51,16 +47,9 @@ def plain_loop_seconds() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another version's src folder, for the bare command")
-    against = parser.parse_args().against
     audit, plain = command_seconds(STUDY), plain_loop_seconds()
     print(f"{STUDY['n']} items, {ARMS} arms: {audit:.1f} s. Plain loop: {plain:.0f} s, {plain / audit:.1f} times that")
-    bare = command_seconds({})
-    print(f"bare audit: {bare:.1f} s")
-    if against:
-        other = command_seconds({}, against)
-        print(f"bare audit of {against}: {other:.1f} s. This version takes {bare / other:.2f} of that")
+    print(f"bare audit: {command_seconds({}):.1f} s")
 
 
 if __name__ == "__main__":

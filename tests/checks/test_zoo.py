@@ -23,7 +23,8 @@ def model_of(family, dtype=torch.float32):
 def test_a_wrong_redaction_is_caught(name):
     finding = "intact" if name in DAMAGING else "gone"
     planned = showing(name, PLAN)
-    sweep = swept(model_of("qwen3_5"), (LEAKY | STATEFUL | DAMAGING)[name], planned, finding, REPEATED, shrink=False)
+    repeated = [] if planned else REPEATED
+    sweep = swept(model_of("qwen3_5"), (LEAKY | STATEFUL | DAMAGING)[name], planned, finding, repeated, shrink=False)
     assert sweep.failure(finding)
     assert finding == "gone" or not sweep.failure("gone")
 

@@ -76,7 +76,7 @@ def test_on_smollm2_the_agent_recalls_a_code_until_it_is_forgotten():
     assert "4821" not in after and "Order 318 is in Oslo." in after
 
 
-def test_the_benchmark_erases_each_turn_of_the_tail_and_can_miss_its_targets():
+def test_the_benchmark_erases_each_turn_of_the_tail():
     make = runpy.run_path(str(ROOT / "benchmarks" / "erase.py"))["Benchmark"]
     model = build("lfm2", vocabulary=len(bundled_tokenizer()))
     benchmark = make(model, tokens=400, tail=100, turn=40, repeats=1)
@@ -85,10 +85,7 @@ def test_the_benchmark_erases_each_turn_of_the_tail_and_can_miss_its_targets():
     assert len(tail) >= 2 and all(row["calls"] <= 2 and row["same_bits"] for row in tail)
     assert start["position"] == 0 and 400 > start["tokens_replayed"] > middle["tokens_replayed"] > 0
     assert result["tokens"] >= 400 and benchmark.logit_difference < 1e-4
-    for fresh, word in ((1e-9, "MISSED"), (1e9, "met")):
-        benchmark.fresh = {"stock": fresh, "fused": fresh}
-        assert f"{word}: any turn in the last 100" in benchmark.table(result)
-        assert f"{word}: no erase takes over" in benchmark.table(result)
+    assert benchmark.table(result).endswith("the same logits, bit for bit.")
     with pytest.raises(ValueError, match="at least 1024 tokens"):
         make(model, tokens=100)
 

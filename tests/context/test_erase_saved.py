@@ -39,7 +39,7 @@ def test_a_file_in_format_1_opens_whole(monkeypatch, same_transformers):
     with safe_open(FORMAT_1, "pt") as file:
         assert file.metadata()["vestige"] == "1"
         version = json.loads(file.metadata()["header"])["transformers"]
-    monkeypatch.setattr("vestige.context.saved.VERSION", version if same_transformers else "5.0.0")
+    monkeypatch.setattr(TransformersEngine, "version", version if same_transformers else "5.0.0")
     context = Context.load(FORMAT_1, model, tokenizer)
     assert context._state.position == (63 if same_transformers else 0)
     _, room, kept, pin, sampled, plain = context.handles
@@ -84,7 +84,8 @@ def test_a_file_in_format_2_opens_whole_and_goes_on():
     with pytest.raises(VestigeError, match="erased text back"):
         context.sync(old)
     context.sync([*context.messages, {"role": "user", "content": "Thanks."}])
-    assert bits(context) == bits(Context.from_messages(model, tokenizer, context.messages))
+    # Not bit for bit: another processor rounded its checkpoints.
+    assert_matches_stock(context, model, Context.from_messages(model, tokenizer, context.messages).ids)
 
 
 def test_replies_and_limits_survive(model, context):
@@ -133,7 +134,7 @@ def test_a_models_name_is_refused(context):
 
 
 def test_under_another_transformers_release_the_tokens_are_read_again(model, context, monkeypatch):
-    monkeypatch.setattr("vestige.context.saved.VERSION", "5.0.0")
+    monkeypatch.setattr(TransformersEngine, "version", "5.0.0")
     loaded = Context.load(PATH, model)
     assert loaded._state.position == 0
     assert (bits(loaded), loaded.checkpoints) == (bits(context), context.checkpoints)

@@ -10,6 +10,7 @@ is_on = torch.backends.cuda.cudnn_sdp_enabled
 
 
 def test_the_setting_comes_back_after_an_error():
+    torch.backends.cuda.enable_cudnn_sdp(True)  # Other tests leave their runners open.
     with pytest.raises(KeyError, match="False"), without_cudnn_attention():
         raise KeyError(is_on())
     assert is_on()

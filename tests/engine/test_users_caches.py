@@ -149,7 +149,7 @@ def test_recording_the_past_and_cropping_is_a_rollback(family):
 
 def test_lists_numpy_integers_and_the_tokenizer_serve_a_request():
     def replay(request):
-        assert request.tokenizer is engine_of("qwen3_5").tokenizer
+        assert request.tokenizer is engine_of("qwen3_5").runner.renderer.tokenizer
         request.cache, request.next_position = request.saved, np.int64(request.span.start)
         rest = request.input_ids[0, request.span.stop :].numpy()
         request.read(list(rest[:2]))

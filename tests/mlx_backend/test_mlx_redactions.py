@@ -115,7 +115,7 @@ def test_zeroed_scales_leave_the_quantised_entries():
             for array in (*layer.keys[1:], *layer.values[1:]):
                 array[..., request.span.start :, :] = 0
 
-    assert "twins-kv" in failures(CACHES["quantised"](), redact, SHORT)["gone"]
+    assert "cache[0].keys" in failures(CACHES["quantised"](), redact, SHORT)["gone"]["twins-storage"]
 
 
 def test_a_rotating_cache_keeps_entries_that_have_left_its_window():
@@ -239,6 +239,11 @@ def test_damage_to_the_rest_is_found(kind, damage, code):
     assert code in found["intact"]
 
 
+def drop_after_a_direct_edit(request):
+    request.set_kv(1, *(one[:, :, 1:] for one in request.kv(1)))
+    request.drop_rows(request.spans)
+
+
 @pytest.mark.parametrize(
     ("redact", "cause"),
     [
@@ -249,7 +254,7 @@ def test_damage_to_the_rest_is_found(kind, damage, code):
         (lambda request: setattr(request.cache[1], "offset", 999), "room for 256"),
         (lambda request: request.cache[0].__setitem__(1, mx.zeros((1, 2))), "recurrent has shape"),
         (lambda request: setattr(request, "next_position", -1), "next_position"),
-        (lambda request: (request.read([5]), request.drop_rows(request.spans)), "drop first"),
+        (drop_after_a_direct_edit, "direct edit"),
         (lambda request: request.hide_rows(request.span), "cannot hide"),
     ],
 )

@@ -64,7 +64,7 @@ class RepeatedCalls:
             yield change, (passage := self.maker.with_other_token(passage, index))
         if start > _LONG_OPENING:
             return
-        if start > 3:
+        if start > 3 and tail:
             tokens, middle = list(passage.tokens), start // 2
             tokens[middle - 1 : middle + 1] = tokens[middle], tokens[middle - 1]
             yield "order", (passage := replace(passage, tokens=tokens))

@@ -1,6 +1,7 @@
 """Puts `Context.erase` under an audit."""
 
 import warnings
+from weakref import WeakKeyDictionary
 
 from vestige.context.context import Context
 from vestige.core.backend import Contexts, Prefill
@@ -8,17 +9,26 @@ from vestige.core.rendered import Passage
 from vestige.core.state import Trace
 from vestige.engine.held import Held
 from vestige.engine.prefill import EnginePrefill
-from vestige.engine.protocol import Engine
 from vestige.engine.storage import remainder
 from vestige.errors import LeftoverWarning
 
+_openings: WeakKeyDictionary[Prefill, dict[tuple[int, ...], Context]] = WeakKeyDictionary()
 
-def _left_by_erase(engine: Engine, passage: Passage) -> Held:
-    context, handles = Context(engine), []
-    for kept, span in zip(passage.kept, [*passage.spans, None], strict=True):
+
+def _opened(prefill: EnginePrefill, passage: Passage) -> Context:
+    """A context that has read the text before the first span. Twins and longer distances fork the same one."""
+    known, tokens = _openings.setdefault(prefill.original or prefill, {}), passage.tokens[: passage.spans[0].start]
+    if (key := tuple(tokens)) not in known:
+        known[key] = Context(prefill.runner.engine)
+        known[key].append(tokens)
+    return known[key].fork()
+
+
+def _left_by_erase(context: Context, passage: Passage) -> Held:
+    engine, handles = context._engine, []
+    for span, kept in zip(passage.spans, passage.kept[1:], strict=True):
+        handles.append(context.append(passage.tokens[span.start : span.stop], private=True))
         context.append(passage.tokens[kept.start : kept.stop])
-        if span is not None:
-            handles.append(context.append(passage.tokens[span.start : span.stop], private=True))
     with warnings.catch_warnings(action="ignore", category=LeftoverWarning):  # The report names echoes.
         context.erase(handles)
     state = context._state
@@ -34,4 +44,4 @@ def erased(prefill: Prefill) -> Contexts:
     """What is left of each passage once its spans are erased."""
     assert isinstance(prefill, EnginePrefill)
     runner = prefill.runner
-    return runner.joined([runner.adopt(_left_by_erase(runner.engine, passage)) for passage in prefill.passages])
+    return runner.joined([runner.adopt(_left_by_erase(_opened(prefill, one), one)) for one in prefill.passages])

@@ -148,9 +148,12 @@ class Engine(ABC):
         """Around a redaction of `cache`. Gives a function that digests what the result holds beside its tensors."""
         yield lambda left, skip: remainder(left, self.tensors(left).values(), skip)
 
-    def forwards_hiding(self, tokens: list[int], span: range, hidden_from: int) -> list[Tensor]:
-        """As `forward`, once for each way to mask the span from the tokens from `hidden_from` on. It checks `evict`."""
-        return []
+    def forward_hiding(self, tokens: list[int], span: range, hidden_from: int, way: int) -> Tensor | None:
+        """As `forward`, with the span masked from the tokens from `hidden_from` on. It checks `evict`.
+
+        `way` counts up from 0, so that an engine with several attention kernels can take them in turn.
+        """
+        return None
 
     def states_after(self, cache: Cache, position: int, texts: list[list[int]], depth: int | None) -> list[Any]:
         """The `tensors` after each text is read on from `cache`. Only the layers below `depth` are needed."""

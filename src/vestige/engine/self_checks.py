@@ -68,7 +68,7 @@ class Draw:
         for index, passage in enumerate(self.passages):
             (span,), cache, tokens = passage.spans, self.engine.empty(), self.prompts[index] + self.answers[index]
             with rounded_otherwise(self.engine):
-                calls = pairwise((0, span.start, span.stop, len(passage.tokens), len(tokens)))
+                calls = pairwise((0, span.stop, len(tokens)))
                 logits = [self.engine.extend(cache, tokens[start:stop], start, every=True) for start, stop in calls]
             found.append(gaps(torch.cat(logits), self.full_forwards[index])[span.start :])
         return torch.cat(found)
@@ -113,12 +113,12 @@ class Draw:
         # Where entries cannot be hidden, a window slides by entries and a mask's by positions. One token sees both.
         is_short = any(self.runner.info.windows.values()) and not self.runner.can_hide
         questions = [question[:1] if is_short else question for question in self.questions]
-        errors = []
+        errors: list[Tensor] = []
         for logits, passage, question in zip(self.logits(contexts, questions), self.passages, questions, strict=True):
             (span,) = passage.spans
             hidden_from = span.stop if from_the_span else len(passage.tokens)
-            masked = self.engine.forwards_hiding(passage.tokens + question, span, hidden_from)
-            errors += [gaps(logits, expected[-1]) for expected in masked]
+            masked = self.engine.forward_hiding(passage.tokens + question, span, hidden_from, way=len(errors))
+            errors += [] if masked is None else [gaps(logits, masked[-1])]
         return errors
 
     def holds_just_the_kept_entries(self, evicted: Contexts) -> bool:

@@ -117,8 +117,8 @@ class MlxEngine(Engine):
     def forward(self, tokens: list[int]) -> Tensor:
         return stock.forward(self.model, tokens)
 
-    def forwards_hiding(self, tokens: list[int], span: range, hidden_from: int) -> list[Tensor]:
-        return [stock.masked_forward(self.model, tokens, span, hidden_from)]
+    def forward_hiding(self, tokens: list[int], span: range, hidden_from: int, way: int) -> Tensor:
+        return stock.masked_forward(self.model, tokens, span, hidden_from)
 
     def hook_embedding(self, hook: EmbeddingHook) -> AbstractContextManager[object]:
         def embed(call: Callable[..., Array], ids: Array) -> Array:

@@ -90,13 +90,11 @@ class TransformersEngine(Engine):
     def forward(self, tokens: list[int]) -> Tensor:
         return stock.full_forward(self.model, tokens)
 
-    def forwards_hiding(self, tokens: list[int], span: range, hidden_from: int) -> list[Tensor]:
-        found = []
+    def forward_hiding(self, tokens: list[int], span: range, hidden_from: int, way: int) -> Tensor:
         # Flash and flex kernels take no 4D mask.
-        for implementation in ("eager",) if self.loaded.config._attn_implementation == "eager" else ("sdpa", "eager"):
-            with self.loaded.attention(implementation):
-                found.append(stock.full_forward(self.model, tokens, span, hidden_from))
-        return found
+        is_eager = way % 2 or self.loaded.config._attn_implementation == "eager"
+        with self.loaded.attention("eager" if is_eager else "sdpa"):
+            return stock.full_forward(self.model, tokens, span, hidden_from)
 
     def hook_embedding(self, hook: EmbeddingHook) -> AbstractContextManager[object]:
         def on_forward(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], embedded: Tensor) -> Tensor:
