@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny import build, bundled, bundled_tokenizer, random_ids, tiny
 
 from vestige import Context, VestigeError
+from vestige.backends.transformers.engine import TransformersEngine
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1" / "context.safetensors"
 FORMAT_2 = FORMAT_1.parents[1] / "format-2" / "context.safetensors"
