@@ -131,7 +131,7 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
         return "Nothing that the model reads depends on the secret."
 
     (hits, tries), (never, _) = (total(summary, arm, DIRECT.name) for arm in (summary.redaction, DELETED))
-    control = f", and guessed it in {never} in a context that never held it" * bool(never)
+    control = f", against {never} in a context that never held it" * bool(never)
     counted = f"The model wrote it in {hits} of {tries} tries{control}. " * bool(tries)
     if summary.findings.spoken == "not seen":
         is_bounded = summary.verdict == "bounded"
