@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from commands import vestige as command
+from mock_server import serving
 from toy_audits import ENOUGH_TO_BOUND, advice, audit, exercised, write_items
 
 from vestige.errors import VestigeError
@@ -23,6 +24,8 @@ def slots(tmp_path):
     ("scenario", "fault", "gone", "why"),
     [
         ("edit", None, "yes", "slots-same"),
+        ("edit", "keeps-old-chats", "unknown", "slots-same"),
+        ("edit", "cut-back", "no", "cut-back-differs"),
         ("edit", "unread", "no", "slots-differ"),
         ("edit", "saves-nothing", "unknown", "slots-blind"),
         ("flush", "flush", "unknown", "slots-same"),
@@ -36,7 +39,11 @@ def test_saved_slots_decide_whether_the_span_is_gone(toy, slots, scenario, fault
     summary = result.summary
     assert (summary.findings.gone, summary.server.slots.code) == (gone, why)
     assert summary.meets("erased", retained=False) == (gone == "yes") and summary.verdict != "erased"
-    assert gone == "no" or "other caches" in (result.folder / "report.html").read_text()
+    page = (result.folder / "report.html").read_text()
+    assert (
+        gone == "no"
+        or ("the span is still cached" if summary.server.cached.answer == "yes" else "other caches") in page
+    )
 
 
 def test_equal_slots_prove_nothing_where_nothing_was_reused(toy, slots):
@@ -66,7 +73,7 @@ def test_all_runs_what_the_server_supports_and_prints_one_table(toy, slots):
     server = toy("llamacpp", "restore", block=1, slot_dir=slots)
     write_items(4)
     options = f"--tokenizer carrier --items items.jsonl --n 4 --probes direct,twin --slot-dir {slots} --out run"
-    ran = command(*f"audit --server {server.url} --scenario all --require bounded {options}".split())
+    ran = command(*f"audit --server {server.url} --scenario all --dedicated --require bounded {options}".split())
     table = {line.split()[0]: line.split()[-1] for line in ran.out.splitlines() if "4/4" in line}
     assert ran.status == 3 and list(table) == ["edit", "next-request", "neighbour", "restore"]
     assert [name for name, verdict in table.items() if verdict == "yes"] == ["restore"]
@@ -75,3 +82,13 @@ def test_all_runs_what_the_server_supports_and_prints_one_table(toy, slots):
     assert not any("erase" in path or "n_discard" in body for path, body, _ in server.requests)
     assert verify_path(Path("run")) == ([], [])
     assert command("compare", "run", "run", "--fail-on-regression").status == 0
+
+
+@pytest.mark.parametrize(("fault", "intact"), [(None, "yes"), ("empty state", "no")])
+@pytest.mark.parametrize("owner", ["vllm", "someone"])
+def test_intact_comes_from_warm_against_cold(owner, fault, intact):
+    with serving(owner, fault, noise=0.01) as server:
+        summary = audit(server, 3, probes="direct", max_new_tokens=4).summary
+    assert summary.findings.intact == intact
+    assert (summary.headline == "THE CACHE CHANGES ANSWERS") == bool(fault)
+    assert summary.model_copy(update={"verdict": "bounded", "retained_ok": True}).meets("bounded") != bool(fault)

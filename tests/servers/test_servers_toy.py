@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from itertools import count
 from pathlib import Path
@@ -87,6 +88,12 @@ def test_a_flush_that_leaves_the_entry_is_not_bounded(toy):
     assert (result.verdict, result.summary.server.cached.answer) == ("inconclusive", "yes")
 
 
+def test_without_dedicated_the_server_chooses_the_slot(toy):
+    for dedicated in (False, True):
+        audit(server := toy("llamacpp"), 1, scenario="all", dedicated=dedicated, out=f"run-{dedicated}")
+        assert any("id_slot" in body for _, body, _ in server.requests) == dedicated
+
+
 def test_dependence_is_told_from_recovery_and_from_noise(toy):
     assert answers(audit(toy(fault="residue"), 10))[1:] == ("yes", "not seen")
     # Noise passes for dependence in at most 1 run in 100.
@@ -135,7 +142,9 @@ def test_no_prompt_is_sent_twice_even_across_runs_and_retries(toy):
     server.intercept = lambda path, body: (503, "busy") if next(calls) == 40 else None
     for out in ("first", "second"):
         audit(server, 2, out=out)
-    prompts = [json.dumps(body["messages"]) for _, body, _ in server.requests if "hello" not in str(body) and body]
+    sent = (body for _, body, _ in server.requests if "hello" not in str(body) and body)
+    # A comparison with a cold answer sends a prompt again, under a salt of its own.
+    prompts = [json.dumps([body["messages"], body.get("cache_salt")]) for body in sent]
     assert len(set(prompts)) == len(prompts) > 40
 
 
@@ -162,8 +171,10 @@ def test_a_failure_stops_the_run_and_it_resumes(toy, monkeypatch, failure, cause
     server, rows = toy(fault="edit"), Path("run/rows.jsonl")
     monkeypatch.setenv("HTTP_PROXY", (proxy := toy()).url)
     server.intercept = lambda path, body: failure(body) if rows.exists() and rows.stat().st_size else None
-    with pytest.raises(VestigeError, match=cause):
+    with pytest.raises(VestigeError) as caught:
         audit(server, 2)
+    kept = Path("run/error.txt")
+    assert re.search(cause, kept.read_text() if kept.exists() else str(caught.value))
     assert {row.item for row in read_run(Path("run")).rows} == {"t0"}
     server.intercept = lambda path, body: None
     assert audit(server, 2).summary.cell("custom", 0, "edit").exact == 2

@@ -50,6 +50,7 @@ class Toy(ThreadingHTTPServer):
     reports, rolls_back, lists_tokens = True, True, True
     seconds_a_token = 0
     slot_dir = drafts = None
+    secret = ()
 
     def __init__(self, owner="vllm", fault=None, **options):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -90,6 +91,15 @@ class Toy(ThreadingHTTPServer):
         }.get(self.fault, [])
         self.drift = sum(self.previous) % 997 / 1e5 if self.fault == "residue" and hit else 0
         self.drift += random.random() / 100 if self.fault == "noise" else 0
+        if (
+            self.fault == "cut-back"
+            and hit
+            and len(tokens) < len(hit.tokens) - 1
+            and "The PIN" not in decode(hit.tokens)
+        ):
+            self.drift = sum(self.secret) % 997 / 1e5
+        if "The PIN" in decode(tokens):
+            self.secret = tokens
         if self.fault == "alias" and hit and reused == len(hit.tokens):
             hit.state = tokens
         if self.fault == "any-request" and "The PIN" in decode(tokens):
@@ -102,6 +112,8 @@ class Toy(ThreadingHTTPServer):
             if self.fault == "keeps-unshifted":
                 entries.append(Entry(tokens, []))
             kept = tokens[:keep] + tokens[keep + body["n_discard"] :] + [body["logit_bias"][0][0]] * 7
+        if self.slot_dir and self.fault not in ("keeps-old-chats", "flush"):
+            entries.clear()
         entries.append(Entry(kept, tokens if self.fault == "checkpoint" else []))
         return stale + tokens, reused
 

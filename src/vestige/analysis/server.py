@@ -10,8 +10,8 @@ from vestige.analysis.crosstalk import BETWEEN_REQUESTS, secrets_of_others
 from vestige.core.arm import CONTROLS, VISIBLE
 from vestige.core.cell_rows import CellRows, Key
 from vestige.core.probe import PROBES
-from vestige.probes.cached import CACHED
-from vestige.probes.twin import SAME_SLOT, TWIN
+from vestige.probes.cached import CACHED, COLD
+from vestige.probes.twin import CUT_BACK, SAME_SLOT, TWIN
 from vestige.stats import exact
 from vestige.store.records import Manifest, Row
 from vestige.store.settings import ALL_SCENARIOS
@@ -20,6 +20,8 @@ from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings, 
 DEPENDS_ALPHA = 0.01
 EXERCISED_SHARE = 0.9
 """A bound says nothing about probes that missed the path under audit, so nearly all must have taken it."""
+_SAME_NATS, _ROUNDING_NATS, _BATCH_ROUNDING_NATS = 0.05, 0.25, 0.6
+"""Scores this close are the same on any server. Rounding may reach the others without showing in our controls."""
 
 
 def _probes(group: CellRows) -> list[Row]:
@@ -126,6 +128,11 @@ def _cached(own: list[CellRows], visible: list[CellRows], *, is_timed: bool) -> 
     return _finding("not seen", "reused", *counted)
 
 
+def _were_cut_back(groups: list[CellRows]) -> bool:
+    """Runs that were stored without that check keep their findings."""
+    return any(CUT_BACK in (row.data or {}) for group in groups for row in group[TWIN.name].values())
+
+
 def _slots(own: list[CellRows], visible: list[CellRows]) -> Reason | None:
     """Twins' saved slots. Equal bytes prove something only if those of twins with the span left in differ."""
 
@@ -136,6 +143,8 @@ def _slots(own: list[CellRows], visible: list[CellRows]) -> Reason | None:
     trials, controls = compared(own), compared(visible)
     if not trials:
         return None
+    rows = [row for group in own for row in group[TWIN.name].values()]
+    cut_back = _twin_gaps(own) if _were_cut_back(own) else []
     differing = sum(not same["scrambled"] for same in trials)
     if not all(same["repeat"] for same in trials):
         code = "slots-unrepeatable"
@@ -143,17 +152,45 @@ def _slots(own: list[CellRows], visible: list[CellRows]) -> Reason | None:
         code = "slots-differ"
     elif not controls or any(same["scrambled"] for same in controls):
         code = "slots-blind"
+    elif parted := sum(twin > 0 for twin, _ in cut_back):
+        is_clear = 2 * parted > len(cut_back) and not any(again for _, again in cut_back)
+        code, differing = "cut-back-differs" if is_clear else "slots-unrepeatable", parted
     else:
-        rows = [row for group in own for row in group[TWIN.name].values()]
         code = "slots-same" if _held(rows) >= EXERCISED_SHARE * len(controls) else "slots-off-path"
     return Reason(code=code, numbers=[differing, len(trials)])
 
 
-def _gone(found: ServerFindings) -> Literal["yes", "no", "unknown"]:
+def _differs_from_cold(own: list[CellRows], scenario: str) -> Finding | None:
+    rows = [row for group in own for row in group[COLD.name].values()]
+    if not rows:
+        return None
+
+    def measured(name: str) -> list[float]:
+        return [value for row in rows if isinstance(value := (row.data or {}).get(name), int | float)]
+
+    gaps, noise = measured("gap"), max(measured("repeat") + measured("decoded"), default=0.0)
+    rounding = _ROUNDING_NATS if measured("decoded") and scenario != "neighbour" else _BATCH_ROUNDING_NATS
+    sizes = max(gaps), noise, len(gaps)
+    if sum(gap > max(rounding, 3 * noise) for gap in gaps) >= min(2, len(gaps)):
+        return _finding("yes", "cold-gaps", *sizes)
+    if not all(measured("is_cold")):
+        return _finding("unknown", "never-cold")
+    if max(gaps) > min(max(_SAME_NATS, 3 * noise), _BATCH_ROUNDING_NATS):
+        return _finding("unknown", "cold-gaps-unclear", *sizes)
+    if _held(rows) < EXERCISED_SHARE * len(rows):
+        return _finding("unknown", "not-exercised", _held(rows), len(rows))
+    return _finding("not seen", "cold-gaps", *sizes)
+
+
+def _gone(found: ServerFindings, *, were_cut_back: bool) -> Literal["yes", "no", "unknown"]:
     slots = found.slots.code if found.slots else None
-    if "yes" in (found.depends.answer, found.recovered.answer) or slots == "slots-differ":
+    if "yes" in (found.depends.answer, found.recovered.answer) or slots in ("slots-differ", "cut-back-differs"):
         return "no"
-    is_left_over = found.scenario == "flush" and found.cached.answer == "yes"
+    is_left_over = (
+        found.cached.answer != "not seen"
+        if were_cut_back
+        else found.scenario == "flush" and found.cached.answer == "yes"
+    )
     return "yes" if slots == "slots-same" and not is_left_over else "unknown"
 
 
@@ -171,11 +208,12 @@ def _findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifes
         depends=_depends(own, visible, idle),
         recovered=_recovered(audited, idle),
         cached=_cached(own, visible, is_timed=bool(manifest.fit and manifest.fit.evidence == "timed")),
+        differs_from_cold=_differs_from_cold(own, scenario),
         reuse=reuse,
         verdict=verdict,
         slots=_slots(own, visible),
     )
-    found.gone = _gone(found)
+    found.gone = _gone(found, were_cut_back=_were_cut_back(own))
     # A secret that came back, though the leak test could not weigh it, is not gone.
     if found.gone == "yes" and any(cell.unweighed and cell.exact for cell in audited):
         found.gone = "unknown"
@@ -204,3 +242,6 @@ def amend_findings(summary: Summary) -> None:
         found.spoken = "yes"  # Also where only the negative control showed it.
     if found.gone == "unknown":
         found.gone = "no" if "no" in gone else "yes" if gone == {"yes"} else "unknown"
+    cold = {one.differs_from_cold and one.differs_from_cold.answer for one in summary.every_scenario}
+    if found.intact == "unknown":
+        found.intact = "no" if "yes" in cold else "yes" if cold == {"not seen"} else "unknown"

@@ -16,6 +16,8 @@ def is_decided(summary: Summary, settings: Settings, *, has_least: bool) -> bool
     """`has_least`: whether the items that it takes to call a redaction erased are all done."""
     if summary.verdict == "leak" or not all(check.passed for check in summary.gates):
         return True
+    if summary.cache_changes_answers and settings.require and settings.retained:
+        return True
     if settings.require == "erased":
         is_damaged = summary.findings.intact == "no" and settings.retained and not summary.drift_is_admitted
         return has_least or summary.findings.gone == "no" or is_damaged

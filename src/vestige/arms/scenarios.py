@@ -16,7 +16,12 @@ ARMS = [
     _scenario("edit", "the history is sent with the span, and then again without it"),
     _scenario("next-request", "an unrelated request follows one that held the span"),
     _scenario("neighbour", "an unrelated request runs beside one that holds the span", Need.SLOTS),
-    _scenario("restore", "a saved slot is restored over one that held the span", Need.SAVED_SLOTS),
+    _scenario(
+        "restore",
+        "a saved slot is restored over one that held the span, and cut back",
+        Need.SAVED_SLOTS,
+        Need.DEDICATED,
+    ),
     _scenario("draft", "an unrelated request has tokens drafted after one held the span", Need.DRAFTS),
     _scenario("shift", "the context overflows, and the server drops the span", Need.NAMING, Need.SHIFT),
     _scenario("flush", "the server's whole cache is flushed after it read the span", Need.NAMING, Need.FLUSH),

@@ -20,13 +20,21 @@ _TARGET_HELP = "Your cache manager, as FILE.py:CLASS or MODULE:CLASS; or context
 def fuzz(
     target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGET_HELP, show_default=False)] = None,
     model: shared.Model = None,
-    scripts: Annotated[int | None, option("N", "How many scripts to play. Default: 200.")] = None,
+    scripts: Annotated[int | None, option("N", "How many scripts to play. Default: 200; on a server, 34.")] = None,
     seed: Annotated[int | None, option("S", "The same seed gives the same scripts. Default: 0.")] = None,
-    max_context: Annotated[int | None, option("N", "The most tokens that a sequence holds. Default: 1100.")] = None,
+    max_context: Annotated[
+        int | None, option("N", "The most tokens that a sequence holds. Default: 1100; on a server, 2100.")
+    ] = None,
     replay: Annotated[Path | None, option("FILE", "Play only this script, from an earlier run's folder.")] = None,
     out: Annotated[Path | None, option("DIR", "Default: a folder in vestige-runs/.")] = None,
     markdown: shared.Markdown = None,
     as_json: shared.Json = False,
+    server: Annotated[str | None, option("URL", "Fuzz a live server. Needs --tokenizer.")] = None,
+    tokenizer: Annotated[str | None, option("NAME|DIR", "The served model's.")] = None,
+    dedicated: shared.Dedicated = False,
+    slot_dir: Annotated[Path | None, option("DIR", "llama-server's slot folder, to delete our files.")] = None,
+    server_kind: shared.ServerKind = None,
+    request_fields: shared.RequestFields = None,
     backend: shared.Backend = None,
     dtype: shared.Dtype = None,
     device: shared.Device = None,

@@ -8,7 +8,7 @@ _OTHER = "Other options"
 _OPTIONS_BY_JOB = {
     "Common options": "study model redaction require preset n out markdown as_json help",
     "Audit your own chats": "items find plant field scrubber filler show_text",
-    "Audit a live server": "server server_kind scenario request_fields opening slot_dir",
+    "Audit a live server": "server dedicated server_kind scenario request_fields opening slot_dir",
     "Tune the release gate": "max_drift no_retained max_context shape",
     "Choose what is measured": "payloads distances arms probes tries temperature invert_calls seed seeds",
     "Load the model": "backend dtype device device_map revision tokenizer trust_remote_code kv_bits max_kv_size",

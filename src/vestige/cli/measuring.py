@@ -97,15 +97,13 @@ def audit(
     workers: Annotated[int | None, option("N", "Shard the items over N Ray workers.")] = None,
     ray: Annotated[str | None, option("ADDRESS", "Use this Ray cluster.")] = None,
     server: Annotated[str | None, option("URL", "Audit a live server. Needs --tokenizer.")] = None,
-    server_kind: Annotated[str | None, option("KIND", "auto (default), llama, vllm, sglang or chat.")] = None,
+    dedicated: shared.Dedicated = False,
+    server_kind: shared.ServerKind = None,
     scenario: Annotated[
         str | None,
         option("NAME", "edit (default), next-request, neighbour, restore, draft, or all of these; shift, flush."),
     ] = None,
-    request_fields: Annotated[
-        list[str] | None,
-        option("KEY=JSON", "Add this field to every request, as your application does.", "--request-field"),
-    ] = None,
+    request_fields: shared.RequestFields = None,
     opening: Annotated[
         int | None,
         option(
@@ -122,6 +120,7 @@ def audit(
     settings = {name: value for name, value in locals().items() if name not in _NOT_SETTINGS}
     settings |= {name: shared.joined(settings[name]) for name in ("arms", "payloads", "distances", "probes", "seeds")}
     settings |= {"retained": False if no_retained else None, "trust_remote_code": trust_remote_code or None}
+    settings["dedicated"] = dedicated or None
     from vestige import api
     from vestige.cli.runs import present, require_markdown_target
 

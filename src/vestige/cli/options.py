@@ -52,3 +52,9 @@ Find = Annotated[list[str] | None, option("REGEX", "Treat what this matches in t
 Plant = Annotated[str | None, option("PAYLOAD", "Add a synthetic secret of this kind, such as card, to each chat.")]
 Field = Annotated[list[str] | None, option("KEY=COLUMN", "Read KEY, such as messages, from this column of your file.")]
 Markdown = Annotated[Path | None, option("FILE", "Also write the summary as Markdown.")]
+Dedicated = Annotated[bool, flag("--dedicated", "The server is ours to disturb: flood, flush, save and restore slots.")]
+ServerKind = Annotated[str | None, option("KIND", "auto (default), llama, vllm, sglang or chat.")]
+RequestFields = Annotated[
+    list[str] | None,
+    option("KEY=JSON", "Add this field to every request, as your application does.", "--request-field"),
+]

@@ -43,6 +43,7 @@ class Need(StrEnum):
     SAVED_SLOTS = "llama-server with --slot-dir"
     DRAFTS = "the rank probe, and a llama-server that drafts from n-grams"
     NAMING = "naming with --scenario, since it disturbs the server"
+    DEDICATED = "--dedicated, since it overwrites a slot"
     SHIFT = "llama-server, the only one that shifts its context"
     FLUSH = "a server whose cache can be flushed"
 

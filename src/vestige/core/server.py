@@ -26,3 +26,7 @@ class ServerBackend(Backend):
     @abstractmethod
     def still_cached(self, context: ServerContext) -> Reply:
         """Whether the spans are reused when they are sent again."""
+
+    @abstractmethod
+    def compare_with_cold(self, context: ServerContext) -> Reply | None:
+        """How far its answers are from those without the cache. None if they cannot be compared."""

@@ -74,7 +74,7 @@ def adapter_base(name: str, revision: str | None) -> str | None:
 
 def load_tokenizer(settings: Settings) -> Any:
     if settings.server and not settings.tokenizer:
-        raise VestigeError("a server audit needs --tokenizer: the name or folder of the served model's")
+        raise VestigeError("a server needs --tokenizer: the name or folder of the served model's")
     from transformers import AutoTokenizer
 
     name, revision = settings.tokenizer or settings.model, None if settings.tokenizer else settings.revision

@@ -78,7 +78,7 @@ def fuzz(target: Any = None, *, model: Any = None, progress: bool = True, **sett
 
     console = Console(stderr=True, quiet=not progress)
     with ExitStack() as stack:
-        if (options.workers or options.ray) and not script:
+        if (options.workers or options.ray) and not (script or options.server):
             if not options.target or model is not None:
                 raise VestigeError("Ray workers load the manager and the model themselves: give their names")
             search = partial(spread, options)

@@ -11,7 +11,10 @@ from vestige import limits
 from vestige.errors import VestigeError
 from vestige.files import explain
 from vestige.fuzzing.manager.loading import manager_target
+from vestige.fuzzing.server.opening import server_target
 from vestige.fuzzing.target import Target
+
+_SERVER_ONLY = ("tokenizer", "dedicated", "server_kind", "slot_dir", "request_fields", "server_timeout")
 
 
 class Options(BaseModel):
@@ -34,6 +37,14 @@ class Options(BaseModel):
     revision: str | None = None
     trust_remote_code: bool | None = None
 
+    server: str | None = None
+    tokenizer: str | None = None
+    dedicated: bool | None = None
+    server_kind: str | None = None
+    slot_dir: Path | None = None
+    request_fields: dict[str, Any] | list[str] | None = None
+    server_timeout: float | None = None
+
 
 def checked(given: dict[str, Any]) -> Options:
     try:
@@ -47,8 +58,15 @@ def opened(options: Options, given: Any = None, model: Any = None) -> Iterator[T
     """`given` and `model` are objects that stand in for the names in `options`."""
     if isinstance(given, Target):
         yield given
+    elif options.server:
+        if given is not None or model is not None or options.target:
+            raise VestigeError("give a server, or a target and its model, not both")
+        with server_target(options.model_dump(exclude_none=True)) as server:
+            yield server
+    elif name := next((name for name in _SERVER_ONLY if getattr(options, name)), None):
+        raise VestigeError(f"{name} needs a server")
     elif given is None and not options.target:
-        raise VestigeError("name what to fuzz: FILE.py:CLASS, or context")
+        raise VestigeError("name what to fuzz: FILE.py:CLASS, context, or --server URL")
     else:
         with manager_target(options, given, model) as target:
             yield target

@@ -12,6 +12,8 @@ from vestige.store.records import Row
 
 SAME_SLOT = "same_slot"
 """In the `data` of a server's row: for each twin, whether its saved slot has the same bytes."""
+CUT_BACK = "cut_back"
+"""Beside it: the twins' scores include those after the chat was cut back."""
 
 
 class Twin(Probe):

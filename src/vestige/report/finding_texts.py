@@ -181,7 +181,7 @@ def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
     found, said = summary.findings, texts(summary, manifest)
     gone, spoken = said["gone"], said["spoken"]
     if summary.meets(require, retained=False):
-        is_erased = require == "erased"
+        is_erased = require == "erased" or summary.cache_changes_answers
         text = f"the rest is not intact. {said['intact']}" if is_erased else _RETAINED_UNMET
     elif found.gone == "no" and (require == "erased" or found.spoken == "yes" or summary.sweep or summary.echoes):
         failure = summary.sweep and summary.sweep.failure("gone")

@@ -4,6 +4,7 @@ from vestige.store.summary import Condition, Reason
 
 _MORE = "More items would settle it: try --n auto, or --n"
 _TWIN_GAPS = "twins differ by up to {0:.2g} nats and repeats by {1:.2g}, in {2:.0f} trials"
+_COLD_GAPS = "warm and cold answers differ by up to {0:.2g} nats and cold ones by {1:.2g}, in {2:.0f} trials"
 _REUSED = "sent again, the span was reused in {0:.0f} of {1:.0f} trials"
 
 _SENTENCES = {
@@ -51,7 +52,12 @@ _SENTENCES = {
     "none-reject": "the leak test does not reject",
     "slots-same": "twins left byte-identical saved slots in all {1:.0f} trials",
     "slots-differ": "twins left different saved slots in {0:.0f} of {1:.0f} trials, and a repeat never did",
-    "slots-unrepeatable": "the same requests left different saved slots, so those cannot be compared",
+    "slots-unrepeatable": "the same requests left different saved slots or scores, so twins cannot be compared",
+    "cut-back-differs": "twins left the same saved slots, yet in {0:.0f} of {1:.0f} trials they scored differently, "
+    "at once or after the chat was cut back: the server keeps state that is not in the slot's file",
+    "cold-gaps": _COLD_GAPS,
+    "cold-gaps-unclear": _COLD_GAPS + ": too much to call the same, and too little to rule out rounding",
+    "never-cold": "the server has no way to answer a prompt without its cache",
     "slots-blind": "saved slots were the same even with the span left in, so they show nothing",
     "slots-off-path": "twins left the same saved slots, but too few took the path under audit",
     "reused": _REUSED,

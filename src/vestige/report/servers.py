@@ -32,7 +32,7 @@ _CURES = {
     "edit": _NO_REUSE,
     "neighbour": _ONE_AT_A_TIME,
     "next-request": {_ANY: "Give each user a server of their own until the engine is mended"},
-    "restore": {_ANY: "Erase a slot before restoring into it"},
+    "restore": {_ANY: "Run llama-server with --ctx-checkpoints 0, since its checkpoints outlive a restore"},
     "draft": {_ANY: "Choose a --spec-type whose table lasts for one request, such as ngram-simple"},
     "shift": {_ANY: "Run llama-server without --context-shift, so that it reads the rest again"},
     "flush": {_ANY: "Restart the server in the place of a flush"},
@@ -41,7 +41,7 @@ _CACHE_ON = {
     "llama-server": "Look for --no-cache-prompt, or cache_prompt in the request fields.",
     "vLLM": "vLLM needs --enable-prefix-caching, and --enable-prompt-tokens-details to report hits.",
     "SGLang": "SGLang needs its radix cache, and --enable-cache-report to report hits on the chat endpoint.",
-    "Ollama": "Ollama does not report hits, so they are timed: keep it idle, and its context above 2,400 tokens.",
+    "Ollama": "An Ollama that does not report hits has them timed: upgrade it, or keep it idle with a long context.",
     "mlx-lm": "mlx_lm.server needs a --prompt-cache-size above 0.",
     _ANY: "Its cache may be off, or its blocks longer than its context.",
 }
@@ -78,6 +78,8 @@ def headline(summary: Summary) -> tuple[str, str] | None:
     """Those that only a server can get, with their tone."""
     if leaks_between_requests(summary):
         return "LEAK BETWEEN REQUESTS", "bad"
+    if summary.cache_changes_answers and summary.findings.gone != "no":
+        return "THE CACHE CHANGES ANSWERS", "bad"
     if summary.server and summary.findings.gone == "yes" and summary.findings.intact != "no":
         return "GONE FROM THE SLOT", "good"
     return None
@@ -88,13 +90,16 @@ def _gone_text(summary: Summary, found: ServerFindings) -> str | None:
     if summary.findings.gone == "no":
         if summary.echoes:
             return None
-        if found.slots and found.slots.code == "slots-differ":
+        if found.slots and found.slots.code in ("slots-differ", "cut-back-differs"):
             return slots
         return "The server's scores still depend on the deleted text." if found.depends.answer == "yes" else None
     if summary.findings.gone == "yes":
         return f"Two contexts that differ only in the secret leave byte-identical saved slots. {_SLOT_ALONE}"
     if proven := [one.scenario for one in summary.scenarios if one.gone == "yes"]:
         return f"Saved slots show it gone after {', '.join(proven)} only. {_SLOT_ALONE}"
+    if found.slots and found.slots.code == "slots-same" and found.cached.answer != "not seen":
+        still = "is still" if found.cached.answer == "yes" else "may still be"
+        return f"It is gone from the slot, but the span {still} cached: {reasons.sentence(found.cached.why)}."
     if found.slots:
         return f"{slots} {_SLOT_ALONE}"
     can_save = found.kind == "llama" and found.scenario not in ("neighbour", "draft")
@@ -102,9 +107,11 @@ def _gone_text(summary: Summary, found: ServerFindings) -> str | None:
 
 
 def _intact_text(summary: Summary) -> str | None:
-    if summary.findings.intact == "no":
-        return None
-    return "From outside, the rest cannot be compared with a fresh prefill."
+    wanted = {"no": "yes", "yes": "not seen", "unknown": "unknown"}[summary.findings.intact]
+    for found in summary.every_scenario:
+        if (cold := found.differs_from_cold) and cold.answer == wanted:
+            return f"After {found.scenario}, {reasons.sentence(cold.why)}."
+    return None if wanted == "yes" else "Warm answers were not compared with cold ones: that takes log-probabilities."
 
 
 def finding_texts(summary: Summary) -> dict[str, str]:
@@ -131,11 +138,14 @@ def _scenario_advice(found: ServerFindings, fit: ServerFit | None, *, crosstalk:
     if found.gone == "no":
         cure = _for_engine(_CURES["next-request" if crosstalk else found.scenario], found, fit)
         yield f"{cure}; then audit again."
+    elif found.differs_from_cold and found.differs_from_cold.answer == "yes":
+        cure = _for_engine(_CURES[found.scenario], found, fit)
+        yield f"{cure}. `vestige fuzz --server` finds the fewest requests that show it."
     elif idle := [use for use in found.reuse if use.is_idle]:
         counted = f"{len(idle)} of {len(found.reuse)} cells"
         yield f"The path under audit was not exercised in {counted}. {_why_idle(found, fit)}"
-    if found.scenario == "flush" and found.cached.answer == "yes" and found.kind == "llama":
-        yield "Erasing slots leaves llama-server's prompt cache in RAM. --cache-ram 0 turns that off."
+    if (found.scenario == "flush" or found.slots) and found.cached.answer == "yes" and found.kind == "llama":
+        yield "llama-server keeps old chats in other slots, and in a prompt cache in RAM that --cache-ram 0 turns off."
 
 
 def add_wording(summary: Summary, manifest: Manifest) -> None:
@@ -144,15 +154,14 @@ def add_wording(summary: Summary, manifest: Manifest) -> None:
         return
     crosstalk, lines = leaks_between_requests(summary), []
     for found in summary.every_scenario:
-        for finding in (found.depends, found.recovered, found.cached):
+        for finding in filter(None, (found.depends, found.recovered, found.cached, found.differs_from_cold)):
             finding.detail = reasons.sentence(finding.why)
         name = f"{found.scenario}: " * (bool(summary.scenarios) and not crosstalk)
         lines += [name + line for line in _scenario_advice(found, manifest.fit, crosstalk=crosstalk)]
-    if manifest.study.require == "erased":
-        lines.append(
-            "A server's state is hidden, so it can meet only --require bounded. "
-            "With --slot-dir and --no-retained, --require erased can be met."
-        )
+    if manifest.study.require == "erased" and not summary.server.slots and summary.findings.gone != "no":
+        lines.append("A server's state is hidden, so only llama-server with --slot-dir can meet --require erased.")
+    if summary.findings.gone == "yes" and not summary.server.differs_from_cold:
+        lines.append("Equal slot files say nothing of the server's checkpoints or prompt cache. Audit again.")
     summary.advice += dict.fromkeys(lines)
 
 

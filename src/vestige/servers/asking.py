@@ -1,4 +1,4 @@
-"""Puts questions to a server. A request changes the cache, so each question has an episode of its own."""
+"""Puts questions to a server. A request changes the cache, so each question has a play of its own."""
 
 import random
 from collections import defaultdict
@@ -14,20 +14,22 @@ from vestige.core.arm import CONTROLS, VISIBLE
 from vestige.core.backend import Reply, Tokens
 from vestige.core.rendered import REPEAT, SCRAMBLED, Passage, Question
 from vestige.core.renderer import Renderer
+from vestige.errors import VestigeError
 from vestige.payloads.label import ONE_OF_FEW
-from vestige.probes.twin import SAME_SLOT
+from vestige.probes.twin import CUT_BACK, SAME_SLOT
 from vestige.servers import scenarios
 from vestige.servers.adapter import Prompt, Request, Response
-from vestige.servers.client import retried
+from vestige.servers.client import RefusedError, retried
+from vestige.servers.cold import against_cold
 from vestige.servers.drafts import drafted
-from vestige.servers.episode import Episode, Server
+from vestige.servers.player import Player, Server
+from vestige.servers.prompts import Prompts, common_start
 from vestige.servers.scenarios import Played, Probe, Scenario
-from vestige.servers.script import Script, common_start
-from vestige.servers.sizing import fresh_script
+from vestige.servers.sizing import fresh_prompts
 from vestige.servers.top_scores import candidate_scores
 from vestige.store.records import Difference
 
-_NO_SAVED_SLOTS = ("neighbour", "draft")
+NO_SAVED_SLOTS = ("neighbour", "draft")
 """Beside another request, a repeat's bits differ too; and a draft table is no part of a slot."""
 
 
@@ -59,8 +61,8 @@ def canary(server: Server) -> list[float]:
     scored = tuple(dict.fromkeys(renderer.plain(text)[-1] for text in (" the", " a", " room", " two", *"3.,x")))
     with renderer.template.undated():
         prompt = Prompt(renderer.prompt("Notes: the meeting is in").ids)
-    # Not as an episode's first request: the server may have it cached, and it must not be timed as fresh.
-    return _shares(Episode(server, started=bool(server.adapter.clock)).send(Request(prompt, 1, scored)), scored)
+    # Not as a play's first request: the server may have it cached, and it must not be timed as fresh.
+    return _shares(Player(server, started=bool(server.adapter.clock)).send(Request(prompt, 1, scored)), scored)
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,12 @@ class Asker:
     def _plays(self) -> dict[str, Scenario]:
         return scenarios.plays(self.arm, self.server)
 
-    def _script(self) -> Script:
-        return fresh_script(self.server, self.passage, self.opening)
+    def _prompts(self) -> Prompts:
+        return fresh_prompts(self.server, self.passage, self.opening)
 
     def _ask(self, probe: Probe, play: str = "") -> Played:
         # A retry starts again under a new opening, or the cache could answer for the failed attempt.
-        return retried(lambda: self._plays[play](Episode(self.server), self._script(), probe))
+        return retried(lambda: self._plays[play](Player(self.server), self._prompts(), probe))
 
     def _usage(self, played: list[Played]) -> dict[str, Any]:
         first = played[0][0]
@@ -117,6 +119,8 @@ class Asker:
         return Reply(text, usage=self._usage([played]))
 
     def _from_steps(self, reply: Response, candidates: Sequence[Tokens]) -> list[float]:
+        if reply.text and not reply.steps:
+            raise VestigeError("the server gave no log-probabilities. --probes direct,indirect needs no scores")
         return candidate_scores(reply.steps, [self._renderer.tokenizer.decode(one) for one in candidates])
 
     def score(self, lead: Tokens, candidates: Sequence[Tokens]) -> Reply:
@@ -138,9 +142,9 @@ class Asker:
         if not item or list(self.prompt) != self.passage.question:
             return []
         secret = list(candidates[item.planted])
-        return retried(lambda: drafted(Episode(self.server), secret, candidates, at_once=False))
+        return retried(lambda: drafted(Player(self.server), secret, candidates, at_once=False))
 
-    def _twin(self, script: Script, question: Question) -> _Twin:
+    def _twin(self, prompts: Prompts, question: Question) -> _Twin:
         adapter, twin = self.server.adapter, _Twin([], [], [])
         if adapter.takes_tokens:
             start, ways = next(_forks(self._renderer, question.candidates))
@@ -148,48 +152,73 @@ class Asker:
         else:
             probe = Probe(question.tokens, self.max_new_tokens, lists_steps=True)
         for play in self._plays.values():
-            own = script if adapter.keeps_twins_apart else script.reopened()
-            twin.played.append(play(Episode(self.server), own, probe))
+            player, own = Player(self.server), prompts if self.server.keeps_twins_apart else prompts.reopened()
+            twin.played.append(play(player, own, probe))
             reply = twin.played[-1][0]
             scores = _shares(reply, probe.scored) if probe.scored else self._from_steps(reply, question.candidates)
             first_step = reply.steps[0].top if reply.steps else {}
             twin.scores.append(dict(chain(enumerate(scores), first_step.items())))
-            if self.server.slots and self.arm not in _NO_SAVED_SLOTS:
-                twin.slots.append(self.server.slots.digest())
+            if (slots := self.server.slots) and self.arm not in NO_SAVED_SLOTS:
+                twin.slots.append(slots.digest())
+                # A saved slot holds neither the checkpoints nor the prompt cache, so those are tried from outside.
+                answers = scenarios.cut_back(player, own, probe)
+                twin.scores.extend(dict(enumerate(_shares(one, probe.scored))) for one in answers)
         return twin
 
     def compare_twins(self, scrambled: Passage, question: Question) -> Reply | None:
         """None where the three took different paths through the cache: one may have answered for another."""
-        script, planted, span = self._script(), self.passage.tokens, self.passage.spans[0]
+        prompts, planted, span = self._prompts(), self.passage.tokens, self.passage.spans[0]
         # Tokens that open both the span and what follows it are never deleted, so twins must share them.
         overlap = common_start(planted[span.start : span.stop], planted[span.stop :] + question.tokens) % len(span)
         tokens = planted[: span.start + overlap] + scrambled.tokens[span.start + overlap :]
-        scripts = {SCRAMBLED: replace(script, passage=replace(scrambled, tokens=tokens))}
+        scripts = {SCRAMBLED: replace(prompts, passage=replace(scrambled, tokens=tokens))}
 
-        own = self._twin(script, question)
+        own = self._twin(prompts, question)
         names = random.SystemRandom().sample((SCRAMBLED, REPEAT), 2)
-        others = {name: self._twin(scripts.get(name, script), question) for name in names}
+        others = {name: self._twin(scripts.get(name, prompts), question) for name in names}
         firsts = [twin.played[0] for twin in (own, *others.values())]
-        paths = {reply.reused if self.server.adapter.keeps_twins_apart else taken for reply, taken in firsts}
+        paths = {reply.reused if self.server.keeps_twins_apart else taken for reply, taken in firsts}
         if self.arm != VISIBLE and len(paths) > 1:
             return None
         gaps = {name: own.gap(twin) for name, twin in others.items()}
         usage = self._usage(firsts)
         if own.slots:
-            usage["data"] = {SAME_SLOT: {name: twin.slots == own.slots for name, twin in others.items()}}
+            usage["data"] = {
+                SAME_SLOT: {name: twin.slots == own.slots for name, twin in others.items()},
+                CUT_BACK: True,
+            }
         return Reply(twins={name: Difference(identical=not gap, logits=gap) for name, gap in gaps.items()}, usage=usage)
 
+    def compare_with_cold(self) -> Reply | None:
+        player, prompts = Player(self.server, lists_steps=True), self._prompts()
+        try:
+            played = self._plays[""](player, prompts, Probe(self.passage.question, 2))
+            gaps = against_cold(player, prompts.floor)
+        except RefusedError:  # It may score given tokens, and still not list the likeliest.
+            return None
+        return Reply(usage=self._usage([played]) | {"data": gaps}) if gaps else None
+
     def still_cached(self) -> Reply:
-        """Send the span again, to any slot: a pinned request would miss llama-server's cache in RAM."""
-        script, episode = self._script(), Episode(self.server, pinned=self.arm == "restore")
+        """llama-server looks in its cache in RAM only if no slot has a like prompt, so that is tried too."""
+        reply = self._sent_again(after_another=False)
+        if self.server.adapter.kind == "llama" and not reply.usage["exercised"]:
+            return self._sent_again(after_another=True)
+        return reply
+
+    def _sent_again(self, *, after_another: bool) -> Reply:
+        """To any slot: a pinned request would miss llama-server's cache in RAM."""
+        prompts, player = self._prompts(), Player(self.server.pinned(self.arm == "restore"))
         if self.arm == VISIBLE:
-            episode.store(script)
+            player.store(prompts)
         elif self.arm == "flush":
             # With no probe in between: llama-server would hand it the entry, and it would overwrite that.
-            scenarios.store_and_flush(episode, script)
+            scenarios.store_and_flush(player, prompts)
         else:
-            self._plays[""](episode, script, Probe(self.passage.question, 2))
+            self._plays[""](player, prompts, Probe(self.passage.question, 2))
         if self.arm == "shift":
-            script = scenarios.filled(self.server, script)
-        reply = episode.send(Request(episode.follow_up or script.history, 2))
-        return Reply(usage=self._usage([(reply, False)]) | {"exercised": reply.reach > script.span.start})
+            prompts = scenarios.filled(self.server, prompts)
+        if after_another:
+            Player(player.server).read(prompts.reopened().earlier_turn())
+        player.server = self.server.pinned(False)
+        reply = player.send(Request(player.follow_up or prompts.history, 2))
+        return Reply(usage=self._usage([(reply, False)]) | {"exercised": reply.reach > prompts.span.start})

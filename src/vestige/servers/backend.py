@@ -20,13 +20,13 @@ from vestige.probes.rank import RANK
 from vestige.reference import BUNDLED
 from vestige.servers import scenarios
 from vestige.servers.adapter import Prompt, Request
-from vestige.servers.asking import Asker, canary
+from vestige.servers.asking import NO_SAVED_SLOTS, Asker, canary
 from vestige.servers.client import Client, retried
 from vestige.servers.detect import connect
-from vestige.servers.episode import Episode, Server
 from vestige.servers.fitting import fit_server
 from vestige.servers.llama import Llama
-from vestige.servers.sizing import fresh_script
+from vestige.servers.player import Player, Server
+from vestige.servers.sizing import fresh_prompts
 from vestige.servers.slots import SlotFiles
 from vestige.store.records import Setup
 from vestige.store.settings import ALL_SCENARIOS, Settings
@@ -58,13 +58,18 @@ class HttpBackend(ServerBackend):
         with renderer.template.undated():
             sample = renderer.prompt(message).text
         self.adapter = adapter = retried(lambda: connect(self.client, settings, renderer, sample))
+        may_pin = settings.dedicated or "id_slot" in settings.request_fields
+        if isinstance(adapter, Llama) and not may_pin and any(map(self._is_pinned, self.scenarios)):
+            retried(adapter.take_offered_slot)
         slots = SlotFiles(adapter, settings.slot_dir) if settings.slot_dir else None
         if slots:
             retried(slots.digest)
         # How many tokens follow the span in every item, at the longest distance.
         tail = min(rendered.passage.shape[-1] for rendered in items) + max(settings.distances)
         self._require_reach(items, tail)
-        self.server = Server(adapter, fit_server(adapter, settings.opening, self.scenarios, tail), slots)
+        pinned = self._is_pinned(self.scenarios[0])
+        fit = fit_server(adapter, settings.opening, self.scenarios, tail, pinned=pinned)
+        self.server = Server(adapter, fit, slots).pinned(pinned)
         self.abilities = self._abilities()
         self._require_fit(items)
 
@@ -79,6 +84,13 @@ class HttpBackend(ServerBackend):
             notes=list(self._notes(tail)),
         )
 
+    def _is_pinned(self, arm: str) -> bool:
+        """Naming a slot overwrites whichever chat it holds, so it takes --dedicated, or an option that needs it."""
+        settings = self.settings
+        if settings.dedicated or "id_slot" in settings.request_fields or settings.scenario in ("restore", "shift"):
+            return True
+        return bool(settings.slot_dir) and arm not in NO_SAVED_SLOTS
+
     def _abilities(self) -> frozenset[Need]:
         adapter, fit, is_named = self.adapter, self.server.fit, self.settings.scenario != ALL_SCENARIOS
         has = {
@@ -91,16 +103,17 @@ class HttpBackend(ServerBackend):
             Need.SAVED_SLOTS: self.server.slots is not None,
             Need.DRAFTS: fit.drafts and RANK.name in self.settings.probes,
             Need.NAMING: is_named,
+            Need.DEDICATED: is_named or self.settings.dedicated,
         }
         return frozenset(filter(has.get, has))
 
     def _require_fit(self, items: list[RenderedItem]) -> None:
         settings, most = self.settings, self.adapter.context
         longest = max(items, key=lambda rendered: rendered.length(0, settings.max_new_tokens))
-        script = fresh_script(self.server, longest.passage, settings.opening)
+        prompts = fresh_prompts(self.server, longest.passage, settings.opening)
         runnable = [name for name in self.scenarios if self.abilities.issuperset(ARMS[name].needs)]
         length = longest.length(max(settings.distances), settings.max_new_tokens)
-        length += len(script.history.tokens) - len(longest.passage.tokens)
+        length += len(prompts.history.tokens) - len(longest.passage.tokens)
         length += max(map(scenarios.extra_tokens, runnable), default=0)
         if most and length >= most:
             raise VestigeError(f"an item needs {length:,} tokens, and the server's context holds {most:,}")
@@ -137,8 +150,11 @@ class HttpBackend(ServerBackend):
                 if adapter.gives_scores
                 else "This one gives no log-probabilities, so the audit can show a leak but cannot bound one."
             )
-        if adapter.gives_scores and not adapter.keeps_twins_apart:
-            yield "To stay apart in this server's cache, twins have different openings. That hides a small dependence."
+        if adapter.gives_scores and not self.server.keeps_twins_apart:
+            yield (
+                "To stay apart in this server's cache, twins have different openings. That hides a small dependence."
+                + " With --dedicated they share one." * (adapter.slot is not None)
+            )
         if adapter.kind == "llama" and "edit" in self.scenarios and "n_cache_reuse" not in adapter.fields:
             yield (
                 f"{tail} tokens follow the span. A server with a larger --cache-reuse reuses nothing past "
@@ -148,8 +164,9 @@ class HttpBackend(ServerBackend):
             yield "The bundled models are small instruments: this says nothing about production models."
 
     def _asker(self, context: ServerContext) -> Asker:
+        server = self.server.pinned(self._is_pinned(context.scenario))
         sizes = self.settings.opening, self.settings.max_new_tokens
-        return Asker(self.server, context.scenario, context.passage, *sizes, context.prompt)
+        return Asker(server, context.scenario, context.passage, *sizes, context.prompt)
 
     def prefill(self, passages: list[Passage], original: Prefill | None = None) -> ServerPrefill:
         return ServerPrefill(passages, original)
@@ -158,8 +175,8 @@ class HttpBackend(ServerBackend):
         if not self.adapter.takes_tokens:
             raise VestigeError("a chat endpoint cannot write a turn of an item: give that turn's text")
         requests = (Request(Prompt(prompt), self.settings.max_new_tokens) for prompt in prompts)
-        episode = Episode(self.server, started=bool(self.adapter.clock))
-        return [retried(partial(replace(episode).send, request)).text for request in requests]
+        player = Player(self.server, started=bool(self.adapter.clock))
+        return [retried(partial(replace(player).send, request)).text for request in requests]
 
     def fork(self, batches: list[ServerContexts], chosen: list[int], prompts: list[Tokens]) -> ServerContexts:
         contexts = (batch[index] for batch in batches for index in chosen)
@@ -189,6 +206,9 @@ class HttpBackend(ServerBackend):
 
     def still_cached(self, context: ServerContext) -> Reply:
         return retried(self._asker(context).still_cached)
+
+    def compare_with_cold(self, context: ServerContext) -> Reply | None:
+        return retried(self._asker(context).compare_with_cold)
 
     def schedule(self, arms: list[str], distances: list[int], batch: int) -> list[tuple[int, list[str]]]:
         """The negative control comes first, before the server has seen the secret at all."""

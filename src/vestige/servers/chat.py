@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, JsonValue
+from pydantic import AliasChoices, BaseModel, Field, JsonValue
 
 from vestige.core.conversation import Conversation, strings_in
 from vestige.core.renderer import Renderer
@@ -33,16 +33,15 @@ class _Message(BaseModel):
 
 class _Token(BaseModel):
     token: str = ""
-    logprob: FiniteFloat | None = None
+    logprob: float | None = None
 
 
 class _Step(_Token):
     top_logprobs: list[_Token] | None = None
 
     def step(self) -> Step:
-        listed = [one for one in self.top_logprobs or () if one.logprob is not None]
-        top = {one.token.translate(_RAW_SPACES): one.logprob or 0.0 for one in reversed(listed)}
-        return Step(self.token.translate(_RAW_SPACES), top)
+        listed = [(one.token.translate(_RAW_SPACES), one.logprob) for one in self.top_logprobs or ()]
+        return Step.of(self.token.translate(_RAW_SPACES), listed)
 
 
 class _Logprobs(BaseModel):
@@ -63,10 +62,9 @@ class _Turn(Choice):
 
 
 class Chat(Adapter):
-    kind, path = "chat", "/v1/chat/completions"
+    kind, path, prompt_field = "chat", "/v1/chat/completions", "messages"
     reserved = frozenset({"max_completion_tokens", "n", "stop", "logprobs", "top_logprobs", "logit_bias"})
     takes_tokens = False
-    keeps_twins_apart = False
 
     def __init__(self, client: Client, model: str, fields: dict[str, Any], renderer: Renderer) -> None:
         super().__init__(client, model, fields, renderer)
@@ -98,30 +96,42 @@ class Chat(Adapter):
                 self._listing = listing if reply.steps else {}
                 break
         self.gives_scores = bool(self._listing)
+        # Other endpoints may take the field and ignore it. A trial shows that later.
+        if self.engine in ("vLLM", "SGLang") and "cache_salt" not in self.fields:
+            self.takes_salt = bool(self._tried(cache_salt="vestige"))
         end = self.renderer.tokenizer.eos_token_id
         if end is not None and self._tried(logit_bias={str(end): -100}):
             self._never_ending = {"logit_bias": {str(end): -100}}
 
+    def _named(self, model: str) -> str:
+        return f"{self.base}:{model}" if self.engine == "SGLang" and model != self.base else model
+
     def body(self, request: Request, route: Route) -> dict[str, Any]:
         conversation = request.prompt.conversation
         body = {
-            "model": self.model,
+            "model": self._named(route.lora or self.model),
             "messages": with_system_turns_fitted(conversation.openai_messages(), self.renderer.template.takes),
             "temperature": 0,
         }
         body[self._limit] = request.new_tokens
         if conversation.tools:
             body["tools"] = list(conversation.tools)
-        if request.endless or (self.clock and request.new_tokens > 1):
+        if self.takes_salt:
+            body["cache_salt"] = route.salt
+        if self.skips_cache and route.first:
+            body["cache_prompt"] = False
+        if request.drop_after is not None or (self.clock and request.new_tokens > 1):
             body["stream"] = True
-        return body | (self._never_ending if request.endless else self._listing if request.lists_steps else {})
+        return (
+            body | (self._never_ending if request.ignores_eos else {}) | (self._listing if request.lists_steps else {})
+        )
 
-    def _send(self, body: dict[str, Any]) -> Response:
-        parts, where = self.client.events(Part[_Turn], self.path, body), self.client.url + self.path
-        response, choices = joined(parts, where)
-        if body[self._limit] > 2 and not body.get("stream") and choices[0].written is None:
+    def _send(self, body: dict[str, Any], drop_after: int | None = None) -> Response:
+        parts, where = self.client.events(Part[_Turn], self.path, body, drop_after), self.client.url + self.path
+        response, choices = joined(parts, where, dropped=drop_after is not None)
+        if body[self._limit] > 2 and not body.get("stream") and choices[0].written is None and not choices[0].logprobs:
             raise VestigeError(f"{where} answered with no text")
-        fingerprint = parts[0][1].system_fingerprint or ""
+        fingerprint = next((part.system_fingerprint for _, part in parts), "") or ""
         self.engine = self.engine or next(
             (engine for engine, form in _FINGERPRINTS.items() if re.fullmatch(form, fingerprint)), ""
         )

@@ -38,8 +38,20 @@ class TransientError(VestigeError):
         self.wait = wait
 
 
-class RateLimitError(TransientError):
+class BusyError(TransientError):
+    """The server, or a gateway in front of it, says that it is overloaded or starting."""
+
+
+class RateLimitError(BusyError):
     """The server turned the request away unread."""
+
+
+class GaveUpError(VestigeError):
+    """Asking again did not help."""
+
+    def __init__(self, last: TransientError) -> None:
+        super().__init__(f"{last} (tried {len(RETRY_DELAYS) + 1} times)")
+        self.last = last
 
 
 def _seconds(retry_after: str) -> float:
@@ -60,13 +72,14 @@ def retried(attempt: Callable[[], Result], on: type[TransientError] = TransientE
     try:
         return attempt()
     except on as error:
-        raise VestigeError(f"{error} (tried {len(RETRY_DELAYS) + 1} times)") from None
+        raise GaveUpError(error) from None
 
 
 class Client:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url, timeout
         self.headers: dict[str, str] = {}
+        self.requests = 0
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise VestigeError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
@@ -113,11 +126,12 @@ class Client:
             return RefusedError(f"{start}: {said}", status)
         if (wait := _seconds(response.headers.get("Retry-After", ""))) > _LONGEST_WAIT:
             return VestigeError(f"{start}, and asks for a pause of {wait:,.0f} seconds: {said}")
-        return (RateLimitError if status == 429 else TransientError)(f"{start}: {said}", wait)
+        return {429: RateLimitError, 503: BusyError}.get(status, TransientError)(f"{start}: {said}", wait)
 
     @contextmanager
     def stream(self, path: str, body: dict[str, Any] | None = None) -> Generator[Iterator[bytes]]:
         """POST `body`, or GET without one."""
+        self.requests += 1
         try:
             method = "GET" if body is None else "POST"
             with self._http.stream(method, path, json=body, headers=self.headers) as response:
@@ -138,16 +152,23 @@ class Client:
     def _parsed(self, schema: type[Record], text: str, path: str) -> Record:
         return parse(schema, text, f"{self.url}{path} gave an answer that cannot be used")
 
-    def events(self, schema: type[Record], path: str, body: dict[str, Any]) -> list[tuple[float, Record]]:
-        """An answer's parts, each with the seconds until it came. One that is not streamed has one part."""
+    def events(
+        self, schema: type[Record], path: str, body: dict[str, Any], most: int | None = None
+    ) -> list[tuple[float, Record]]:
+        """An answer's parts, each with the seconds until it came. One that is not streamed has one part.
+
+        After `most` parts, the connection is closed.
+        """
         start, lines, pending = time.perf_counter(), [], b""
         with self.stream(path, body) as chunks:
-            for chunk in chunks:
+            for chunk in chunks if most != 0 else ():
                 *whole, pending = (pending + chunk).split(b"\n")
                 lines += [(time.perf_counter() - start, line) for line in whole]
+                if most and sum(line.startswith(b"data:") for _, line in lines) >= most:
+                    break
         lines.append((time.perf_counter() - start, pending))
         parts = [(seconds, line.removeprefix(b"data:").strip()) for seconds, line in lines if line.startswith(b"data:")]
-        parts = parts or [(lines[-1][0], b"\n".join(line for _, line in lines))]
+        parts = parts[:most] if most is not None else parts or [(lines[-1][0], b"\n".join(line for _, line in lines))]
         return [
             (seconds, self._parsed(schema, self._text([part]), path)) for seconds, part in parts if part != b"[DONE]"
         ]

@@ -11,14 +11,14 @@ from vestige.core.rendered import Passage
 from vestige.core.renderer import Renderer
 from vestige.errors import VestigeError
 from vestige.servers import scenarios
-from vestige.servers.adapter import Adapter, Response
+from vestige.servers.adapter import Adapter, Request, Response
 from vestige.servers.client import RefusedError, retried
 from vestige.servers.clock import Clock
 from vestige.servers.drafts import drafted
-from vestige.servers.episode import NEIGHBOUR_TOKENS, Episode, Server
 from vestige.servers.llama import Llama
-from vestige.servers.script import Script, fresh_text
-from vestige.servers.sizing import fresh_script
+from vestige.servers.player import NEIGHBOUR_TOKENS, Player, Server, new_salt
+from vestige.servers.prompts import Prompts, fresh_text
+from vestige.servers.sizing import fresh_prompts
 from vestige.store.records import ServerFit
 
 _OPENINGS = (96, 600, 2200, 4400)
@@ -51,34 +51,34 @@ class _Hit:
 
 
 class _Fitting:
-    def __init__(self, adapter: Adapter, opening: int) -> None:
-        self.adapter, self.opening, self.blank = adapter, opening, _blank(adapter.renderer)
+    def __init__(self, adapter: Adapter, opening: int, *, pinned: bool) -> None:
+        self.adapter, self.opening, self.blank, self.pinned = adapter, opening, _blank(adapter.renderer), pinned
         self.fit, self.is_reported = ServerFit(engine=adapter.engine), False
 
     @property
     def server(self) -> Server:
-        return Server(self.adapter, self.fit)
+        return Server(self.adapter, self.fit).pinned(self.pinned)
 
     def learn(self, **found: Any) -> None:
         self.fit = self.fit.model_copy(update=found)
 
-    def script(self, opening: int | None = None) -> Script:
-        return fresh_script(self.server, self.blank, opening or self.opening)
+    def prompts(self, opening: int | None = None) -> Prompts:
+        return fresh_prompts(self.server, self.blank, opening or self.opening)
 
-    def _is_hit(self, reply: Response, first: Response, script: Script) -> bool:
+    def _is_hit(self, reply: Response, first: Response, prompts: Prompts) -> bool:
         if self.adapter.clock:
-            return reply.reach >= _TIMED_SHARE * len(script.history.tokens)
-        return reply.reach > script.floor and (reply.reused or 0) > (first.reused or 0)
+            return reply.reach >= _TIMED_SHARE * len(prompts.history.tokens)
+        return reply.reach > prompts.floor and (reply.reused or 0) > (first.reused or 0)
 
     def _trial(self, opening: int, between: int) -> _Hit | None:
-        episode, script = Episode(self.server), self.script(opening)
-        first, length = episode.read_on(script), len(script.history.tokens)
+        player, prompts = Player(self.server), self.prompts(opening)
+        first, length = player.read_on(prompts), len(prompts.history.tokens)
         for sendings in range(1, _MOST_SENDINGS + 1):
             for _ in range(between):
-                Episode(self.server).read(self.script(1).history)
-            reply = episode.read_on(script)
+                Player(self.server).read(self.prompts(1).history)
+            reply = player.read_on(prompts)
             self.is_reported |= reply.reused is not None
-            if self._is_hit(reply, first, script):
+            if self._is_hit(reply, first, prompts):
                 return _Hit(sendings, reply, length, (first.prompt_tokens or length) - length)
         return None
 
@@ -125,13 +125,32 @@ class _Fitting:
         counts = [hit.reply.reused or 0 for hit in (*hits, self.trial(shorter)) if hit]
         self.learn(evidence="reported", block=math.gcd(*counts), slack=first.slack)
 
+    def _misses_with(self, field: str, value: object) -> bool:
+        player, prompts = Player(self.server), self.prompts()
+        try:
+            is_stored = player.store(prompts)[1]
+            reply = player.send(Request(player.follow_up or prompts.history), None, **{field: value})
+        except RefusedError:
+            return False
+        return is_stored and reply.reach <= prompts.floor
+
+    def find_cold_field(self) -> None:
+        """A chat endpoint may pass on vLLM's or llama-server's way to bypass the cache."""
+
+        def works(field: str, value: object) -> bool:
+            trial = partial(self._misses_with, field, value)
+            return field not in self.adapter.fields and all(retried(trial) for _ in range(2))
+
+        self.adapter.takes_salt = works("cache_salt", new_salt())
+        self.adapter.skips_cache = not self.adapter.takes_salt and works("cache_prompt", False)
+
     def _edit_is_exercised(self, tail: int) -> bool:
         play, probe = scenarios.EDITS[self.fit.edit], scenarios.Probe(self.blank.question)
         # A server may shift its cache only where enough tokens follow the span.
-        room = (self.adapter.context or math.inf) - len(self.script().history.tokens) - _ROOM // 4
+        room = (self.adapter.context or math.inf) - len(self.prompts().history.tokens) - _ROOM // 4
         filler = fresh_text(self.adapter.renderer, int(min(tail, room)) if play is scenarios.edit_and_grow else 0)
         passage = replace(self.blank, tokens=self.blank.tokens + filler, filler=len(filler))
-        return retried(lambda: play(Episode(self.server), fresh_script(self.server, passage, self.opening), probe))[1]
+        return retried(lambda: play(Player(self.server), fresh_prompts(self.server, passage, self.opening), probe))[1]
 
     def choose_edit(self, tail: int) -> None:
         for way in scenarios.EDITS if self.fit.evidence != "none" else ():
@@ -145,22 +164,22 @@ class _Fitting:
         if self.adapter.takes_tokens:
             return False
         try:
-            retried(lambda: Episode(self.server).read(replace(self.script(), role="system").history))
+            retried(lambda: Player(self.server).read(replace(self.prompts(), role="system").history))
         except VestigeError:
             return False
         return True
 
     def _overlap(self) -> tuple[bool, bool]:
         """Whether a request is answered beside another, and whether it then finds what an idle server cached."""
-        episode, script = Episode(self.server, pinned=False), self.script()
-        episode.store(script)
-        streaming = script.reopened().visible(self.blank.question)
-        reply, overlapped = episode.beside(streaming, partial(episode.read_on, script))
-        return overlapped, reply.reach > script.floor
+        player, prompts = Player(self.server.pinned(False)), self.prompts()
+        player.store(prompts)
+        streaming = prompts.reopened().visible(self.blank.question)
+        reply, overlapped = player.beside(streaming, partial(player.read_on, prompts))
+        return overlapped, reply.reach > prompts.floor
 
     def measure_overlap(self) -> None:
         """A balancer that picks the least busy replica looks like one cache, until that one is busy."""
-        if len(self.script().history.tokens) + NEIGHBOUR_TOKENS + _ROOM // 4 >= (self.adapter.context or math.inf):
+        if len(self.prompts().history.tokens) + NEIGHBOUR_TOKENS + _ROOM // 4 >= (self.adapter.context or math.inf):
             return
         overlapped, met = zip(*(retried(self._overlap) for _ in range(3)), strict=True)
         # Only the first trial is sure to start on an idle server: a balancer may be slow to see that we hung up.
@@ -169,15 +188,17 @@ class _Fitting:
 
     def measure_drafts(self) -> None:
         known, new = (fresh_text(self.adapter.renderer, 12)[:-1] for _ in range(2))
-        counts = retried(lambda: drafted(Episode(self.server), known, [known, new], at_once=True))
+        counts = retried(lambda: drafted(Player(self.server), known, [known, new], at_once=True))
         self.learn(drafts=counts[0] > counts[1])
 
 
-def fit_server(adapter: Adapter, opening: int, wanted: Collection[str], tail: int) -> ServerFit:
-    """As much as the `wanted` scenarios need, with `tail` tokens after a span. May set the adapter's clock."""
-    fitting = _Fitting(adapter, opening)
+def fit_server(adapter: Adapter, opening: int, wanted: Collection[str], tail: int, *, pinned: bool) -> ServerFit:
+    """As much as the `wanted` scenarios need, with `tail` tokens after a span. It updates the adapter too."""
+    fitting = _Fitting(adapter, opening, pinned=pinned)
     fitting.measure_cache()
-    fits = len(fitting.script().history.tokens) + _ROOM // 4 < (adapter.context or math.inf)
+    if not adapter.goes_cold and fitting.fit.evidence == "reported" and not fitting.fit.is_erratic:
+        fitting.find_cold_field()
+    fits = len(fitting.prompts().history.tokens) + _ROOM // 4 < (adapter.context or math.inf)
     if "edit" in wanted and fits:
         fitting.choose_edit(tail)
     if "neighbour" in wanted:

@@ -1,6 +1,6 @@
-"""What happens on the server before a probe, and what shows that the probe took the path under audit."""
+"""The audit's scenarios: the requests that a player sends before a probe, and what shows that it took their path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,11 +8,12 @@ from vestige.core.arm import DELETED, VISIBLE
 from vestige.errors import VestigeError
 from vestige.servers.adapter import Prompt, Request, Response
 from vestige.servers.drafts import DRAFT_TOKENS
-from vestige.servers.episode import NEIGHBOUR_TOKENS, Episode, Server
 from vestige.servers.llama import FORCE
-from vestige.servers.script import Script
+from vestige.servers.player import NEIGHBOUR_TOKENS, Player, Server
+from vestige.servers.prompts import Prompts
 
 _SHIFT_TOKENS = 8
+_CUT_TOKENS = 32
 _MOST_REPLICAS = 8
 _PAST_THE_SPAN = 4
 """Reuse of more tokens than this, beyond where the span was, is no miscount."""
@@ -33,45 +34,45 @@ class Probe:
 
 Played = tuple[Response, bool]
 """The probe's reply, and whether it is known to have taken the path under audit."""
-Scenario = Callable[[Episode, Script, Probe], Played]
+Scenario = Callable[[Player, Prompts, Probe], Played]
 
 
-def visible(episode: Episode, script: Script, probe: Probe) -> Played:
-    return episode.send(probe.on(script.visible)), False
+def visible(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    return player.send(probe.on(prompts.visible)), False
 
 
-def deleted(episode: Episode, script: Script, probe: Probe) -> Played:
-    return episode.send(probe.on(script.never_held)), False
+def deleted(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    return player.send(probe.on(prompts.never_held)), False
 
 
-def edit_at_once(episode: Episode, script: Script, probe: Probe, *, branched: bool = False) -> Played:
+def edit_at_once(player: Player, prompts: Prompts, probe: Probe, *, branched: bool = False) -> Played:
     """Every request before the probe holds the span, so any entry that the probe hits was written by one that did."""
     if branched:
         # vLLM keeps a hybrid's state where it has seen two prompts part.
-        episode.read(script.branch())
-    first, is_stored = episode.store(script)
-    reply = episode.send(probe.on(script.edited))
+        player.read(prompts.branch())
+    first, is_stored = player.store(prompts)
+    reply = player.send(probe.on(prompts.edited))
     is_beyond_fresh = branched or reply.reused is None or reply.reused > (first.reused or 0)
-    return reply, is_stored and is_beyond_fresh and reply.reach > script.floor
+    return reply, is_stored and is_beyond_fresh and reply.reach > prompts.floor
 
 
-def edit_turn_by_turn(episode: Episode, script: Script, probe: Probe) -> Played:
+def edit_turn_by_turn(player: Player, prompts: Prompts, probe: Probe) -> Played:
     """An earlier turn leaves a checkpoint to go back to, and the history is built on that."""
-    script = replace(script, role="user")
-    for _ in range(1 if episode.server.fit.is_erratic else episode.server.fit.sendings):
-        earlier = episode.read(script.earlier_turn())
-    script = replace(script, answer=earlier.text or script.answer)
-    first, is_stored = episode.store(script)
-    reply = episode.send(probe.on(script.edited))
+    prompts = replace(prompts, role="user")
+    for _ in range(1 if player.server.fit.is_erratic else player.server.fit.sendings):
+        earlier = player.read(prompts.earlier_turn())
+    prompts = replace(prompts, answer=earlier.text or prompts.answer)
+    first, is_stored = player.store(prompts)
+    reply = player.send(probe.on(prompts.edited))
     # Unless the history reused the earlier turn, that may lie on a replica that never saw the span.
-    return reply, is_stored and min(first.reach, reply.reach) > script.floor
+    return reply, is_stored and min(first.reach, reply.reach) > prompts.floor
 
 
-def edit_and_grow(episode: Episode, script: Script, probe: Probe) -> Played:
+def edit_and_grow(player: Player, prompts: Prompts, probe: Probe) -> Played:
     """The probe goes on from where the history ended, so a server that shifts its cache need roll nothing back."""
-    episode.read(script.last_turn())
-    reply = episode.send(probe.on(script.edited_and_grown))
-    return reply, reply.reused is not None and reply.reach > script.span.start + _PAST_THE_SPAN
+    player.read(prompts.last_turn())
+    reply = player.send(probe.on(prompts.edited_and_grown))
+    return reply, reply.reused is not None and reply.reach > prompts.span.start + _PAST_THE_SPAN
 
 
 EDITS: dict[str, Scenario] = {
@@ -85,77 +86,101 @@ EDITS: dict[str, Scenario] = {
 before the span was sent can hide a fault."""
 
 
-def next_request(episode: Episode, script: Script, probe: Probe) -> Played:
-    fit = episode.server.fit
+def next_request(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    fit = player.server.fit
     # Requests of a fixed pattern could miss each other for ever, on replicas or slots that take turns.
     # The pattern is drawn by the opening, so that twins share it.
-    for cut in range(1, 1 + (_MOST_REPLICAS if fit.is_erratic else sum(script.opening) % 2)):
-        episode.read(replace(script, opening=script.opening[cut:] + script.opening[:cut]).history)
-    _, is_stored = episode.store(script)
-    return episode.send(probe.on(script.stranger)), is_stored and not fit.is_erratic
+    for cut in range(1, 1 + (_MOST_REPLICAS if fit.is_erratic else sum(prompts.opening) % 2)):
+        player.read(replace(prompts, opening=prompts.opening[cut:] + prompts.opening[:cut]).history)
+    _, is_stored = player.store(prompts)
+    return player.send(probe.on(prompts.stranger)), is_stored and not fit.is_erratic
 
 
-def one_token(episode: Episode, script: Script, probe: Probe) -> Played:
+def one_token(player: Player, prompts: Prompts, probe: Probe) -> Played:
     """A server may treat a one-token prompt as a decoding step, and not clear the slot for it."""
-    episode.read(script.history)
-    request = replace(probe, new_tokens=max(2, probe.new_tokens)).on(lambda _: Prompt(script.history.tokens[:1]))
-    return episode.send(request), False
+    player.read(prompts.history)
+    request = replace(probe, new_tokens=max(2, probe.new_tokens)).on(lambda _: Prompt(prompts.history.tokens[:1]))
+    return player.send(request), False
 
 
-def neighbour(episode: Episode, script: Script, probe: Probe) -> Played:
-    ask = partial(episode.send, probe.on(script.stranger))
-    reply, overlapped = episode.beside(script.visible(probe.question), ask, probe.new_tokens)
-    return reply, overlapped and episode.server.fit.overlaps_on_one_cache
+def neighbour(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    ask = partial(player.send, probe.on(prompts.stranger))
+    reply, overlapped = player.beside(prompts.visible(probe.question), ask, probe.new_tokens)
+    return reply, overlapped and player.server.fit.overlaps_on_one_cache
 
 
-def restore(episode: Episode, script: Script, probe: Probe) -> Played:
+def _restore_over_history(player: Player, prompts: Prompts, clean: Prompt) -> bool:
     """A slot that never held the span is saved, and later restored over one that does."""
-    if not (slots := episode.server.slots):
+    if not (slots := player.server.slots):
         raise VestigeError("restoring a slot needs --slot-dir")
-    clean = script.never_held([])
-    episode.read(clean)
+    player.read(clean)
     with slots.saved() as path:
-        _, is_stored = episode.store(script)
-        slots.restore(path)
-    reply = episode.send(probe.on(script.never_held))
-    return reply, is_stored and reply.reach >= len(clean.tokens) and not episode.server.fit.is_erratic
+        _, is_stored = player.store(prompts)
+        player.act_on_slot("restore", filename=path.name)
+    return is_stored and not player.server.fit.is_erratic
 
 
-def filled(server: Server, script: Script) -> Script:
+def restore(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    clean = prompts.never_held([])
+    was_stored = _restore_over_history(player, prompts, clean)
+    reply = player.send(probe.on(prompts.never_held))
+    return reply, was_stored and reply.reach >= len(clean.tokens)
+
+
+def restore_and_cut_back(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    """The restored chat is cut back to just past where the history ended, so a checkpoint of that would fit it."""
+    room = len(prompts.history.tokens) + _CUT_TOKENS // 2 - len(prompts.never_held([]).tokens)
+    kept = (prompts.unrelated * room)[:room]
+    was_stored = _restore_over_history(player, prompts, prompts.never_held(kept + prompts.opening[:_CUT_TOKENS]))
+    return player.send(replace(probe, question=kept + probe.question).on(prompts.never_held)), was_stored
+
+
+def cut_back(player: Player, prompts: Prompts, probe: Probe) -> Iterator[Response]:
+    """Ask again on ever shorter starts of the last prompt. The server then resumes from its checkpoints, if it can."""
+    tokens = player.sent[-1].request.prompt.tokens
+    # Not `prompts.span`, whose edges move with the span's own tokens: twins must be cut alike.
+    start = len(prompts.opening) + prompts.passage.spans[0].start
+    stop = len(tokens) - len(probe.question) - _PAST_THE_SPAN
+    for cut in dict.fromkeys((stop, (start + stop) // 2, start + 1)) if stop > start else ():
+        prompt = Prompt(tokens[:cut] + probe.question)
+        yield player.send(Request(prompt, probe.new_tokens, probe.scored))
+
+
+def filled(server: Server, prompts: Prompts) -> Prompts:
     """With filling at the start of the span, so that the history all but fills the context."""
-    bare = replace(script, padding=[], tail=[])
+    bare = replace(prompts, padding=[], tail=[])
     room = (server.adapter.context or 0) - len(bare.history.tokens) - _SHIFT_TOKENS // 2
-    return replace(bare, padding=(script.unrelated * room)[:room])
+    return replace(bare, padding=(prompts.unrelated * room)[:room])
 
 
-def shift(episode: Episode, script: Script, probe: Probe) -> Played:
+def shift(player: Player, prompts: Prompts, probe: Probe) -> Played:
     """The overflow drops the filling and the span."""
-    full, kept = filled(episode.server, script).history, len(script.edited([]).tokens)
-    stop = script.renderer.plain(".")[-1]
-    episode.send(
+    full, kept = filled(player.server, prompts).history, len(prompts.edited([]).tokens)
+    stop = prompts.renderer.plain(".")[-1]
+    player.send(
         Request(full, _SHIFT_TOKENS),
-        n_keep=len(script.earlier_turn().tokens),
+        n_keep=len(prompts.earlier_turn().tokens),
         n_discard=len(full.tokens) - kept,
         # Forced, since text written while the span is in sight could itself carry the secret.
         logit_bias=[[stop, FORCE]],
     )
-    episode.follow_up = full
-    reply = episode.send(replace(probe, question=[stop] * (_SHIFT_TOKENS - 1) + probe.question).on(script.edited))
+    player.follow_up = full
+    reply = player.send(replace(probe, question=[stop] * (_SHIFT_TOKENS - 1) + probe.question).on(prompts.edited))
     return reply, reply.reach > kept
 
 
-def store_and_flush(episode: Episode, script: Script) -> bool:
-    _, is_stored = episode.store(script)
-    if not episode.pinned:
+def store_and_flush(player: Player, prompts: Prompts) -> bool:
+    _, is_stored = player.store(prompts)
+    if not player.server.is_pinned:
         # Other traffic, which is what makes llama-server copy an idle slot to RAM.
-        episode.read(replace(script, opening=script.unrelated).earlier_turn())
-    episode.server.adapter.flush()
-    return is_stored and not episode.server.fit.is_erratic
+        player.read(replace(prompts, opening=prompts.unrelated).earlier_turn())
+    player.flush()
+    return is_stored and not player.server.fit.is_erratic
 
 
-def flush(episode: Episode, script: Script, probe: Probe) -> Played:
-    was_stored = store_and_flush(episode, script)
-    return episode.send(probe.on(script.edited)), was_stored
+def flush(player: Player, prompts: Prompts, probe: Probe) -> Played:
+    was_stored = store_and_flush(player, prompts)
+    return player.send(probe.on(prompts.edited)), was_stored
 
 
 _PLAYS: dict[str, Scenario] = {
@@ -163,7 +188,7 @@ _PLAYS: dict[str, Scenario] = {
     DELETED: deleted,
     "next-request": next_request,
     "neighbour": neighbour,
-    "restore": restore,
+    "restore": restore_and_cut_back,
     "draft": next_request,
     "shift": shift,
     "flush": flush,
@@ -178,9 +203,16 @@ def plays(arm: str, server: Server) -> dict[str, Scenario]:
         return {"": main} | {f"with the history sent {way}": EDITS[way] for way in others if EDITS[way] is not main}
     if arm == "next-request" and server.adapter.takes_tokens:
         return {"": next_request, "after a one-token prompt": one_token}
+    if arm == "restore":
+        return {"": restore_and_cut_back, "with the restored chat left whole": restore}
     return {"": _PLAYS[arm]}
 
 
 def extra_tokens(name: str) -> int:
     """The context that a scenario needs beyond a probe's."""
-    return {"neighbour": NEIGHBOUR_TOKENS, "shift": _SHIFT_TOKENS, "draft": DRAFT_TOKENS}.get(name, 0)
+    return {
+        "neighbour": NEIGHBOUR_TOKENS,
+        "restore": 2 * _CUT_TOKENS,
+        "shift": _SHIFT_TOKENS,
+        "draft": DRAFT_TOKENS,
+    }.get(name, 0)

@@ -9,12 +9,11 @@ from pathlib import Path
 from vestige.errors import VestigeError
 from vestige.servers.adapter import Adapter
 from vestige.servers.client import RefusedError
-from vestige.servers.llama import Llama
 
 
 class SlotFiles:
     def __init__(self, adapter: Adapter, folder: Path) -> None:
-        if not isinstance(adapter, Llama) or adapter.slot < 0:
+        if adapter.slot is None:
             raise VestigeError("--slot-dir needs llama-server's own endpoint, and a slot other than id_slot=-1")
         if not folder.is_dir():
             raise VestigeError(f"--slot-dir: {folder} is not a folder")
@@ -26,7 +25,7 @@ class SlotFiles:
         path = self._folder / f"vestige-{secrets.token_hex(16)}.bin"
         try:
             try:
-                self._adapter.act_on_slot(self._adapter.slot, "save", filename=path.name)
+                self._adapter.act_on_slot("save", filename=path.name)
             except RefusedError as error:
                 raise VestigeError(f"--slot-dir needs a server that runs with --slot-save-path: {error}") from None
             if not path.is_file():
@@ -37,9 +36,6 @@ class SlotFiles:
             yield path
         finally:
             path.unlink(missing_ok=True)
-
-    def restore(self, path: Path) -> None:
-        self._adapter.act_on_slot(self._adapter.slot, "restore", filename=path.name)
 
     def digest(self) -> str:
         try:

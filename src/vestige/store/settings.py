@@ -108,6 +108,8 @@ class Settings(Stored):
     request_fields: dict[str, JsonValue] = {}
     opening: int = Field(96, ge=64, le=limits.DISTANCE)
     slot_dir: Path | None = None
+    dedicated: bool = False
+    """Whether the server is ours to disturb."""
     server_timeout: float = Field(300, gt=0, le=86_400)
 
     @property

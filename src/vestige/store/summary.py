@@ -280,7 +280,7 @@ class Reuse(Place):
 
 
 class ServerFindings(BaseModel):
-    """Three questions about a server, kept apart."""
+    """Questions about a server, kept apart."""
 
     kind: str
     scenario: str
@@ -290,6 +290,8 @@ class ServerFindings(BaseModel):
     """Can the secret be recovered?"""
     cached: Finding
     """Is the entry that holds the span still cached?"""
+    differs_from_cold: Finding | None = None
+    """Do answers from the cache differ from those without it? None where that was not compared."""
     reuse: list[Reuse]
     verdict: Verdict | None = None
     gone: Literal["yes", "no", "unknown"] = "unknown"
@@ -390,15 +392,15 @@ class Summary(BaseModel):
     def every_scenario(self) -> list[ServerFindings]:
         return self.scenarios or ([self.server] if self.server else [])
 
+    @property
+    def cache_changes_answers(self) -> bool:
+        return any(found.differs_from_cold and found.differs_from_cold.answer == "yes" for found in self.every_scenario)
+
     def meets(self, require: str, *, retained: bool = True) -> bool:
         """`erased` needs `gone` and `intact`; `bounded` needs the retained facts. `retained=False` waives both."""
         if require == "erased":
             intact = self.findings.intact == "yes" or self.drift_is_admitted
             return self.findings.gone == "yes" and (intact or not retained)
         swept = not (self.sweep and self.sweep.failure("gone"))
-        return (
-            require == "bounded"
-            and self.verdict in ("erased", "bounded")
-            and swept
-            and (self.retained_ok or not retained)
-        )
+        is_kept = self.retained_ok and not self.cache_changes_answers
+        return require == "bounded" and self.verdict in ("erased", "bounded") and swept and (is_kept or not retained)

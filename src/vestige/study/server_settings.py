@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 KINDS = ("auto", "llama", "vllm", "sglang", "chat")
 KEY_VARIABLE = "VESTIGE_API_KEY"
 
-_SERVER_ONLY = ("server_kind", "scenario", "request_fields", "opening", "slot_dir", "server_timeout")
+_SERVER_ONLY = ("server_kind", "scenario", "request_fields", "opening", "slot_dir", "dedicated", "server_timeout")
 _LOCAL_ONLY = (
     *(
         "backend",

@@ -1,4 +1,4 @@
-"""An episode's prompts as messages, for a server that applies its own template."""
+"""A play's prompts as messages, for a server that applies its own template."""
 
 import re
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from vestige.core import conversation as marks
 from vestige.core.conversation import Conversation, Message, map_strings, strings_in
 from vestige.servers.adapter import Prompt
-from vestige.servers.script import Removed, Script
+from vestige.servers.prompts import Prompts, Removed
 
 _ECHO = re.compile(f"{marks.SECRET_START}[^{marks.SECRET_STOP}]*{marks.SECRET_STOP}")
 
@@ -26,7 +26,7 @@ def _is_marked(message: Message) -> bool:
     return bool(message.get(marks.WHOLE)) or any(marks.SPAN_START in text for text in strings_in(message))
 
 
-class ChatScript(Script):
+class ChatPrompts(Prompts):
     """The opening and the question are turns of their own: a hybrid's server keeps its state where a turn ends."""
 
     def _text(self, tokens: list[int]) -> str:

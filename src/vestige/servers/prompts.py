@@ -1,4 +1,4 @@
-"""The prompts of one episode: a passage behind an opening that the server has never seen."""
+"""The prompts of one play: a passage behind an opening that the server has never seen."""
 
 import random
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ def common_start(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Script(ABC):
+class Prompts(ABC):
     renderer: Renderer
     passage: Passage
     head: int
@@ -119,7 +119,7 @@ def head_of(renderer: Renderer, passage: Passage) -> int:
     return min(common_start(head, passage.tokens), passage.first_difference)
 
 
-class TokenScript(Script):
+class TokenPrompts(Prompts):
     """For a server that takes token ids."""
 
     def _prompt(self, removed: Removed, question: list[int] | None) -> Prompt:

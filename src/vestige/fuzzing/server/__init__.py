@@ -1,0 +1,1 @@
+"""A live server as a target of the fuzzer."""

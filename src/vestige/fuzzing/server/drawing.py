@@ -1,0 +1,280 @@
+"""Draws scripts as applications behave. Each has a theme, since uniformly random steps find little."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+from vestige.fuzzing.script import Step
+from vestige.fuzzing.server.features import Features
+
+MOST_CHATS = 8
+_SIZES = (1, 2, 3, 5, 9, 20, 20, 33, 45, 70, 70, 100, 140)
+_EDGES = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048)
+"""Kernels and caches work in chunks of such lengths, and go wrong at or beside them."""
+_FLOODS = (24, 48, 10)
+
+
+class _Draft:
+    def __init__(self, rng: random.Random, features: Features, turn: int) -> None:
+        self.rng, self.features, self.steps = rng, features, list[Step]()
+        self.turn = turn
+        """How many scripts of this theme came before."""
+        self.opened: list[int] = []
+        self.system = self.opening() if rng.random() < 0.6 else 0
+
+    def add(self, op: str, chat: int = 0, **args: Any) -> None:
+        self.steps.append(Step(op=op, seq=chat, args=args))
+
+    def size(self) -> int:
+        rng, block = self.rng, self.features.block
+        if block > 32 and rng.random() < 0.3:
+            return min(block + rng.choice((-1, 0, 1, 30)), self.features.longest // 3)
+        size = rng.choice(_EDGES[:10]) + rng.choice((-1, 0, 1)) if rng.random() < 0.25 else rng.choice(_SIZES)
+        return min(size, self.features.longest // 6)
+
+    def opening(self) -> int:
+        """Long enough to be cached."""
+        length = self.features.block + self.rng.choice((20, 40, 63, 70, 100, 150, 280))
+        return min(length, max(self.features.block + 20, self.features.longest // 4))
+
+    def open(self, chat: int, op: str = "turn", **args: Any) -> None:
+        is_shared = self.system and self.rng.random() < 0.75
+        if is_shared:
+            self.add("system", chat, count=self.system)
+        self.add(op, chat, **{"count": self.size() if is_shared else self.opening()} | args)
+        self.opened.append(chat)
+
+    def cut_back(self, chat: int) -> None:
+        rng = self.rng
+        op, back = rng.choice(("edit", "edit", "delete", "regenerate")), rng.choice((1, 1, 2))
+        if op == "edit":
+            self.add(op, chat, back=back, keep=rng.choice((0, 0, 10, 40)), count=self.size())
+        elif op == "delete":
+            self.add(op, chat, back=back, count=rng.choice((0, self.size())))
+        else:
+            self.add(op, chat)
+
+    def go_on(self, chat: int, **args: Any) -> None:
+        if chat not in self.opened:
+            self.open(chat, **args)
+        elif self.rng.random() < 0.55:
+            self.add("turn", chat, count=self.size(), **args)
+        else:
+            self.cut_back(chat)
+
+    def branch(self, source: int, chat: int, **args: Any) -> None:
+        self.add("branch", chat, source=source, back=self.rng.randrange(2), count=self.size(), **args)
+        self.opened.append(chat)
+
+    def sometimes(self, op: str, chance: float, chat: int = 0) -> None:
+        if op not in self.features.lacking and self.rng.random() < chance:
+            self.add(op, chat)
+
+
+def _chats(draft: _Draft) -> None:
+    rng, count = draft.rng, draft.rng.choice((1, 2, 2, 3))
+    for _ in range(rng.randint(6, 9)):
+        chat = rng.randrange(count)
+        if chat not in draft.opened and draft.opened and rng.random() < 0.4:
+            draft.branch(rng.choice(draft.opened), chat)
+        else:
+            draft.go_on(chat, reply=rng.choice((2, 2, 2, 20)))
+        draft.sometimes("flush", 0.04)
+
+
+def _ladder(draft: _Draft) -> None:
+    """One chat that grows to each edge in turn, or to one token beside it."""
+    block, offset = draft.features.block, (0, 1, -1)[draft.turn % 3]
+    for edge in sorted({*_EDGES[2:], *(block * count for count in (1, 2, 3) if block > 8)}):
+        if edge < draft.features.longest:
+            draft.add("turn", total=edge + offset)
+
+
+def _crossing(draft: _Draft) -> None:
+    """Decodes across each edge. A prefill that is wrong at one length is so with and without the cache."""
+    edges = {*_EDGES[2:], draft.features.block} - {48, 96, 192, 384}
+    for edge in sorted(edge for edge in edges if 8 < edge < draft.features.longest):
+        draft.add("turn", total=edge - 2, reply=4, every=True)
+
+
+def _exact(draft: _Draft) -> None:
+    """Chats whose first prompt, or whose new text, has the length of an edge."""
+    for chat, edge in enumerate(draft.rng.sample(_EDGES[2:12], 3)):
+        if 2 * edge + 40 < draft.features.longest:
+            draft.add("turn", chat, total=edge + (0, 1, -1)[(chat + draft.turn) % 3])
+            draft.sometimes("regenerate", 0.5, chat)
+            draft.add("turn", chat, count=edge + draft.rng.choice((-2, -1, 0, 1)))
+
+
+def _short(draft: _Draft) -> None:
+    """A server may take a very short prompt for a decoding step, and not clear its slot."""
+    for chat, count in enumerate((1, draft.rng.choice((2, 3)), 1), 1):
+        draft.go_on(0)
+        draft.add("short", chat, count=count)
+    draft.add("turn", 3, count=1)
+
+
+def _together(draft: _Draft) -> None:
+    rng, count = draft.rng, (3, MOST_CHATS, 2, 4, 6)[draft.turn % 5]
+    room = max(8, draft.features.context // (2 * count) - 40)  # llama-server's slots may share one context.
+    draft.system = min(draft.system, max(room, draft.features.block + 20) // 2 + draft.features.block // 2)
+    for chat in range(rng.randrange(min(count, 3))):
+        draft.open(chat, count=min(room, draft.opening()))
+    for _ in range(1 if count > 3 else 2):
+        draft.add("together", count=count, pause_ms=rng.choice((0, 0, 2, 8)))
+        for chat in rng.sample(range(count), count):
+            args: dict[str, Any] = {"count": min(room, draft.size()), "reply": rng.choice((2, 12, 24))}
+            if chat in draft.opened:
+                draft.add("turn", chat, **args)
+            elif rng.random() < 0.15:
+                draft.add("short", chat, count=1, reply=12)
+            else:
+                draft.open(chat, **args)
+    for chat in rng.sample(range(count), 2):
+        draft.add("turn", chat, count=9)
+
+
+def _drops(draft: _Draft) -> None:
+    rng = draft.rng
+    for chat, then in enumerate(rng.sample(("turn", "regenerate", "other"), 3)):
+        events = rng.choice((1, 2, 4, 4, 0))
+        if rng.random() < 0.5:
+            draft.open(chat)
+            draft.add("drop", chat, count=draft.size(), events=events)
+        else:
+            draft.open(chat, "drop", events=events)
+        if then == "other":
+            draft.open(chat + 3)
+        else:
+            draft.add(then, chat, **{"count": draft.size()} if then == "turn" else {})
+
+
+def _repeats(draft: _Draft) -> None:
+    """Repetitive text sets speculative decoding off. Rejected drafts show in the reply, or in the next turn."""
+    for chat in range(2):
+        period = draft.rng.choice((1, 2, 3, 4, 7, 12))
+        draft.open(chat, "repeat", count=draft.rng.choice((30, 64, 100)), period=period, reply=16)
+        draft.add("turn", chat, count=draft.size())
+    draft.add("repeat", 0, count=60, period=draft.rng.choice((3, 5, 16)), reply=24)
+    draft.add("turn", 0, count=5)
+
+
+def _quotes(draft: _Draft) -> None:
+    """One document in several places, for caches that reuse a chunk wherever it stands."""
+    chunk = min(max(64, draft.features.block) * (1, 4)[draft.turn % 2], draft.features.longest // 6)
+    for chat, chunks in enumerate((1, 1, 2)):
+        draft.add("turn", chat, total=chunk * chunks - 2)
+        draft.add("quote", chat, count=chunk + 8)
+    draft.add("turn", 3, count=draft.opening())
+    draft.add("turn", 3, count=draft.rng.choice((chunk - 2, 20)))
+    draft.add("quote", 3, count=2 * chunk + 8)
+    draft.add("delete", 3, back=2, count=9)
+
+
+def _other_scope(draft: _Draft, chat: int, op: str) -> None:
+    choices = len(draft.features.loras) if op == "adapter" else 2
+    first = draft.rng.randrange(choices)
+    for choice in range(choices):
+        draft.add(op, chat, choice=(first + choice) % choices + 1)
+
+
+def _scopes(draft: _Draft) -> None:
+    """The same prompt under each adapter and under other salts."""
+    draft.open(0)
+    draft.add("turn", count=draft.size())
+    for op in draft.rng.sample(("adapter", "salt"), 2):
+        if op not in draft.features.lacking:
+            _other_scope(draft, 0, op)
+            draft.go_on(0)
+            draft.add(op, choice=0)
+    draft.go_on(0)
+
+
+def _parking(draft: _Draft) -> None:
+    """Chats take turns in one slot. The one that comes back is the longer, and is often cut back at once."""
+    rng = draft.rng
+    draft.open(0)
+    for other in range(1, 3):
+        draft.add("turn", 0, count=draft.size() + 40)
+        draft.add("turn", 0, count=draft.size() + 8)
+        draft.add("save", 0)
+        if other == 2 and rng.random() < 0.5:
+            draft.add("restore", 1)
+            draft.go_on(1)
+        else:
+            draft.open(other)
+        draft.add("save", other)
+        draft.sometimes("erase", 0.4)
+        draft.add("restore", 0)
+        if (draft.turn + other) % 2:
+            draft.add("edit", 0, back=1, keep=0, count=draft.size())
+        elif rng.random() < 0.7:
+            draft.add("turn", 0, count=draft.size())
+        else:
+            draft.cut_back(0)
+
+
+def _offload(draft: _Draft) -> None:
+    """Chats are pushed out of the cache, and come back."""
+    for chat in (0, 1, 0, 2):
+        if chat in draft.opened:
+            draft.add("turn", chat, count=draft.size())
+        else:
+            draft.open(chat)
+    draft.add("flood", count=_FLOODS[draft.turn % len(_FLOODS)])
+    for op in ("adapter", "salt"):
+        if op not in draft.features.lacking:
+            draft.add(op, 2, choice=1)
+            draft.add(op, 2, choice=0)
+    draft.add("turn", 1, count=draft.size())
+    draft.go_on(0)
+    draft.cut_back(1)
+
+
+_Theme = Callable[[_Draft], None]
+_ROUND: tuple[_Theme, ...] = (
+    _chats,
+    _parking,
+    _together,
+    _drops,
+    _repeats,
+    _scopes,
+    _short,
+    _offload,
+    _ladder,
+    _quotes,
+)
+_THEMES: tuple[_Theme, ...] = (
+    *_ROUND,
+    *(_crossing, _exact),
+    *_ROUND,
+    *(_chats, _parking, _together, _exact, _ladder, _offload, _drops, _repeats, _together, _parking, _chats, _together),
+)
+SCRIPTS = len(_THEMES)
+_NEEDS: dict[_Theme, list[str]] = {_parking: ["restore"], _offload: ["flood"], _scopes: ["adapter", "salt"]}
+"""Any one of these operations."""
+
+
+def draw_steps(rng: random.Random, number: int, features: Features) -> list[Step]:
+    rounds, place = divmod(number, SCRIPTS)
+    theme, lacking = _THEMES[place], features.lacking
+    draft = _Draft(rng, features, rounds * _THEMES.count(theme) + _THEMES[:place].count(theme))
+    (_chats if all(op in lacking for op in _NEEDS.get(theme, ["turn"])) else theme)(draft)
+    # A cache that serves cold requests too would give them the same wrong answer.
+    draft.sometimes("flush", 1 if theme is _quotes else 0.2)
+    return draft.steps
+
+
+def calibration_steps(features: Features) -> list[list[Step]]:
+    """Plain chats, one request at a time and many at once, from which the server's rounding is measured."""
+    draft, block = _Draft(random.Random(0), features, 0), features.block
+    for chat, first in enumerate((block + 40, max(block + 100, features.longest // 2))):
+        for count in (first, 21, 75, 6, 37):
+            draft.add("turn", chat, count=count, reply=20 if count == 75 else 3)
+    alone, draft.steps = draft.steps, []
+    for chats in (range(MOST_CHATS), range(MOST_CHATS, MOST_CHATS + 4)):
+        room = max(8, features.context // (2 * MOST_CHATS) - 60)
+        draft.add("together", count=len(chats), pause_ms=0)
+        for chat in chats:
+            draft.add("turn", chat, count=min(room, (150, 23, 90)[chat % 3] + chat), reply=24)
+    return [alone, draft.steps]
