@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -70,17 +71,25 @@ def gpu(arguments) -> None:
         timed_run(name, arguments.scripts, model, arguments.seconds, warm_up=1)
 
 
-def zoo(arguments) -> None:
+def first_failure(job) -> int | str:
     from fuzz_runs import searched
+
+    torch.set_num_threads(1)
+    found = searched(*job, shrink=False)
+    return found.coverage.scripts if found.groups else "undecided" if found.coverage.undecided else "passed"
+
+
+def zoo(arguments) -> None:
     from managers.right import RIGHT
     from managers.wrong import WRONG
 
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    for manager in {"wrong": WRONG, "right": RIGHT, None: [*WRONG, *RIGHT]}[arguments.only]:
-        runs = [searched(manager, arguments.scripts, seed, arguments.dtype, shrink=False) for seed in seeds]
-        firsts = [run.coverage.scripts for run in runs if run.groups]
-        undecided = sum(bool(run.coverage.undecided) for run in runs)
-        report(manager.__name__, kind=WRONG.get(manager, "right"), seeds=len(runs), first=firsts, undecided=undecided)
+    managers = {"wrong": WRONG, "right": RIGHT, None: [*WRONG, *RIGHT]}[arguments.only]
+    jobs = [(manager, arguments.scripts, seed, arguments.dtype) for manager in managers for seed in seeds]
+    with ProcessPoolExecutor(arguments.processes) as pool:
+        results = pool.map(first_failure, jobs)
+        for manager in managers:
+            report(manager.__name__, kind=WRONG.get(manager, "right"), first=[next(results) for _ in seeds])
 
 
 def hypothesis(arguments) -> None:
@@ -133,6 +142,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--only", choices=("wrong", "right"))
     chosen = parser.parse_args()
     parts[chosen.part](chosen)

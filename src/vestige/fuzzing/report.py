@@ -38,7 +38,7 @@ def _subject(summary: FuzzSummary) -> str:
 
 
 def _title(number: int, group: Group) -> str:
-    needs = f", with {' and '.join(group.operations)}" if group.operations else ""
+    needs = f" (needs {', '.join(group.operations)})" if group.operations else ""
     return f"Fault {number}: {_TITLES.get(group.fault.check, group.fault.check)}{needs}"
 
 

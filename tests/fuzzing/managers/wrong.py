@@ -157,6 +157,16 @@ class StaleCheckpoints(Plain):
         return start == length or read(self.model, self.caches[seq], [self.tokens[seq][start:]], start)
 
 
+@wrong(EDIT)
+class TruncateKeepsLaterCheckpoints(StaleCheckpoints):
+    save = restore = None
+
+    def truncate(self, seq, length):
+        before = self.checkpoints.get(seq, {})
+        super().truncate(seq, length)
+        self.checkpoints[seq] = before
+
+
 @wrong(BATCH)
 class PaddingReachesLinearState(Plain):
     def batch(self, tokens_by_seq):

@@ -126,7 +126,7 @@ class Application:
     def regenerate(self, seq: int | None = None) -> None:
         seq = self.some_chat() if seq is None else seq
         tokens = self.held(seq)
-        length = self.rng.choice((0, len(tokens))) if self.chance(0.15) else self.a_place(tokens)
+        length = self.rng.choice((0, len(tokens))) if self.chance(0.2) and not self.edge else self.a_place(tokens)
         self.do("truncate", seq, length=length)
         if self.chance(0.4):
             self.turn(seq)
@@ -149,7 +149,7 @@ class Application:
         self.leave_copies(seq)
         for _ in range(1 if self.is_long or self.edge else self.rng.choice((1, 1, 2, 2, 3))):
             tokens = self.held(seq)
-            start = 0 if self.chance(0.12) and not self.rules.keeps_gaps else self.a_place(tokens)
+            start = 0 if self.chance(0.15) and not (self.rules.keeps_gaps or self.edge) else self.a_place(tokens)
             stops = [
                 start + 1,
                 start + self.rng.choice(SHORT_COUNTS),
@@ -180,30 +180,33 @@ class Application:
         self.do("save", seq, handle=len(self.ledger.steps))
         return len(self.ledger.steps) - 1
 
-    def come_back(self, seq: int, handle: int) -> None:
+    def come_back(self, seq: int, handle: int, share_edited: float = 0.3) -> None:
         self.do("restore", seq, handle=handle)
-        if self.chance(0.4) and seq in self.ledger.open and not self.is_long:
-            self.move(self.rng.choice(("regenerate", "regenerate", "erase", "fork")))()
+        if self.chance(share_edited) and seq in self.ledger.open and not self.is_long:
+            self.move(self.rng.choice(("regenerate", "regenerate", "regenerate", "erase", "fork")))()
 
     def park(self) -> None:
         """Save a chat, serve another in its place or beside it, and bring it back."""
         seq = self.some_chat()
-        handle = self.save(seq)
-        if self.chance(0.7):
+        handle, length = self.save(seq), len(self.held(seq))
+        if self.chance(0.6):
             self.do("close", seq)
         other = seq if seq not in self.ledger.open else self.free_number()
         if other is not None and self.chance(0.85):
-            self.new_chat(other)
-            if self.chance(0.4):
+            if self.chance(0.6):  # A shorter chat, whose checkpoints would fit into the saved one.
+                self.turn(other, self.rng.randint(1, max(1, length // 2)))
+            else:
+                self.new_chat(other)
+            if self.chance(0.3):
                 self.turn(other)
-        self.come_back(seq if other is None or self.chance(0.3) else other, handle)
+        self.come_back(seq if other is None or self.chance(0.2) else other, handle, 0.7)
 
     def rewind(self) -> None:
         """Go back to a save, perhaps twice, and perhaps to one that is no longer the latest."""
         seq = self.some_chat()
         if not self.ledger.saves or self.chance(0.5):
             self.save(seq)
-        if self.chance(0.6):
+        if self.chance(0.8):
             self.turn(seq)
             if self.chance(0.4):
                 self.save(seq)
@@ -219,7 +222,9 @@ class Application:
         if op == "forget":
             self.leave_copies(seq)
         self.do(op, seq)
-        if self.chance(0.75):
+        if self.chance(0.2):
+            self.turn(seq, 1)
+        elif self.chance(0.75):
             self.new_chat(seq)
 
     def batch(self) -> None:

@@ -9,14 +9,16 @@ from vestige.fuzzing.script import Script, Step
 
 _BLOCKS = (4, 4, 8, 8, 16, 16, 16, 32, 64)
 _LONG_BLOCKS = (256, 128, 512, 256, 128, 256, 1024, 128)
-_LONG_EVERY, _EDGE_EVERY, _CROWDED_EVERY, _LASTING_EVERY = 12, 4, 30, 40
+_LONG_EVERY, _EDGE_EVERY, _OUTGROWN_EVERY, _CROWDED_EVERY, _LASTING_EVERY = 12, 4, 8, 24, 40
+_WAYS_TO_LOSE_TEXT = ("restore", "truncate", "close", "restore", "truncate", "close", "erase", "forget")
 _MOVES = {
     **{op: op for op in ("erase", "fork", "batch", "close", "forget")},
     **{"regenerate": "truncate", "draft": "truncate", "park": "restore", "rewind": "restore"},
     **dict.fromkeys(("visit", "revisit"), "append"),
 }
 """What an application does, and the operation that it needs."""
-_RARE_MOVES = ("draft", "revisit")
+_WEIGHTS = {"draft": 1, "revisit": 1, **dict.fromkeys(("erase", "fork", "batch", "park", "rewind"), 3)}
+"""The others have 2."""
 _MOVES_WHEN_LONG = (("rewind", "erase", "visit"), ("batch", "fork", "regenerate"))
 _MOVES_AT_AN_EDGE = ("fork", "erase", "regenerate", "rewind", "fork", "erase", "regenerate", "visit")
 
@@ -48,6 +50,29 @@ def _edge_script(rng: random.Random, serial: int, rules: Rules) -> Application:
     return application
 
 
+def _outgrown_script(rng: random.Random, serial: int, rules: Rules) -> Application:
+    """A sequence loses its text, grows longer than it was, and is cut there: a stale checkpoint would fit."""
+    old = min(rng.choice((64, 65, 70, 33, rng.randint(3, 20))), rules.max_context // 3)
+    application = Application(rng, rules, 16, 2)
+    ways = [op for op in _WAYS_TO_LOSE_TEXT if op in rules.operations]
+    way, longer = ways[serial % len(ways)], old + rng.randint(3, max(3, min(20, old)))
+    if way == "restore":
+        application.turn(1, longer)
+        handle = application.save(1)
+        application.do("close", 1)
+    for count in rng.choice(([old], [old - 1, 1], [old // 2, old - old // 2])):
+        application.turn(0, count)
+    kept = rng.randint(1, max(1, old // 5))
+    arguments = {"truncate": {"length": kept}, "erase": {"start": kept, "stop": old}}
+    application.do(way, 0, **({"handle": handle} if way == "restore" else arguments.get(way, {})))
+    if way != "restore":
+        application.turn(0, longer - len(application.held(0)))
+    application.edge = rng.randint(old, longer - 1)
+    cuts = [move for move in ("regenerate",) * 4 + ("erase", "fork") if _MOVES[move] in rules.operations]
+    application.move(rng.choice(cuts or ["turn"]))()
+    return application
+
+
 def _short_script(rng: random.Random, number: int, rules: Rules) -> Application:
     """Each uses only a few of the moves, so that those meet often. Some have many sequences, or many steps."""
     is_crowded, is_lasting = number % _CROWDED_EVERY == 6, number % _LASTING_EVERY == 16
@@ -56,9 +81,9 @@ def _short_script(rng: random.Random, number: int, rules: Rules) -> Application:
     for _ in range(MOST_OPEN - 1 if is_crowded else 1):
         application.new_chat()
     possible = [move for move, op in _MOVES.items() if op in rules.operations]
-    weights = [1 if move in _RARE_MOVES else 3 if move in ("erase", "fork", "batch") else 2 for move in possible]
-    chosen = rng.choices(possible, weights, k=rng.choice((1, 2, 2, 3, 3)))
-    length = len(application.ledger.steps) + (16 if is_lasting else rng.randint(2, 5))
+    weights = [_WEIGHTS.get(move, 2) for move in possible]
+    chosen = rng.choices(possible, weights, k=rng.choice((2, 2, 3, 3)))
+    length = len(application.ledger.steps) + (16 if is_lasting else rng.randint(3, 6))
     for attempt in range(3 * length):
         if attempt >= min(2, len(chosen)) and len(application.ledger.steps) >= length:
             break
@@ -73,6 +98,8 @@ def draw(rng: random.Random, number: int, rules: Rules) -> Script:
         application = _long_script(rng, number // _LONG_EVERY, rules)
     elif number % _EDGE_EVERY == 1:
         application = _edge_script(rng, number // _EDGE_EVERY, rules)
+    elif number % _OUTGROWN_EVERY == 2 and not rules.operations.isdisjoint(_WAYS_TO_LOSE_TEXT):
+        application = _outgrown_script(rng, number // _OUTGROWN_EVERY, rules)
     else:
         application = _short_script(rng, number, rules)
     probe = Step(op=PROBE, seq=rng.randrange(3), args={"count": rng.choice((1, 1, 1, 2, LONGEST_PROBE))})

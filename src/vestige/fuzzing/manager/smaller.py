@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vestige.fuzzing.manager.application import MOST_OPEN
 from vestige.fuzzing.manager.ledger import Ledger
 from vestige.fuzzing.manager.steps import acted_on, appended, appending
 from vestige.fuzzing.script import Step
@@ -65,22 +66,34 @@ def _simpler_steps(ledger: Ledger) -> Iterator[list[Step]]:
                 yield [*before, appending("append", {seq: ledger.history[index][seq].tokens}), *after]
 
 
-def _renumbered(steps: list[Step]) -> Iterator[Step]:
+def _moved(step: Step, numbers: dict[int, int]) -> Step:
+    """To other sequences."""
+    if rows := appended(step):
+        return appending(step.op, {numbers.get(seq, seq): names for seq, names in rows.items()})
+    moved = step.model_copy(update={"seq": numbers.get(step.seq, step.seq)})
+    return moved.with_args(new=numbers.get(step.args["new"], step.args["new"])) if step.op == "fork" else moved
+
+
+def _without_reuse(steps: list[Step]) -> Iterator[list[Step]]:
+    """A sequence stays open, and the one that took its number gets another."""
+    used = {seq for step in steps for seq in acted_on(step)}
+    unused = min(set(range(len(used) + 1)) - used)
+    for index, step in enumerate(steps):
+        if step.op in ("close", "forget") and unused < MOST_OPEN:
+            yield [*steps[:index], *(_moved(later, {step.seq: unused}) for later in steps[index + 1 :])]
+
+
+def _renumbered(steps: list[Step]) -> list[Step]:
     numbers = {seq: number for number, seq in enumerate(dict.fromkeys(seq for one in steps for seq in acted_on(one)))}
     saves = {handle: at for at, handle in enumerate(step.args["handle"] for step in steps if step.op == "save")}
-    for step in steps:
-        if "handle" in step.args:
-            step = step.with_args(handle=saves[step.args["handle"]])
-        if rows := appended(step):
-            yield appending(step.op, {numbers[seq]: names for seq, names in rows.items()})
-        else:
-            moved = step.model_copy(update={"seq": numbers[step.seq]})
-            yield moved.with_args(new=numbers[step.args["new"]]) if step.op == "fork" else moved
+    moved = (_moved(step, numbers) for step in steps)
+    return [step.with_args(handle=saves[step.args["handle"]]) if "handle" in step.args else step for step in moved]
 
 
 def smaller_steps(ledger: Ledger) -> Iterator[list[Step]]:
     yield from _simpler_steps(ledger)
+    yield from _without_reuse(ledger.steps)
     yield from _joined_appends(ledger.steps)
     yield from (list(_without_tokens(ledger, dropped)) for dropped in _fewer_tokens(ledger))
-    yield list(_renumbered(ledger.steps))
+    yield _renumbered(ledger.steps)
     yield list(_without_tokens(ledger, set()))
