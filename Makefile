@@ -9,6 +9,10 @@ PACKAGES = .tools/packages
 TRITON = .tools/triton
 VLLM = .tools/vllm
 
+# llama-cpp-python's own Python files, on the library that lies beside $LLAMA_SERVER, so that nothing is compiled.
+LLAMA_CPP = .tools/llama-cpp-python
+WITH_LLAMA_CPP = PYTHONPATH=$(CURDIR)/$(LLAMA_CPP) LLAMA_CPP_LIB_PATH=$(dir $(LLAMA_SERVER))../lib
+
 PYTEST = .venv/bin/pytest -q -n 2 --dist worksteal
 
 .PHONY: audit test test-slow test-exhaustive test-engines test-vllm model-types lint wheel-check
@@ -32,8 +36,8 @@ test-exhaustive: .venv/development $(PACKAGES) $(TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m exhaustive tests/fused/test_kernels.py
 
 # Real servers, Ray, and a model from the hub.
-test-engines: .venv/development $(PACKAGES)
-	$(PYTEST) -m "engines and not exhaustive" tests --ignore tests/engine/test_packages.py
+test-engines: .venv/development $(PACKAGES) $(LLAMA_CPP)
+	$(WITH_LLAMA_CPP) $(PYTEST) -m "engines and not exhaustive" tests --ignore tests/engine/test_packages.py
 	PYTHONPATH=$(PACKAGES) $(PYTEST) -m "not exhaustive" tests/engine/test_packages.py
 
 # vLLM's server, in an environment of its own. It is too slow for CI.
@@ -72,6 +76,9 @@ $(VLLM)/installed: tests/servers/vllm-requirements.txt
 	$(VLLM)/bin/pip install --quiet $(TORCH) -r $<
 	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.32.0 torchvision==0.28.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
 	touch $@
+
+$(LLAMA_CPP): | .venv/product
+	$(PIP) --no-deps --target $@ --config-settings wheel.cmake=false llama-cpp-python==0.3.24 diskcache
 
 $(TRITON): | .venv/product
 	$(PIP) --no-deps --target $@ triton==3.6.0

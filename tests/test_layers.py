@@ -53,5 +53,6 @@ def test_only_its_backend_imports_transformers_models_and_caches():
     assert outside == {
         "transformers",  # For the logits processors that `Context` samples with.
         "transformers.AutoTokenizer",
+        "transformers.PreTrainedTokenizerFast",
         *(f"transformers.utils.{name}" for name in ("cached_file", "get_json_schema", "logging")),
     }

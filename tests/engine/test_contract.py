@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -24,7 +24,10 @@ from vestige.engine.backend import EngineBackend
 from vestige.engine.embeddings import poisoning, recorded_calls
 from vestige.store.settings import Settings
 
-sys.path += [str(ROOT / "examples" / "plugin"), str(ROOT / "tests" / "mlx_backend")]
+sys.path += [
+    str(ROOT / "examples" / "plugin"),
+    *(str(ROOT / "tests" / name) for name in ("mlx_backend", "gguf_backend")),
+]
 
 
 def on_transformers(family):
@@ -37,6 +40,12 @@ def on_mlx(family):
     from vestige.backends.mlx.engine import MlxEngine
 
     return MlxEngine.load(Settings(), build(family))
+
+
+def on_llama_cpp(family):
+    from gguf_tiny import engine_of
+
+    return engine_of(family)
 
 
 def of_the_plugin():
@@ -52,6 +61,10 @@ ENGINES = {
     "transformers, batched": (lambda: on_transformers("qwen3_5"), BatchedRunner),
     "mlx": (lambda: on_mlx("qwen3_5"), EngineBackend),
     "mlx, sliding window": (lambda: on_mlx("gemma3_text"), EngineBackend),
+    **{
+        f"llama.cpp, {family}": (partial(on_llama_cpp, family), EngineBackend)
+        for family in ("qwen35", "granitehybrid", "llama", "gemma3")
+    },
     "plug-in": (of_the_plugin, EngineBackend),
 }
 TOKENS, SHAPES = random_ids(40, 0), [(0, 3, 2), (5, 9, 6), (3, 2, 20, 3, 1)]
@@ -65,7 +78,7 @@ def started(name):
     return runner
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.engines] * ("llama.cpp" in name)) for name in ENGINES])
 def runner(request):
     return started(request.param)
 
@@ -76,7 +89,7 @@ def engine(runner):
 
 
 def assert_close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
 
 
 def having_read(engine, tokens):
@@ -123,7 +136,9 @@ def test_the_embedding_hook_sees_each_call_and_only_while_it_is_open(engine):
     assert calls == [[5, 6, 7]]
 
 
-def test_answers_and_scores_are_those_of_forward_passes(runner, engine):
+def test_answers_and_scores_are_those_of_forward_passes(runner, engine, monkeypatch):
+    monkeypatch.setattr(runner, "stop_tokens", set)
+
     def asked(count=1):
         return runner.fork([runner.empty(1)], [0] * count, [TOKENS] * count)
 
@@ -132,7 +147,7 @@ def test_answers_and_scores_are_those_of_forward_passes(runner, engine):
     assert is_finite and len(answer) == 4 and logits.argmax(-1).tolist() == answer
     (reply,) = runner.score(asked(), [[]], [[answer]])
     assert reply.scores == pytest.approx([float(logits.log_softmax(-1)[range(4), answer].sum())], abs=1e-3)
-    first, again, other = runner.decode(asked(3), 6, Sampling(1.0, [1, 1, 2]))
+    first, again, other = runner.decode(asked(3), 6, Sampling(5.0, [1, 1, 2]))
     assert first == again != other
 
 

@@ -30,7 +30,7 @@ def relative_errors(found: dict[Slot, Tensor], expected: dict[Slot, Tensor]) -> 
     """For the tensors that have the same shape in both."""
     errors = {}
     for slot, wanted in expected.items():
-        if found[slot].shape != wanted.shape or not wanted.numel():
+        if found[slot].shape != wanted.shape or not wanted.numel() or slot.kind == "bytes":
             continue
         if slot.is_linear:
             error = (found[slot].float() - wanted.float()).norm() / (wanted.float().norm() + _TINY)

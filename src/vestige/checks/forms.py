@@ -22,6 +22,10 @@ class Form:
     positions: list[int]
     next_position: int
 
+    @property
+    def has_gap(self) -> bool:
+        return self.next_position != len(self.tokens)
+
 
 def _form(passage: Passage, placeholders: Placeholders, *, keeps_gap: bool) -> Form:
     tokens: list[int] = []

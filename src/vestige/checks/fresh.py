@@ -66,9 +66,13 @@ class FreshCheck:
         nearest = min(results, key=lambda one: sum(cause.code != "positions" for cause in one.causes))
         return nearest.model_copy(update={"drift": drift})
 
+    def _forms(self, passage: Passage, left: Redacted) -> list[Form]:
+        found = forms(passage, self.placeholders.find(passage, left))
+        return [form for form in found if self.subject.runner.info.skips_positions or not form.has_gap]
+
     def form_held(self, passage: Passage, left: Redacted) -> Form | None:
         """The form with the cache's number of KV entries and its next position, whatever the values are."""
-        snapshot, candidates = left.snapshot, forms(passage, self.placeholders.find(passage, left))
+        snapshot, candidates = left.snapshot, self._forms(passage, left)
         placed = (form for form in candidates if form.next_position == snapshot.next_position)
         return next((form for form in placed if not self._count_causes(form, snapshot)), None)
 
@@ -114,7 +118,7 @@ class FreshCheck:
 
     def _against_each_form(self, passage: Passage, left: Redacted) -> list[_Compared]:
         """The forms with the right number of KV entries, up to the first that matches; or else the nearest."""
-        candidates = forms(passage, self.placeholders.find(passage, left))
+        candidates = self._forms(passage, left)
         snapshot = left.snapshot
         fitting = [form for form in candidates if not self._count_causes(form, snapshot)]
         found = []
@@ -150,7 +154,7 @@ class FreshCheck:
     def _reference(self, form: Form, call_sizes: list[int], like: Snapshot) -> Snapshot:
         tensors = self.subject.runner.fresh_prefill(form.tokens, form.positions, call_sizes)
         for slot, tensor in tensors.items():
-            if not slot.is_linear and (count := like.tensors[slot].shape[2]) in self._allowed_counts(form, slot.layer):
+            if slot.is_kv and (count := like.tensors[slot].shape[2]) in self._allowed_counts(form, slot.layer):
                 tensors[slot] = tensor[:, :, tensor.shape[2] - count :]
         return Snapshot(tensors, form.next_position)
 

@@ -132,7 +132,7 @@ class RepeatedCalls:
             second = Passage(form.tokens, (held_span,), first.question)
         else:
             second = varied(self._with_new_turn(form.tokens, first, first.shape[-1]))
-        keeps_gap, contexts = form.next_position != len(form.tokens), None
+        keeps_gap, contexts = form.has_gap, None
         # After a gap, a request's indices are no longer positions, which a redaction may refuse.
         with suppress(RedactionError) if keeps_gap else nullcontext():
             contexts = left.trace.returned.redact_again(second, len(form.tokens))

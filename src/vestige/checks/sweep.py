@@ -247,7 +247,7 @@ class Sweeper:
 
 def _causes_of(twins: Twins) -> Iterator[Cause]:
     left, twin, difference = twins
-    for kind in ("recurrent", "conv", "kv"):
+    for kind in ("recurrent", "conv", "kv", "bytes"):
         layers = sorted(int(name.split("/")[0]) for name in difference.state if name.endswith(kind))
         if layers:
             size = max(difference.state[f"{layer}/{kind}"] for layer in layers)

@@ -88,7 +88,7 @@ def audit(
     dtype: shared.Dtype = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = None,
-    kv_bits: Annotated[int | None, option("2|4|8", "With mlx: quantise the KV cache.")] = None,
+    kv_bits: Annotated[int | None, option("2|4|8", "With mlx or llama.cpp: quantise the KV cache.")] = None,
     max_kv_size: Annotated[int | None, option("N", "With mlx: a rotating KV cache of N entries.")] = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,

@@ -41,7 +41,7 @@ from vestige.errors import LeftoverWarning, VestigeError, unknown
 class Context:
     """Text that a model has read. Erasing leaves the state of a context that never held the span.
 
-    `model` is a loaded transformers or mlx-lm model, or an `Engine`.
+    `model` is a loaded transformers or mlx-lm model, a `llama_cpp.Llama`, or an `Engine`.
     Checkpoints are taken where a turn or an append begins, and every `checkpoint_interval` tokens. They take at most
     `checkpoint_bytes`, on `checkpoint_device` if one is given; older ones spill into `host_checkpoint_bytes` of host
     memory. Chat turns share a forward call, and so a checkpoint, until it has `checkpoint_spacing` tokens.

@@ -12,6 +12,6 @@ def engine_for(model: Any) -> Engine:
     if isinstance(model, Engine):
         return model
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    name = next((name for name in BACKENDS if name in libraries), Settings().backend)
+    name = next((name for name in BACKENDS if name.replace(".", "_") in libraries), Settings().backend)
     engine: Engine = BACKENDS[name].load().load(Settings(), model)
     return engine

@@ -37,6 +37,7 @@ class Need(StrEnum):
     SAMPLING = "sampled answers"
     TWINS = "twins that share no cache"
     STATE = "access to the cache"
+    TENSORS = "state that the engine can split by layer"
     SPLICING = "the transformers backend"
     SERVER = "a server"
     SLOTS = "a server that answers two requests at once"
@@ -236,6 +237,10 @@ class BackendEntry:
 
     def load(self) -> Any:
         return resolve_name(self.path)
+
+    def own_tokenizer(self, settings: Settings) -> Any:
+        """The tokenizer in `settings.model`, if transformers cannot load it from there."""
+        return None
 
     def open(self, settings: Settings, renderer: Renderer, model: Any = None) -> Any:
         """Load the model, unless one is given, and return its runner."""

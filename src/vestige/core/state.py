@@ -13,8 +13,9 @@ class Slot(NamedTuple):
     """Names one state tensor."""
 
     layer: int
-    kind: Literal["keys", "values", "conv", "recurrent", "indexer"]
-    """`indexer` is sparse attention's, in a transformers cache. A `Snapshot` holds it within the values."""
+    kind: Literal["keys", "values", "conv", "recurrent", "indexer", "bytes"]
+    """`indexer` is sparse attention's, in a transformers cache. A `Snapshot` holds it within the values.
+    `bytes` is the whole state, where the engine cannot split it by layer."""
     part: int = 0
 
     @property

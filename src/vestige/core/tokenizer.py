@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from vestige.core.backend import BACKENDS
 from vestige.errors import VestigeError
 from vestige.files import read_text
 from vestige.reference import locate
@@ -75,6 +76,8 @@ def adapter_base(name: str, revision: str | None) -> str | None:
 def load_tokenizer(settings: Settings) -> Any:
     if settings.server and not settings.tokenizer:
         raise VestigeError("a server needs --tokenizer: the name or folder of the served model's")
+    if not settings.tokenizer and (own := BACKENDS[settings.backend].own_tokenizer(settings)) is not None:
+        return own
     from transformers import AutoTokenizer
 
     name, revision = settings.tokenizer or settings.model, None if settings.tokenizer else settings.revision

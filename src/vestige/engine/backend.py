@@ -34,13 +34,14 @@ class EngineBackend(Runner):
     def start(self, items: list[RenderedItem]) -> Setup:
         self._require_embeddings(items)
         results, notes = self.self_checks(self.renderer.plain(sentences(random.Random(0), 60)))
-        return self.engine.describe(self.settings, self.renderer.tokenizer).model_copy(
+        setup = self.engine.describe(self.settings, self.renderer.tokenizer)
+        return setup.model_copy(
             update={
                 "dtype": self.info.dtype_name,
                 "attention_layers": self.attention_layers,
                 "linear_layers": list(dict.fromkeys(slot.layer for slot in self.linear_slots)),
                 "gates": results,
                 "tolerance": results[0].tolerance or self.tolerance,
-                "notes": notes,
+                "notes": [*setup.notes, *notes],
             }
         )

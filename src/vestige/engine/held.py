@@ -60,7 +60,7 @@ def state_gaps(first: Held, second: Held) -> dict[str, float]:
     """The largest difference in each `LAYER/kv`, `LAYER/conv` or `LAYER/recurrent` whose bits differ."""
     gaps: dict[str, float] = {}
     for slot, tensor in first.tensors.items():
-        name, other = f"{slot.layer}/{slot.kind if slot.is_linear else 'kv'}", second.tensors[slot]
+        name, other = f"{slot.layer}/{'kv' if slot.is_kv else slot.kind}", second.tensors[slot]
         gaps[name] = max(gaps.get(name, SAME), float(distances(tensor, other.to(tensor.dtype))))
     return {name: gap for name, gap in gaps.items() if gap != SAME}
 
@@ -72,5 +72,5 @@ def require_shapes(tensors: dict[Slot, Tensor], blank: dict[Slot, Tensor]) -> No
         expected = list(blank[slot].shape)
         if slot.is_kv and tensor.ndim == 4:
             expected[2] = tensors[Slot(slot.layer, "keys")].shape[2]
-        if list(tensor.shape) != expected:
+        if list(tensor.shape) != expected and slot.kind != "bytes":
             raise VestigeError(f"layer {slot.layer}: {slot.kind} has shape {list(tensor.shape)}, expected {expected}")

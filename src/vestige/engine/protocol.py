@@ -38,6 +38,8 @@ class ModelInfo:
     """Whether rounding can send a token to another expert, or to other KV entries."""
     is_stepwise: bool = False
     """Whether a call that goes on from a cache can take only one token."""
+    skips_positions: bool = True
+    """Whether a call can begin at another position than the one after the cache's last."""
 
     @property
     def epsilon(self) -> float:
@@ -92,7 +94,10 @@ class Engine(ABC):
 
     @abstractmethod
     def hook_embedding(self, hook: EmbeddingHook) -> AbstractContextManager[object]:
-        """While it is open, every call of the model passes its embeddings through `hook`."""
+        """While it is open, every call of the model passes its embeddings through `hook`.
+
+        If the library hides its embeddings, pass anything in their place, and feed NaN wherever that comes back.
+        """
 
     @abstractmethod
     def fingerprint(self) -> str:

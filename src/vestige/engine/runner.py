@@ -44,6 +44,7 @@ class Runner(Backend):
         self.linear_slots = [slot for slot in engine.blank if slot.is_linear]
         self.recurrent_layers = sorted({slot.layer for slot in self.linear_slots if slot.kind == "recurrent"})
         has = {
+            Need.TENSORS: self.attention_layers or self.linear_slots,
             Need.KV: self.attention_layers,
             Need.LINEAR: self.linear_slots,
             Need.CONV: any(slot.kind == "conv" for slot in self.linear_slots),

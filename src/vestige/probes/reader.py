@@ -67,7 +67,7 @@ def read_state(rows: list[Row]) -> Scored | None:
 
 class Reader(Probe):
     name, description = "reader", "a linear classifier names the secret from the redacted state itself"
-    finding, needs, fields = "readable", (Need.STATE,), ("candidates", "features", "twin")
+    finding, needs, fields = "readable", (Need.STATE, Need.TENSORS), ("candidates", "features", "twin")
     reads_twins, order = True, 8
 
     @property

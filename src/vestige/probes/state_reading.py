@@ -17,7 +17,7 @@ class StateProbe(Probe):
     """Runs on the audited redaction and its controls, and only on secrets that the audit drew."""
 
     finding = "readable"
-    needs: Collection[Need] = (Need.STATE,)
+    needs: Collection[Need] = (Need.STATE, Need.TENSORS)
     holder_knows: str
     """What whoever holds the cache is assumed to know, beside the model's weights."""
 

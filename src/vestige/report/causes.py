@@ -76,6 +76,7 @@ def cause_text(cause: Cause) -> str:
         "twins-recurrent": f"recurrent state depends on the span{where}",
         "twins-conv": f"conv state depends on the span{where}",
         "twins-kv": f"KV entries depend on the span{where}",
+        "twins-bytes": "the bytes of the engine's state depend on the span",
         "twins-storage": f"the cache keeps data that depends on the span in {cause.text or 'an attribute'}"
         + ", such as the storage behind a cropped view" * any(name in cause.text for name in ("keys", "values")),
         "twins-position": "next_position depends on what the span held",
@@ -198,6 +199,7 @@ def residue_places(cells: Iterable[Cell]) -> list[str]:
     names = [name.split("/") for residue in residues for name in residue.state]
     layers = {kind: sorted({int(layer) for layer, own in names if own == kind}) for kind in _KINDS}
     places = [_KINDS[kind] + in_layers(found).replace(" in ", " of ", 1) for kind, found in layers.items() if found]
+    places += ["the bytes of the engine's state"] * any(kind == "bytes" for _, kind in names)
     if unread := next((residue for residue in residues if residue.storage), None):
         named = ", ".join(unread.attributes) or "such as the storage behind a view"
         places.append(f"what the cache holds but the model does not read ({named})")

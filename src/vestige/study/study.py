@@ -140,8 +140,10 @@ class _Typed(Settings):
             raise ValueError(f"{option} needs items")
         if self.scrubber and (self.shape or self.max_context or self.max_drift is not None):
             raise ValueError("shape, max_context and max_drift are for a redaction of the cache, not for a scrubber")
-        if (self.kv_bits or self.max_kv_size) and self.backend != "mlx":
-            raise ValueError("kv_bits and max_kv_size are for the mlx backend")
+        if self.max_kv_size and self.backend != "mlx":
+            raise ValueError("max_kv_size is for the mlx backend")
+        if self.kv_bits and self.backend == "transformers":
+            raise ValueError("kv_bits is for the llama.cpp or the mlx backend")
         if not arm.gets_verdict(self.redaction):
             raise ValueError(f"{self.redaction!r} is a control, so it cannot be the redaction")
         for probe in map(PROBES.__getitem__, self.probes):
@@ -232,12 +234,11 @@ def _with_defaults(settings: dict[str, Any], earlier: dict[str, Any] | None) -> 
     if settings.get("device_map") or not str(settings.get("device", "cpu")).lower().startswith("cpu"):
         defaults["dtype"] = "bfloat16"
     is_bundled = str(settings.get("model", Settings().model)).lower() in BUNDLED
-    if (
-        not is_bundled
-        and "server" not in settings
-        and str(settings.get("backend", "transformers")).lower() == "transformers"
-    ):
-        defaults |= {name: AUTO for name in ("device", "dtype") if not earlier or earlier.get(name) == AUTO}
+    if not is_bundled and "server" not in settings:
+        if str(settings["model"]).lower().endswith(".gguf"):
+            defaults["backend"] = "llama.cpp"
+        if str((defaults | settings).get("backend", "transformers")).lower() in ("transformers", "llama.cpp"):
+            defaults |= {name: AUTO for name in ("device", "dtype") if not earlier or earlier.get(name) == AUTO}
     return defaults | settings
 
 
