@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -131,3 +132,9 @@ def test_two_workers_find_what_one_process_does(model):
 def test_context_passes_on_mlx():
     pytest.importorskip("mlx_lm")
     assert vestige("fuzz", "context", "--backend", "mlx", "--scripts", 4, "--max-context", 32).status == 0
+
+
+def test_a_partial_of_the_class_serves_and_an_instance_does_not():
+    assert fuzz(partial(Plain), model=small_hybrid(), scripts=1).passed
+    with pytest.raises(VestigeError, match="each play makes a new one"):
+        fuzz(Plain(small_hybrid()))

@@ -5,6 +5,8 @@ import tiny
 from fuzz_runs import searched, small_hybrid
 from managers import right, wrong
 
+from vestige import Context
+
 DTYPES = ("float32", "bfloat16")
 
 
@@ -73,3 +75,12 @@ def test_the_whole_zoo(manager, dtype):
 def test_context_passes(family, scripts):
     found = searched("context", scripts, model=tiny.tiny(family))
     assert not found.groups and not found.coverage.undecided
+
+
+def test_a_context_that_keeps_its_old_state_fails(monkeypatch):
+    erase = Context.erase
+    monkeypatch.setattr(
+        Context, "erase", lambda self, span: (setattr(self, "old", len(self) and self.logits), erase(self, span))
+    )
+    (group,) = searched("context", shrink=False).groups
+    assert group.fault.check == "gone at rest" and "manager.contexts[*].old" in group.fault.cause

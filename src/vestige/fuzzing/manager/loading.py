@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vestige.core.backend import BACKENDS
@@ -25,6 +26,10 @@ def model_settings(options: "Options") -> Settings:
     return make_study(None, options.model_dump(include=_OF_THE_MODEL))
 
 
+def class_of(make: Any) -> Any:
+    return make.func if isinstance(make, partial) else make
+
+
 def _class_named(name: str) -> Any:
     source, _, wanted = name.rpartition(":")
     if not source or not wanted.isidentifier():
@@ -41,15 +46,15 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
     settings, is_context = model_settings(options), (options.target or "").lower() == CONTEXT
     if kind is None and not is_context:
         kind = _class_named(options.target or "")
-    if not is_context and not isinstance(kind, type):
-        raise VestigeError(f"a cache manager must be given as a class, not as a {type(kind).__name__}")
+    if not is_context and not isinstance(class_of(kind), type):
+        raise VestigeError("give the cache manager's class, or a functools.partial of it: each play makes a new one")
 
     from vestige.engine.protocol import Engine
     from vestige.fuzzing.manager.context import ContextManager
     from vestige.fuzzing.manager.target import ManagerTarget, operations_of
 
     kind = ContextManager if is_context else kind
-    operations_of(kind)  # Before a large model loads.
+    operations_of(class_of(kind))  # Before a large model loads.
     backend, name = BACKENDS[settings.backend].load(), settings.model
     if model is not None:
         if fixed := [key for key in ("dtype", "device", "device_map", "revision") if getattr(options, key)]:
@@ -60,7 +65,7 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
             stack.callback(model.train)
         engine = model if isinstance(model, Engine) else backend.load(settings, model)
         about = About(
-            target=CONTEXT if is_context else stored_arm_name(options.target or kind.__name__),
+            target=CONTEXT if is_context else stored_arm_name(options.target or class_of(kind).__name__),
             model=without_folder(name),
             setup={"backend": settings.backend, "device": engine.info.device.type},
             operations=[],
@@ -68,4 +73,4 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
         # A manager in a reference cycle is collected after each play, which is quick only without all that is here now.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        yield ManagerTarget(kind, engine, about, options.max_context, engine if is_context else None)
+        yield ManagerTarget(class_of(kind), kind, engine, about, options.max_context, engine if is_context else None)

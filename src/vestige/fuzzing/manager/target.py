@@ -66,8 +66,10 @@ class ManagerTarget(Target):
     dialect = DIALECT
     basic_operations = frozenset({"append"})
 
-    def __init__(self, kind: type, engine: Engine, about: About, max_context: int | None, model: Any = None) -> None:
-        """`model` is what the constructor gets, if not the engine's model."""
+    def __init__(
+        self, kind: type, make: Any, engine: Engine, about: About, max_context: int | None, model: Any = None
+    ) -> None:
+        """`make` makes an instance of `kind`. `model` is what it gets, if not the engine's model."""
         self._kind, self._about, info = kind, about, engine.info
         longest = min(max_context or DEFAULT_MAX_CONTEXT, info.context_limit or 2**62)
         present = operations_of(kind)
@@ -80,7 +82,7 @@ class ManagerTarget(Target):
         expected = reference.prefill(list(ids.values()))
         if expected.isnan().any():
             raise VestigeError(f"the model's own logits hold NaN in {info.dtype_name}. Try another --dtype")
-        player = Player(kind, kind.__name__, engine.model if model is None else model, self.rules, expected.shape[1])
+        player = Player(make, kind.__name__, engine.model if model is None else model, self.rules, expected.shape[1])
         has_fast_kernels = model is engine and info.device.type == "cuda"
         rest = RestCheck(player, _parts_of_the_model(engine, with_kernels=has_fast_kernels))
         # Twice, so that a class which cannot be made twice is refused at once. If it raises, the first script says so.
