@@ -101,6 +101,7 @@ def hypothesis(arguments) -> None:
     options = settings(
         max_examples=2000,
         database=None,
+        deadline=None,
         derandomize=True,
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),

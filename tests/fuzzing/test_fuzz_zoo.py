@@ -79,8 +79,11 @@ def test_context_passes(family, scripts):
 
 def test_a_context_that_keeps_its_old_state_fails(monkeypatch):
     erase = Context.erase
-    monkeypatch.setattr(
-        Context, "erase", lambda self, span: (setattr(self, "old", len(self) and self.logits), erase(self, span))
-    )
+
+    def erase_and_keep(self, span):
+        self.old = len(self) and self.logits
+        return erase(self, span)
+
+    monkeypatch.setattr(Context, "erase", erase_and_keep)
     (group,) = searched("context", shrink=False).groups
     assert group.fault.check == "gone at rest" and "manager.contexts[*].old" in group.fault.cause
