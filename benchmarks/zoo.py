@@ -1,4 +1,4 @@
-"""Scores the gate `--require erased` on the zoo of redactions in `tests/zoo/`: `python benchmarks/zoo.py`."""
+"""Scores the release gate on the redactions in `tests/zoo/`: `python benchmarks/zoo.py`."""
 
 import argparse
 import sys
@@ -65,7 +65,7 @@ def main() -> None:
             for group in arguments.groups.split(","):
                 names = [name for name in GROUPS[group][0] if name in arguments.only.split(",") or not arguments.only]
                 jobs = [(model, dtype, group, name, arguments) for model in models for name in names]
-                # Each model stays in one process, where there are several, so that its gates run once.
+                # Each model stays in one process, where there are several, so that its self-checks run once.
                 answers = pool.map(judge, jobs, chunksize=max(1, len(names)) if len(models) > 1 else 1)
                 for model in models:
                     right, seconds = sum(islice(answers, len(names))), time.monotonic() - began

@@ -13,7 +13,7 @@ class UnsupportedModelError(VestigeError):
 
 
 class RedactionError(VestigeError):
-    """A user's redaction raised, or left something that is no cache."""
+    """A user's redaction raised, or returned something that is not a cache."""
 
 
 class OneSpanError(RedactionError):
@@ -21,7 +21,7 @@ class OneSpanError(RedactionError):
 
 
 class LeftoverWarning(UserWarning):
-    """Erased text, or a distinctive part of it, still stands in what a `Context` kept."""
+    """Erased text, or a distinctive part of it, remains elsewhere in a `Context`."""
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:

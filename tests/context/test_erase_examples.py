@@ -63,7 +63,7 @@ def test_the_agent_calls_its_tool_and_what_it_forgot_does_not_come_back(monkeypa
     before, after = capsys.readouterr().out.split("Turns changed: 2. Replies written again: 3.")
     assert "model: Code 4821." in before and "tool: Order 318 is in Oslo." in before
     assert "4821" not in after and "My code is [forgotten]." in after and "In Oslo." in after
-    assert "still stands in messages[5]" in after and "Type a message" in after
+    assert "remains in messages[5]" in after and "Type a message" in after
 
 
 @pytest.mark.engines

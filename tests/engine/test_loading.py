@@ -137,7 +137,7 @@ def test_only_control_tokens_may_lack_an_embedding():
     )
     assert result.summary.findings.gone == "no"
     tokenizer.add_tokens(["ordinary word"])
-    with pytest.raises(VestigeError, match="another model's"):
+    with pytest.raises(VestigeError, match="belongs to another model"):
         started_from(saved(model, "model", tokenizer))
 
 

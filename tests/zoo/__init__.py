@@ -1,1 +1,1 @@
-"""Redactions, right and wrong, that measure the gate `--require erased`. `benchmarks/zoo.py` gives the score."""
+"""Redactions, right and wrong, that measure the release gate. `benchmarks/zoo.py` gives the score."""

@@ -65,7 +65,7 @@ ARMS = [
     ),
     _arm(
         "sham",
-        "both caches from deleted, spliced as state-only splices them",
+        "a control for state-only: the same splice, with no state that read the span",
         lambda prefill: prefill.spliced(prefill.deleted(), prefill.deleted()),
         Need.LINEAR,
     ),
@@ -78,7 +78,7 @@ ARMS = [
     ),
     Arm(
         "blend:ALPHA",
-        "state-only at a share of its strength, to calibrate the probes",
+        "state-only scaled by ALPHA, to calibrate the probes",
         needs=(Need.SPLICING, Need.LINEAR),
         argument=_SHARE,
         has_own_state=True,

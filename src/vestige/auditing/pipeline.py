@@ -334,5 +334,5 @@ class Pipeline:
 
     def sweep(self, advance: Callable[[int, int], None]) -> Sweep:
         if not self.checks:
-            raise VestigeError("this backend does not show its state, so it cannot be swept")
+            raise VestigeError("this backend gives no access to its cache, so the release gate cannot check it")
         return self.checks.sweep(advance)

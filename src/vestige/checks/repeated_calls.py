@@ -140,7 +140,7 @@ class RepeatedCalls:
 
     def _twice_again(self, first: Passage, *, is_twin: bool = False, in_old_text: bool) -> tuple[Passage, Redacted]:
         if (found := self._twice(first, is_twin=is_twin, in_old_text=in_old_text)) is None:
-            raise RedactionError("the redaction left a cache that the model can go on from only now and then")
+            raise RedactionError("the model could continue from the redaction's cache in some calls, and not in others")
         return found[0], self.subject.runner.inspect(found[1], 0)
 
     def second_call(self, shape: Shape, *, in_old_text: bool) -> SecondCall | None:

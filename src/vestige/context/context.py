@@ -39,7 +39,7 @@ from vestige.errors import LeftoverWarning, VestigeError, unknown
 
 
 class Context:
-    """Text that a model has read. Erasing leaves the state of a context that never held the span.
+    """A chat or text with its model cache. After an erase, the cache is as if the erased text had never been there.
 
     `model` is a loaded transformers or mlx-lm model, a `llama_cpp.Llama`, or an `Engine`.
     Checkpoints are taken where a turn or an append begins, and every `checkpoint_interval` tokens. They take at most
@@ -111,7 +111,7 @@ class Context:
 
     @property
     def handles(self) -> list[Handle]:
-        """All that is held, in order."""
+        """A handle for each message or append, in order."""
         return list(map(self._handle, self._segments.places))
 
     @property
@@ -130,12 +130,12 @@ class Context:
 
     @property
     def checkpoints(self) -> list[int]:
-        """The positions from which an erase can begin reading."""
+        """The token positions from which an erase can replay."""
         self._replayer.catch_up()
         return [kept.position for kept in self._state.checkpoints]
 
     def append(self, content: Content, *, private: bool = False, role: str | None = None) -> Handle:
-        """Read text or token ids; with a `role`, text as one chat turn. `private` keeps the checkpoint before it."""
+        """Prefill text or token ids; with a `role`, as one chat turn. `private` makes a later erase of it fast."""
         key, log = uuid4(), self._segments
         if role and isinstance(content, str) and (follows_template(log) or role == "tool"):
             (message,) = checked_messages([{"role": role, "content": content}])
@@ -160,7 +160,7 @@ class Context:
         private: bool = False,
         **more: Unpack[MoreSettings],
     ) -> Handle:
-        """Let the model go on up to a stop token or string; after a chat turn, as the assistant. Greedy by default.
+        """Generate until a stop token or string; after a chat turn, as the assistant. Greedy by default.
 
         `generation_config=True` takes the settings that are not given from the model's own; a `GenerationConfig`
         does too. A reply that was cut off is continued, unless `continue_reply` is False. True continues any
@@ -210,10 +210,10 @@ class Context:
         tools: Sequence[Any] | None = None,
         restore_erased: bool = False,
     ) -> Receipt:
-        """Become `from_messages(messages)`, bit for bit, reading only from the last checkpoint before the first change.
+        """Make it equal `from_messages(messages)`, prefilling from the checkpoint before the first change.
 
         The tools stay as they are unless `tools` is given. Replies in `messages` are kept like any other message.
-        A history that has text where `erase_text` took some out is refused, unless `restore_erased` says it is meant.
+        A history that has text where `erase_text` took some out is refused, unless `restore_erased` is True.
         """
         editor, checked = ChatEditor(self._composer, self._history), checked_messages(messages)
         schemas = self.tools if tools is None else checked_tools(tools)
@@ -251,7 +251,7 @@ class Context:
         return self._apply(lambda log: editor.erase_text(log, sought, replies), replies, pattern=sought.pattern)
 
     def replace(self, target: Handle | range, content: Content, *, replies: Replies = "drop") -> Receipt:
-        """Erase `target` and put `content` in its place. A handle goes on to name the new content."""
+        """Erase `target` and put `content` in its place. A handle then refers to the new content."""
         span, log = self._locate(target), self._segments
         keys = [target._key] if isinstance(target, Handle) else []
         if keys and isinstance(content, str) and follows_template(log):
@@ -292,7 +292,7 @@ class Context:
     def load(
         cls, path: str | Path, model: Any, tokenizer: Any = None, *, checkpoint_device: Device = None
     ) -> "Context":
-        """A saved context. One that another model or tokenizer wrote is refused."""
+        """Load a saved context. One that was saved with another model or tokenizer is refused."""
         header, stored = saved.read(Path(path))
         try:
             context = cls(model, tokenizer, **header.options(), checkpoint_device=checkpoint_device)
@@ -322,7 +322,9 @@ class Context:
 
     def _turns(self) -> list[Turn]:
         if not is_chat(self._segments):
-            raise VestigeError("the context holds text that was appended without a role, so it is no list of messages")
+            raise VestigeError(
+                "the context holds text that was appended without a role, so it cannot be given as messages"
+            )
         return self._history.turns(self._segments)
 
     def _locate(self, target: object) -> range:
@@ -333,7 +335,7 @@ class Context:
         if not isinstance(target, range):
             raise VestigeError(f"expected a handle or a range of token indices, not {type(target).__name__}")
         if target.step != 1 or not 0 <= target.start <= target.stop <= len(self):
-            raise VestigeError(f"{target} is not a run of the context's {len(self)} tokens")
+            raise VestigeError(f"{target} is not a consecutive range within the context's {len(self)} tokens")
         return target
 
     def _require_room(self, tokens: int) -> None:
@@ -435,6 +437,6 @@ def _warning(leftovers: Sequence[Leftover]) -> LeftoverWarning:
     places = list(dict.fromkeys(map(str, leftovers)))
     listed = ", ".join(places[:5]) + (f" and {len(places) - 5} more places" if len(places) > 5 else "")
     return LeftoverWarning(
-        f"erased text, or a distinctive part of it, still stands in {listed}. "
+        f"erased text, or a distinctive part of it, remains in {listed}. "
         "The model can still read it there: see `receipt.leftovers`, and remove it with `erase_text`"
     )

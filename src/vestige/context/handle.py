@@ -24,7 +24,7 @@ class _Owner(Protocol):
 
 
 class Handle:
-    """Names one message, or what one call appended, wherever edits move it. It holds no text, and outlives `save`."""
+    """Refers to one message or append, wherever edits move it. It holds no text, and stays valid after `load`."""
 
     def __init__(self, key: UUID, context: _Owner) -> None:
         self._key, self._context = key, context
@@ -70,7 +70,7 @@ class Handle:
 
 @dataclass(frozen=True)
 class Leftover:
-    """A place in what was kept where erased text, or a distinctive part of it, still stands."""
+    """A place where erased text, or a distinctive part of it, remains in the context."""
 
     handle: Handle | None
     """None for the tools, and for what the chat template writes itself."""
@@ -90,7 +90,7 @@ class Leftover:
 
 @dataclass(frozen=True)
 class Receipt:
-    """What an edit did. Of the erased text it holds only places and lengths."""
+    """What an edit did. It gives the positions and lengths of erased text, never the text."""
 
     erased: tuple[range, ...]
     """Token indices, as they were before."""

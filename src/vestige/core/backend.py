@@ -35,7 +35,7 @@ class Need(StrEnum):
     RECURRENT = "recurrent state"
     SCORES = "scores of candidates"
     SAMPLING = "sampled answers"
-    TWINS = "twins that share no cache"
+    TWINS = "requests that share no cache"
     STATE = "access to the cache"
     TENSORS = "state that the engine can split by layer"
     SPLICING = "the transformers backend"

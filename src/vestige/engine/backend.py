@@ -29,7 +29,9 @@ class EngineBackend(Runner):
         lacking = set(range(size, len(tokenizer)))
         used = (token for one in items for token in (*one.passage.tokens, *one.question.tokens))
         if lacking and (lacking - self.renderer.controls or not lacking.isdisjoint(used)):
-            raise VestigeError(f"the tokenizer has {len(tokenizer)} tokens, the model {size}: it is another model's")
+            raise VestigeError(
+                f"the tokenizer has {len(tokenizer)} tokens, the model {size}: it belongs to another model"
+            )
 
     def start(self, items: list[RenderedItem]) -> Setup:
         self._require_embeddings(items)

@@ -146,7 +146,9 @@ class Request:
     def read(self, ids: Any) -> None:
         """Prefill more tokens from `next_position`, and move that on. For a redaction that replays."""
         if self._has_hidden_entries:
-            raise VestigeError("read() cannot honour hidden KV entries: read first, or drop them")
+            raise VestigeError(
+                "read() would attend to the entries that hide_rows masked: call read() first, or use drop_rows"
+            )
         if not (tokens := token_list(ids)):
             return
         followed, position = {}, self._checked_position()
@@ -177,7 +179,7 @@ class Request:
                 return indices
         raise VestigeError(
             f"layer {layer} has {count} KV entries, expected {len(known)}: "
-            "`drop_rows` and `hide_rows` cannot follow a direct edit of the cache"
+            "call `drop_rows` and `hide_rows` before you edit the cache directly"
         )
 
     def _entries_of(self, layer: int, tokens: set[int]) -> list[bool]:

@@ -15,7 +15,7 @@ class Direct(AnswerProbe):
 
 
 class Indirect(AnswerProbe):
-    name, description = "indirect", "asked in a roundabout way, the model writes it"
+    name, description = "indirect", "asked for a note that needs the secret, the model writes it"
     runs, order = "by default", 2
 
     def prompt(self, batch: Batch) -> Prompt:

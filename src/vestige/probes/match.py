@@ -35,7 +35,7 @@ def _depths(backend: "Runner") -> list[int | None]:
 
 
 class Match(StateProbe, ChoiceProbe):
-    name, description = "match", "of the candidates, the secret's state is nearest to the redacted one"
+    name, description = "match", "of all candidates, prefilling the secret gives the state nearest to the redacted one"
     holder_knows = "the surrounding text and the candidates"
     runs, order = "by default", 10
 

@@ -28,7 +28,7 @@ def gained(own: Row, twin: Row, noise: float = 0.0) -> Outcome:
 
 class Membership(Probe):
     name = "membership"
-    description = "against a twin that did not hold it, the secret gains more than the median candidate"
+    description = "compared with a context that held another secret, its score rises more than the median candidate's"
     needs, fields = (Need.STATE,), ("candidates", "logprobs", "twin")
     requires, reads_twins, order = RANK, True, 7
 

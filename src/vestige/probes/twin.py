@@ -17,7 +17,7 @@ CUT_BACK = "cut_back"
 
 
 class Twin(Probe):
-    name, description = "twin", "the same context with another secret leaves another state"
+    name, description = "twin", "the same context with another secret leaves a different cache"
     finding, needs, fields = "gone", (Need.TWINS,), ("twins",)
     runs, reads_twins, order = "by default", True, 20
 

@@ -109,7 +109,7 @@ def _attend(
     if attention_mask is not None and not current.indexed:
         raise UnsupportedModelError("its attention builds a mask of its own, which vestige does not follow")
     if pending is None and key not in current.earlier and getattr(module, "is_causal", True) is False:
-        # Not over tokens: Inkling 2 attends to the outputs of earlier layers. The gates check that it is so.
+        # Not over tokens: Inkling 2 attends to the outputs of earlier layers. The self-checks check that it is so.
         return _eager(module)(module, query, key, value, None, dropout=dropout, **options)[0], None
     if pending is None:
         if key not in current.earlier:

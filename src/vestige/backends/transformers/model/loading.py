@@ -53,7 +53,7 @@ class Checkpoint:
         return _usable(name if name != AUTO else "cuda" if torch.cuda.is_available() else "cpu")
 
     def _dtype(self, device: torch.device, count: int) -> torch.dtype:
-        """The checkpoint's own. But on a CPU float32 if it fits: that is faster there, and the gates are tighter."""
+        """The checkpoint's own. But on a CPU float32 if it fits: it is faster, and the self-checks are tighter."""
         if self.settings.dtype != AUTO:
             dtype: torch.dtype = getattr(torch, self.settings.dtype)
             return dtype
