@@ -72,7 +72,7 @@ def forget(context: vestige.Context, text: str) -> None:
         f"Read again: {receipt.tokens_replayed} of {len(context)} tokens, in {receipt.seconds:.2f} s."
     )
     for leftover in receipt.leftovers:
-        show(f"It, or a part of it, still stands in {leftover}.")
+        show(f"It, or a part of it, remains in {leftover}.")
 
 
 def chat(context: vestige.Context) -> None:

@@ -254,7 +254,7 @@ def drop_after_a_direct_edit(request):
         (lambda request: setattr(request.cache[1], "offset", 999), "room for 256"),
         (lambda request: request.cache[0].__setitem__(1, mx.zeros((1, 2))), "recurrent has shape"),
         (lambda request: setattr(request, "next_position", -1), "next_position"),
-        (drop_after_a_direct_edit, "direct edit"),
+        (drop_after_a_direct_edit, "edit the cache directly"),
         (lambda request: request.hide_rows(request.span), "cannot hide"),
     ],
 )
