@@ -49,6 +49,7 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
     if not is_context and not isinstance(class_of(kind), type):
         raise VestigeError("give the cache manager's class, or a functools.partial of it: each play makes a new one")
 
+    from vestige.backends.transformers.kernels.sdpa import without_cudnn_attention
     from vestige.engine.protocol import Engine
     from vestige.fuzzing.manager.context import ContextManager
     from vestige.fuzzing.manager.target import ManagerTarget, operations_of
@@ -73,4 +74,5 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
         # A manager in a reference cycle is collected after each play, which is quick only without all that is here now.
         gc.freeze()
         stack.callback(gc.unfreeze)
+        stack.enter_context(without_cudnn_attention())  # As in an audit.
         yield ManagerTarget(class_of(kind), kind, engine, about, options.max_context, engine if is_context else None)

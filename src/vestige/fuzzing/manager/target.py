@@ -16,7 +16,7 @@ from vestige.fuzzing.manager.player import ManagerRaised, Player
 from vestige.fuzzing.manager.reference import Reference, gap
 from vestige.fuzzing.manager.smaller import smaller_steps
 from vestige.fuzzing.manager.steps import ARGUMENTS, DIALECT, require_well_formed
-from vestige.fuzzing.manager.trial import AT_REST, GONE, INTACT, LOGITS, Bench, Failure, Trial
+from vestige.fuzzing.manager.trial import AT_REST, GONE, INTACT, Bench, Failure, Trial
 from vestige.fuzzing.records import About, Coverage, Fault
 from vestige.fuzzing.script import Script
 from vestige.fuzzing.target import EXCEPTION, Outcome, Target
@@ -124,6 +124,7 @@ class ManagerTarget(Target):
 
     def undecided(self, coverage: Coverage) -> list[str]:
         optional = self.rules.operations - self.basic_operations
+        chance = 0.05 if self.bench.reference.is_coarse or self.bench.reference.engine.info.routes_tokens else 0.005
         reasons = {
             "no comparison could be made": not coverage.checks,
             "every operation but append was refused, every time": (
@@ -131,9 +132,8 @@ class ManagerTarget(Target):
                 and any(map(coverage.refused.get, optional))
                 and not any(map(coverage.ran.get, optional))
             ),
-            "the logits differ in a plain repeat, so `gone` cannot compare bits. Use deterministic kernels": (
-                LOGITS in coverage.set_aside and coverage.checks.get(GONE, 0) < coverage.scripts
-            ),
+            f"{coverage.unconfirmed} failures did not come back on fresh tokens, which is more than rounding explains. "
+            "Look for a race, or a key that collides": coverage.unconfirmed > max(2, coverage.scripts * chance),
         }
         return [reason for reason, holds in reasons.items() if holds]
 

@@ -18,7 +18,7 @@ from vestige.fuzzing.script import Script
 from vestige.fuzzing.target import Outcome
 
 GONE, INTACT, AT_REST = "gone", "intact", "gone at rest"
-LOGITS = "the logits"
+_NOT_REPEATABLE = "the logits differ in a plain repeat, so `gone` cannot compare bits. Use deterministic kernels"
 _MOST_PROBE_TOKENS = 64
 _MOST_REMOVALS = _MOST_EARLIER = 2
 
@@ -133,7 +133,7 @@ class Trial:
             return None
         depends = differing is not None and self._depends(differing, changed, ids, twin.logits[differing])
         if depends is None:
-            self.outcome.set_aside.add(LOGITS)
+            self.outcome.undecided.add(_NOT_REPEATABLE)
             return None
         self.outcome.checks[GONE] += 1
         return Failure(GONE, *differing) if differing and depends else None
@@ -155,14 +155,18 @@ class Trial:
             play = self._replay(place[0], ids)
             return play.logits[place] if play else None
 
-        second_ids = self.drawer.changed(first_ids, changed, self.ids)
-        second = logits(second_ids)
-        if second is not None and _same(first, second):
-            return False
-        one, other, repeat = map(logits, (first_ids, second_ids, first_ids))
-        if one is None or other is None or repeat is None or not _same(one, repeat):
-            return None
-        return not _same(one, other) or None
+        for _ in range(2):  # Such a cache may also evict between two plays.
+            second_ids = self.drawer.changed(first_ids, changed, self.ids)
+            second = logits(second_ids)
+            if second is not None and _same(first, second):
+                return False
+            one, other, repeat = map(logits, (first_ids, second_ids, first_ids))
+            if one is None or other is None or repeat is None:
+                return None
+            if _same(one, repeat) and not _same(one, other):
+                return True
+            first = repeat
+        return None
 
     def _fresh_prefills(self, place: Place) -> Iterable[Tensor | None]:
         """A new manager may answer from a table that the first one filled, so the engine is asked at the last call."""
