@@ -14,7 +14,7 @@ from vestige.cli.private import relative
 from vestige.cli.process import fewer_warnings
 from vestige.cli.runs import require_markdown_target, write_markdown
 
-_TARGET_HELP = "Your cache manager, as FILE.py:CLASS or MODULE:CLASS; or context, for vestige.Context."
+_TARGET_HELP = "Your cache manager, as FILE.py:CLASS or MODULE:CLASS; context, for vestige.Context; or llama.cpp."
 
 
 def fuzz(

@@ -66,7 +66,7 @@ def opened(options: Options, given: Any = None, model: Any = None) -> Iterator[T
     elif name := next((name for name in _SERVER_ONLY if getattr(options, name)), None):
         raise VestigeError(f"{name} needs a server")
     elif given is None and not options.target:
-        raise VestigeError("name what to fuzz: FILE.py:CLASS, context, or --server URL")
+        raise VestigeError("name what to fuzz: FILE.py:CLASS, context, llama.cpp, or --server URL")
     else:
         with manager_target(options, given, model) as target:
             yield target

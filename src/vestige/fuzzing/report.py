@@ -61,10 +61,13 @@ def _details(summary: FuzzSummary) -> list[tuple[str, str]]:
     for op in about.operations:
         if not coverage.ran.get(op):
             lacking.setdefault("always refused" if coverage.refused.get(op) else "in no script", []).append(op)
+    blamed = {op for group in summary.faults for op in group.operations or about.operations}
+    sound = [op for op in about.operations if coverage.ran.get(op) and op not in blamed]
     aside = ", ".join(coverage.set_aside)
     unconfirmed = f"{counted(coverage.unconfirmed, 'failure')} did not come back on fresh tokens"
     lines = [
         *(("Undecided", reason) for reason in coverage.undecided),
+        ("In no fault", ", ".join(sound) if summary.faults else ""),
         ("Compared", ", ".join(f"{check} {count:,} times" for check, count in sorted(coverage.checks.items()))),
         ("Not covered", "; ".join(f"{', '.join(ops)} ({why})" for why, ops in lacking.items())),
         ("Set aside", aside and f"what differs in a plain repeat, in {aside}"),

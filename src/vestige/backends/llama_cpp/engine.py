@@ -62,7 +62,7 @@ class LlamaCppEngine(Engine):
     version = llama.__version__
 
     def __init__(self, gguf: Model, options: Any, path: str) -> None:
-        self.gguf, self.model, self.options, self._path = gguf, gguf.pointer, options, path
+        self.gguf, self.model, self.options, self.path = gguf, gguf.pointer, options, path
         self._shared, self._hooks = SharedContext(gguf, options), list[EmbeddingHook]()
         self._step = max(_KV_STEPS.get(kind, _COARSEST_STEP) for kind in (options.type_k, options.type_v))
         self.info = ModelInfo(
@@ -102,12 +102,12 @@ class LlamaCppEngine(Engine):
     @classmethod
     def name_of(cls, model: Any) -> tuple[str, str]:
         engine = cls.load(Settings(), model)
-        return Path(engine._path).name, engine.info.dtype_name
+        return Path(engine.path).name, engine.info.dtype_name
 
     def describe(self, settings: Settings, tokenizer: Any) -> Setup:
         on_gpu = settings.device != "cpu" and llama.llama_supports_gpu_offload()
         changes = {
-            "model": Path(self._path).name,
+            "model": Path(self.path).name,
             "model_type": self.gguf.metadata("general.architecture"),
             "kernels": {"device": "llama.cpp's GPU backend" if on_gpu else "cpu"},
             "versions": {"llama-cpp-python": self.version},
@@ -165,7 +165,7 @@ class LlamaCppEngine(Engine):
 
     @cached_property
     def _file_digest(self) -> str:
-        with Path(self._path).open("rb") as file:
+        with Path(self.path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def fingerprint(self) -> str:
@@ -194,7 +194,7 @@ class LlamaCppEngine(Engine):
             return self
         options = type(self.options).from_buffer_copy(self.options)
         options.n_ctx, options.type_k, options.type_v = _ROOM_FOR_SELF_CHECKS, _F16, _F16
-        return type(self)(self.gguf, options, self._path)
+        return type(self)(self.gguf, options, self.path)
 
     @cached_property
     def editor(self) -> Editor:

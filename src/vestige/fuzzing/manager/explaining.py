@@ -1,7 +1,7 @@
 """A failure in plain words, as a few lines of Python, and as a timeline."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import groupby
 
 from vestige.fuzzing.manager.ledger import Ledger
@@ -12,6 +12,8 @@ from vestige.fuzzing.records import Moment, Stretch
 from vestige.fuzzing.report import counted
 from vestige.fuzzing.script import Step
 
+Writer = Callable[..., list[str]]
+"""Writes steps as lines of code. It takes the arguments of `manager_calls` after the first."""
 _LONGEST_LIST, _MOST_LABELS = 12, 3
 
 
@@ -60,19 +62,19 @@ def cause(ledger: Ledger, failure: Failure, blamed: Collection[int]) -> str:
     )
 
 
-def _slices(names: Iterable[int]) -> str:
+def slices(names: Iterable[int]) -> str:
     return " + ".join(f"t[{start}:{stop}]" for start, stop in as_runs(names))
 
 
 def call(step: Step) -> str:
     rows = appended(step)
     if step.op == "batch":
-        return f"batch({{{', '.join(f'{seq}: {_slices(names)}' for seq, names in rows.items())}}})"
-    rest = [_slices(rows[step.seq])] if rows else [f"saved_{step.args['handle']}"] if step.op == "restore" else []
+        return f"batch({{{', '.join(f'{seq}: {slices(names)}' for seq, names in rows.items())}}})"
+    rest = [slices(rows[step.seq])] if rows else [f"saved_{step.args['handle']}"] if step.op == "restore" else []
     return f"{step.op}({', '.join(map(str, [step.seq, *rest, *numbers_of(step)]))})"
 
 
-def _lines(
+def manager_calls(
     name: str, steps: Sequence[Step], refused: Collection[int] = (), result: str = "", row: int = 0
 ) -> list[str]:
     """`result` goes before the last call."""
@@ -92,16 +94,16 @@ def _ids(count: int, usable: Sequence[int]) -> str:
     return f"[{low} + 2 * i % {span} for i in range({count})]"
 
 
-def code(name: str, ledger: Ledger, failure: Failure | None, blamed: Collection[int], usable: Sequence[int]) -> str:
+def code(write: Writer, ledger: Ledger, failure: Failure | None, blamed: Collection[int], usable: Sequence[int]) -> str:
     """With no `failure`, the last step raised."""
     tokens, steps, refused = f"t = {_ids(ledger.token_count, usable)}", ledger.steps, ledger.refused
     if not failure:
-        return "\n".join([tokens, *_lines(name, steps, refused)]) + "  # Raises."
+        return "\n".join([tokens, *write(steps, refused)]) + "  # Raises."
     if failure.check == GONE:
         is_blamed = " or ".join(f"{start} <= i < {stop}" for start, stop in as_runs(sorted(blamed)))
         lines = [
             "def play(t):",
-            *(f"    {line}" for line in _lines(name, steps, refused, "return ", failure.seq)),
+            *(f"    {line}" for line in write(steps, refused, "return ", failure.seq)),
             "",
             tokens,
             f"twin = [token + ({is_blamed}) for i, token in enumerate(t)]",
@@ -110,13 +112,13 @@ def code(name: str, ledger: Ledger, failure: Failure | None, blamed: Collection[
     elif failure.check == INTACT:
         lines = [
             tokens,
-            *_lines(name, steps, refused, "found = ", failure.seq),
+            *write(steps, refused, "found = ", failure.seq),
             "",
-            *_lines(name, fresh_steps(ledger.history[failure.index][failure.seq]), (), "fresh = "),
+            *write(fresh_steps(ledger.history[failure.index][failure.seq]), (), "fresh = "),
             f"assert abs(found - fresh).max() <= {failure.tolerance:.2g}",
         ]
     else:
-        lines = [tokens, *_lines(name, steps, refused), f"# What m keeps still depends on {_slices(sorted(blamed))}."]
+        lines = [tokens, *write(steps, refused), f"# What m keeps still depends on {slices(sorted(blamed))}."]
     return "\n".join(lines)
 
 

@@ -18,7 +18,7 @@ from vestige.study.study import make_study
 if TYPE_CHECKING:
     from vestige.fuzzing.options import Options
 
-CONTEXT = "context"
+CONTEXT, LLAMA_CPP = "context", "llama.cpp"
 _OF_THE_MODEL = {"model", "backend", "dtype", "device", "device_map", "revision", "trust_remote_code"}
 
 
@@ -33,7 +33,7 @@ def class_of(make: Any) -> Any:
 def _class_named(name: str) -> Any:
     source, _, wanted = name.rpartition(":")
     if not source or not wanted.isidentifier():
-        raise VestigeError(f"cannot fuzz {name!r}: write FILE.py:CLASS, MODULE:CLASS or {CONTEXT}")
+        raise VestigeError(f"cannot fuzz {name!r}: write FILE.py:CLASS, MODULE:CLASS, {CONTEXT} or {LLAMA_CPP}")
     names = names_in(name)
     if wanted not in names:
         classes = [key for key, value in names.items() if isinstance(value, type) and hasattr(value, "append")]
@@ -43,10 +43,13 @@ def _class_named(name: str) -> Any:
 
 @contextmanager
 def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target]:
-    settings, is_context = model_settings(options), (options.target or "").lower() == CONTEXT
-    if kind is None and not is_context:
+    settings, built_in = model_settings(options), (options.target or "").lower()
+    is_context, is_library = built_in == CONTEXT, built_in == LLAMA_CPP
+    if is_library and settings.backend != LLAMA_CPP:
+        raise VestigeError(f"`vestige fuzz {LLAMA_CPP}` needs --model FILE.gguf")
+    if kind is None and not (is_context or is_library):
         kind = _class_named(options.target or "")
-    if not is_context and not isinstance(class_of(kind), type):
+    if kind is not None and not isinstance(class_of(kind), type):
         raise VestigeError("give the cache manager's class, or a functools.partial of it: each play makes a new one")
 
     from vestige.backends.transformers.kernels.sdpa import without_cudnn_attention
@@ -55,7 +58,8 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
     from vestige.fuzzing.manager.target import ManagerTarget, operations_of
 
     kind = ContextManager if is_context else kind
-    operations_of(class_of(kind))  # Before a large model loads.
+    if not is_library:
+        operations_of(class_of(kind))  # Before a large model loads.
     backend, name = BACKENDS[settings.backend].load(), settings.model
     if model is not None:
         if fixed := [key for key in ("dtype", "device", "device_map", "revision") if getattr(options, key)]:
@@ -64,9 +68,9 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
     with ExitStack() as stack:
         if getattr(model, "training", False):
             stack.callback(model.train)
-        engine = model if isinstance(model, Engine) else backend.load(settings, model)
+        engine: Any = model if isinstance(model, Engine) else backend.load(settings, model)
         about = About(
-            target=CONTEXT if is_context else stored_arm_name(options.target or class_of(kind).__name__),
+            target=built_in if is_context or is_library else stored_arm_name(options.target or class_of(kind).__name__),
             model=without_folder(name),
             setup={"backend": settings.backend, "device": engine.info.device.type},
             operations=[],
@@ -75,4 +79,10 @@ def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target
         gc.freeze()
         stack.callback(gc.unfreeze)
         stack.enter_context(without_cudnn_attention())  # As in an audit.
-        yield ManagerTarget(class_of(kind), kind, engine, about, options.max_context, engine if is_context else None)
+        if is_library:
+            from vestige.fuzzing.manager.llama_cpp import library_target
+
+            yield library_target(engine, settings.device != "cpu", about, options.max_context, stack)
+        else:
+            given = engine if is_context else None
+            yield ManagerTarget(class_of(kind), kind, engine, about, options.max_context, given)

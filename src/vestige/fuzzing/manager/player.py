@@ -124,7 +124,7 @@ class Player:
         ledger = play.ledger
         watch(manager, ledger)
         for step in ledger.playable(steps):
-            result = self._call(manager, ledger, step, *_arguments(step, ids, handles))
+            result = self._call(manager, ledger, step, *arguments_of(step, ids, handles))
             is_refused = _is_refusal(result)
             if step.op == "save" and not is_refused:
                 handles[step.args["handle"]] = result
@@ -138,7 +138,7 @@ class Player:
         """The logits of a new manager that is given only these tokens. None if it refuses."""
         manager, ledger, result = self._new_manager(), Ledger(self.rules), None
         for step in fresh_steps(held):
-            result = self._call(manager, ledger, step, *_arguments(step, ids, {}))
+            result = self._call(manager, ledger, step, *arguments_of(step, ids, {}))
             if _is_refusal(result):
                 return None
             ledger.record(step)
@@ -157,7 +157,7 @@ def fresh_steps(held: Held) -> list[Step]:
     return steps
 
 
-def _arguments(step: Step, ids: Ids, handles: dict[int, object]) -> tuple[object, ...]:
+def arguments_of(step: Step, ids: Ids, handles: dict[int, object]) -> tuple[object, ...]:
     tokens = {seq: [ids[name] for name in names] for seq, names in appended(step).items()}
     match step.op:
         case "batch":

@@ -4,6 +4,7 @@ import inspect
 import random
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -71,6 +72,8 @@ class ManagerTarget(Target):
     ) -> None:
         """`make` makes an instance of `kind`. `model` is what it gets, if not the engine's model."""
         self._kind, self._about, info = kind, about, engine.info
+        self.name, self.checks_at_rest = kind.__name__, True
+        self.write_steps: explaining.Writer = partial(explaining.manager_calls, self.name)
         longest = min(max_context or DEFAULT_MAX_CONTEXT, info.context_limit or 2**62)
         present = operations_of(kind)
         self.rules = Rules(present - {"skip"}, "skip" in present, longest)
@@ -101,7 +104,7 @@ class ManagerTarget(Target):
         return self.bench.player.seconds
 
     def about(self) -> About:
-        reference, name = self.bench.reference, self._kind.__name__
+        reference, name = self.bench.reference, self.name
         lacking = {op: f"{name} lacks it" for op in ARGUMENTS if not callable(getattr(self._kind, op, None))}
         halves = [op for op in ("save", "restore") if op not in self.rules.operations and op not in lacking]
         notes = {
@@ -118,7 +121,7 @@ class ManagerTarget(Target):
                 "operations": [op for op in ARGUMENTS if op in self.rules.operations],
                 "lacking": lacking | dict.fromkeys(halves, "save and restore go together"),
                 "setup": self._about.setup | setup | {"longest sequence": f"{self.rules.max_context:,}"},
-                "notes": [note for note, holds in notes.items() if holds],
+                "notes": self._about.notes + [note for note, holds in notes.items() if holds],
             }
         )
 
@@ -140,7 +143,7 @@ class ManagerTarget(Target):
     def require_playable(self, script: Script) -> None:
         require_well_formed(script)
         if op := next((step.op for step in script.steps if step.op not in self.rules.operations), None):
-            raise VestigeError(f"it needs `{op}`, which {self._kind.__name__} lacks")
+            raise VestigeError(f"it needs `{op}`, which {self.name} lacks")
         played = [*Ledger.of(self.rules, script.steps).steps, None]
         # A step that only makes sense after a refusal is passed over here, and may still be played.
         if len(played) == 1 or (len(played) <= len(script.steps) and not script.refused):
@@ -158,7 +161,7 @@ class ManagerTarget(Target):
     def check(self, script: Script, like: Fault | None = None) -> Outcome:
         outcome, only, trial = Outcome(), like.check if like else None, None
         try:
-            trial = Trial(self.bench, script, outcome, takes_stock=only in (None, AT_REST))
+            trial = Trial(self.bench, script, outcome, takes_stock=self.checks_at_rest and only in (None, AT_REST))
             ledger = trial.ledger
             failure = trial.failure(only)
         except ManagerRaised as raised:
@@ -201,7 +204,7 @@ class ManagerTarget(Target):
             check=failure.check,
             cause=explaining.cause(ledger, failure, blamed),
             script=_as_played(script, ledger),
-            code=explaining.code(self._kind.__name__, ledger, failure, blamed, self.bench.usable_ids),
+            code=explaining.code(self.write_steps, ledger, failure, blamed, self.bench.usable_ids),
             timeline=explaining.timeline(ledger, blamed, f"not {failure.check}"),
         )
 
@@ -217,7 +220,7 @@ class ManagerTarget(Target):
             kind=raised.kind,
             cause=f"In step {len(played.steps)}, `{raised.step.op}` raised {raised.told}",
             script=played,
-            code=explaining.code(self._kind.__name__, shown, None, (), self.bench.usable_ids),
+            code=explaining.code(self.write_steps, shown, None, (), self.bench.usable_ids),
             timeline=explaining.timeline(shown, (), "raised"),
         )
 
