@@ -21,6 +21,7 @@ from vestige.backends.llama_cpp.engine import LlamaCppEngine
 from vestige.checks.subject import Subject
 from vestige.core.arm import ARMS
 from vestige.core.function import UserFunction
+from vestige.core.rendered import Passage
 from vestige.core.renderer import Renderer
 from vestige.core.state import Slot
 from vestige.engine.backend import EngineBackend
@@ -131,8 +132,21 @@ def test_state_in_an_unknown_format_is_compared_as_bytes(monkeypatch):
     assert not failures(engine, "replay") and not failures(engine, EXAMPLES["restore"])
     assert "twins-bytes" in failures(engine, EXAMPLES["remove"], [(5, 9, 6)])["gone"]
     assert list(failures(engine, lambda request: request.make_cache(), [(5, 9, 6)])) == ["intact"]
-    ran = vestige("audit", "--model", file_of("qwen3next"), "--redaction", f"{EXAMPLE}:remove", "--n", "1", *FEW)
-    assert findings()["readable"] == "unknown" and "compared as bytes" in " ".join(ran.out.split()), ran
+    ran = vestige("audit", "--model", file_of("qwen3next"), "--n", "6", *FEW)
+    assert findings() == {"gone": "no", "intact": "no", "spoken": "yes", "readable": "unknown"}, ran
+    assert "compared as bytes" in " ".join(ran.out.split()), ran
+
+
+@pytest.mark.parametrize("stop", [20, 40])
+def test_evicting_without_the_parser_leaves_what_evicting_with_it_does(monkeypatch, stop):
+    def asked(engine):
+        runner = EngineBackend(Settings(), Renderer(bundled_tokenizer()), engine)
+        return runner.logits_of(runner.read(runner.prefill([Passage(TOKENS, (range(9, stop),))]).evicted(), [[5, 6]]))
+
+    # This model's attention has no positions, which close up without the parser when the span comes last.
+    expected = asked(engine_of("granitehybrid"))
+    monkeypatch.setattr(sequence, "learn", lambda *given: None)
+    torch.testing.assert_close(asked(engine_of("granitehybrid")), expected, atol=1e-4, rtol=0)
 
 
 def test_a_context_on_a_llama_holds_no_erased_token():

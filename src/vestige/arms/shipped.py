@@ -74,6 +74,7 @@ ARMS = [
         "the KV cache cut back to the span and the rest prefilled again; linear state kept",
         _trim_kv,
         Need.KV,
+        Need.TENSORS,
     ),
     _arm(
         "placeholder",

@@ -38,6 +38,8 @@ class ModelInfo:
     """Whether rounding can send a token to another expert, or to other KV entries."""
     is_stepwise: bool = False
     """Whether a call that goes on from a cache can take only one token."""
+    has_unsplit_kv: bool = False
+    """Whether there are KV entries in state that `tensors` gives only as bytes. See `Editor.drop_positions`."""
     skips_positions: bool = True
     """Whether a call can begin at another position than the one after the cache's last."""
 
@@ -209,6 +211,10 @@ class Editor:
         """Move some of a layer's KV entries to fresh storage, and drop the others. Returns as `set_kv` does."""
         keys, values = (tensor[:, :, torch.tensor(kept, dtype=torch.bool)] for tensor in self.kv(cache, layer))
         return self.set_kv(cache, layer, keys, values, position)
+
+    def drop_positions(self, cache: Cache, positions: range) -> None:
+        """Remove these KV entries from every layer, in place. Only for an engine that `has_unsplit_kv`."""
+        raise NotImplementedError
 
     def has_room(self, cache: Cache, tokens: int) -> bool:
         return True

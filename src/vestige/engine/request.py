@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -128,6 +128,11 @@ class Request:
     def drop_rows(self, tokens: Iterable[int], layers: Iterable[int] | None = None) -> None:
         """Remove the KV entries of these indices or ranges, into fresh storage. Positions keep their gap."""
         unwanted = set(token_list(tokens))
+        if self._engine.info.has_unsplit_kv:
+            for start in sorted((index for index in unwanted if index - 1 not in unwanted), reverse=True):
+                stop = next(index for index in count(start) if index not in unwanted)
+                self._editor.drop_positions(self.cache, range(start, stop))
+            return
         self.next_position = self.next_position
         for layer in self.attention_layers if layers is None else layers:
             gone = self._entries_of(layer, unwanted)

@@ -45,7 +45,7 @@ class Runner(Backend):
         self.recurrent_layers = sorted({slot.layer for slot in self.linear_slots if slot.kind == "recurrent"})
         has = {
             Need.TENSORS: self.attention_layers or self.linear_slots,
-            Need.KV: self.attention_layers,
+            Need.KV: self.attention_layers or engine.info.has_unsplit_kv,
             Need.LINEAR: self.linear_slots,
             Need.CONV: any(slot.kind == "conv" for slot in self.linear_slots),
             Need.RECURRENT: self.recurrent_layers,

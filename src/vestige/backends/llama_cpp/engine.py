@@ -72,6 +72,7 @@ class LlamaCppEngine(Engine):
             options.n_ctx,
             rounding_step=max(self._step, _step_of_weights(gguf)),
             routes_tokens=int(gguf.metadata(f"{gguf.metadata('general.architecture')}.expert_count") or 0) > 1,
+            has_unsplit_kv=not self._shared.format and not llama.llama_model_is_recurrent(gguf.pointer),
             skips_positions=self._shared.format is not None,
         )
 
@@ -207,6 +208,18 @@ class _SequenceEditor(Editor):
     def linear_state(self, cache: Cache, layer: int) -> dict[Slot, Tensor]:
         cache.edited()
         return super().linear_state(cache, layer)
+
+    def drop_positions(self, cache: Cache, positions: range) -> None:
+        live, end = cache.load(), cache.next_position
+        if llama.llama_memory_seq_rm(live.memory, 0, positions.start, positions.stop):
+            return
+        # A hybrid refuses a range at the end, so one more token is read, and taken back once the range is gone.
+        recurrent = live.save(0, only_recurrent=True)
+        live.read(0, [0], end, every=False)
+        is_done = llama.llama_memory_seq_rm(live.memory, 0, positions.start, min(positions.stop, end))
+        live.restore(0, recurrent, only_recurrent=True)
+        if not (is_done and llama.llama_memory_seq_rm(live.memory, 0, end, -1)):
+            raise VestigeError("this build of llama.cpp refuses to remove those KV entries")
 
     def set_kv(self, cache: Cache, layer: int, keys: Tensor, values: Tensor, position: int) -> Cache:
         cache.edited(position).update({Slot(layer, "keys"): keys, Slot(layer, "values"): values})

@@ -86,18 +86,20 @@ class LiveContext:
     def next_position(self, seq: int) -> int:
         return int(llama.llama_memory_seq_pos_max(self.memory, seq)) + 1
 
-    def save(self, seq: int) -> bytes:
-        size = llama.llama_state_seq_get_size(self.pointer, seq)
+    def save(self, seq: int, *, only_recurrent: bool = False) -> bytes:
+        flags = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * only_recurrent
+        size = llama.llama_state_seq_get_size_ext(self.pointer, seq, flags)
         buffer = (ctypes.c_uint8 * size)()
         with logged() as log:
-            if llama.llama_state_seq_get_data(self.pointer, buffer, size, seq) != size:
+            if llama.llama_state_seq_get_data_ext(self.pointer, buffer, size, seq, flags) != size:
                 raise _failure("cannot save a sequence", log)
         return bytes(buffer)
 
-    def restore(self, seq: int, state: bytes) -> None:
+    def restore(self, seq: int, state: bytes, *, only_recurrent: bool = False) -> None:
+        flags = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * only_recurrent
         source = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
         with logged() as log:
-            if not llama.llama_state_seq_set_data(self.pointer, source, len(state), seq):
+            if not llama.llama_state_seq_set_data_ext(self.pointer, source, len(state), seq, flags):
                 raise _failure("cannot restore a sequence", log)
 
     def decode(self, entries: Sequence[tuple[int, int, int, bool]], *, as_nan: bool = False) -> Logits:
