@@ -131,6 +131,10 @@ def audit(url, **settings):
     return vestige.audit(server=url, tokenizer="carrier", progress=False, **small | settings).summary
 
 
+def fuzz(url, **options):
+    return vestige.fuzz(server=url, tokenizer="carrier", progress=False, dedicated=True, **{"max_context": 600} | options)
+
+
 def outcomes(summary):
     """For each scenario, the share of probes that took its path, and the number of secrets that were written out."""
     written = {cell.arm: cell.exact for cell in summary.audited}

@@ -50,6 +50,7 @@ def sglang_answer(body, prompt, reused, steps, is_last):
 class Mock(ThreadingHTTPServer):
     request_queue_size = 32
     reports = lists_tokens = takes_salt = True
+    context = 8192
 
     def __init__(self, owner, engine, **options):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -63,9 +64,9 @@ class Mock(ThreadingHTTPServer):
         if path == "/v1/models":
             parents = [None] if self.owner == "llamacpp" else [None, "mock", "mock"]
             cards = ({"id": name, "parent": parent} for name, parent in zip(LORAS, parents, strict=False))
-            return {"data": [card | {"owned_by": self.owner, "max_model_len": 8192} for card in cards]}
+            return {"data": [card | {"owned_by": self.owner, "max_model_len": self.context} for card in cards]}
         if path == "/props":
-            return {"default_generation_settings": {"n_ctx": 8192}, "total_slots": 2}
+            return {"default_generation_settings": {"n_ctx": self.context}, "total_slots": 2}
         if path == "/lora-adapters":
             return [{"id": 0, "scale": 0.0}, {"id": 1, "scale": 0.0}]
         if path == "/tokenize":

@@ -2,7 +2,7 @@
 
 import httpx
 import pytest
-from engines import audit, llama, outcomes
+from engines import audit, fuzz, llama, outcomes
 
 from vestige.cli.export import export_gguf
 from vestige.errors import VestigeError
@@ -15,8 +15,8 @@ REUSE = {"n_cache_reuse": 16}
 
 def test_carrier_leaks_with_cache_reuse_and_not_on_defaults_in_either_order(tmp_path):
     with llama(tmp_path, "-c", 2048) as url:
-        before = audit(url, request_fields=REUSE, n=7, probes="direct,twin")
-        defaults = audit(url, n=7, probes="direct,twin")
+        before = audit(url, request_fields=REUSE, n=7, probes="direct,twin", dedicated=True)
+        defaults = audit(url, n=7, probes="direct,twin", dedicated=True)
         after = audit(url, request_fields=REUSE, distances=32, probes="rank")
     assert (before.verdict, defaults.verdict, after.verdict) == ("leak", "inconclusive", "leak")
     assert (before.server.depends.answer, defaults.server.depends.answer) == ("yes", "not seen")
@@ -28,15 +28,27 @@ def test_saved_slots_are_the_same_on_defaults_and_differ_with_cache_reuse(tmp_pa
     twins = {"slot_dir": tmp_path, "n": 2, "probes": "direct,twin"}
     with llama(tmp_path, "-c", 2048, "--slot-save-path", tmp_path) as url:
         defaults, reusing = audit(url, **twins), audit(url, request_fields=REUSE, **twins)
-    assert (defaults.findings.gone, defaults.server.slots.code) == ("yes", "slots-same")
+    assert defaults.server.slots.code == "slots-same"
+    assert (defaults.findings.gone == "yes") == (defaults.server.cached.answer == "not seen")
     assert (reusing.findings.gone, reusing.server.slots.code) == ("no", "slots-differ")
     assert not list(tmp_path.glob("*.bin"))
 
 
-def test_every_scenario_is_exercised_and_brings_nothing_back(tmp_path):
+def test_every_scenario_is_exercised_and_only_restore_brings_the_secret_back(tmp_path):
     with llama(tmp_path, "-c", 4096, "--slot-save-path", tmp_path) as url:
-        summary = audit(url, scenario="all", slot_dir=tmp_path, n=2)
-    assert outcomes(summary) == dict.fromkeys(["edit", "next-request", "neighbour", "restore"], (1, 0))
+        summary = audit(url, scenario="all", slot_dir=tmp_path, n=2, dedicated=True)
+    assert outcomes(summary) == dict.fromkeys(["edit", "next-request", "neighbour"], (1, 0)) | {"restore": (1, 2)}
+
+
+@pytest.mark.parametrize(("flags", "is_sound"), [((), False), (("--ctx-checkpoints", 0, "--cache-ram", 0), True)])
+def test_checkpoints_outlive_a_restore_unless_they_are_off(tmp_path, flags, is_sound):
+    (slots := tmp_path / "slots").mkdir()
+    with llama(tmp_path, "-c", 2048, "-np", 1, "--slot-save-path", slots, *flags) as url:
+        summary = audit(url, scenario="restore", slot_dir=slots, n=1, probes="direct,twin")
+        result = fuzz(url, slot_dir=slots, scripts=2)
+    assert (summary.findings.gone, summary.meets("erased")) == ("yes" if is_sound else "no", is_sound)
+    assert result.passed == is_sound and (is_sound or "--ctx-checkpoints 0" in result.unmet)
+    assert not list(slots.iterdir())
 
 
 def test_the_chat_endpoint_in_router_mode(tmp_path):

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from engines import audit, outcomes, plant, vllm
+from engines import audit, fuzz, outcomes, plant, vllm
 
 pytestmark = [pytest.mark.engines, pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="run make test-vllm")]
 
@@ -22,6 +22,14 @@ def test_a_planted_fault_leaks_and_the_stock_server_does_not(served, scenario):
     assert outcomes(audit(url, scenario=scenario, n=2)) == {scenario: (1, 0)}
     plant(folder, scenario)
     assert audit(url, scenario=scenario, n=2).verdict == "leak"
+
+
+def test_the_fuzzer_finds_a_planted_fault_and_passes_the_stock_server(served):
+    url, folder = served
+    plant(folder, None)
+    assert fuzz(url, scripts=7).passed
+    plant(folder, "edit")
+    assert fuzz(url, scripts=2).summary.faults
 
 
 def test_a_flush_drops_the_entry(served):

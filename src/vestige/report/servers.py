@@ -16,7 +16,7 @@ _NO_REUSE = {
     "llama-server": "Run llama-server without --cache-reuse and n_cache_reuse, so that it reads the rest again",
     "vLLM": "Run vLLM with --no-enable-prefix-caching, or send a new cache_salt after each edit",
     "SGLang": "Run SGLang with --disable-radix-cache, or send a new cache_salt after each edit",
-    "Ollama": "Unload the model after an edit (keep_alive: 0), which drops its cache",
+    "Ollama": "After an edit, run `ollama stop MODEL` or send keep_alive: 0 to /api/chat, which drops its cache",
     "mlx-lm": "Run mlx_lm.server with --prompt-cache-size 0",
     _ANY: "Turn off the server's cache features one at a time",
 }
@@ -41,7 +41,7 @@ _CACHE_ON = {
     "llama-server": "Look for --no-cache-prompt, or cache_prompt in the request fields.",
     "vLLM": "vLLM needs --enable-prefix-caching, and --enable-prompt-tokens-details to report hits.",
     "SGLang": "SGLang needs its radix cache, and --enable-cache-report to report hits on the chat endpoint.",
-    "Ollama": "An Ollama that does not report hits has them timed: upgrade it, or keep it idle with a long context.",
+    "Ollama": "Newer Ollama releases report hits. On older ones, keep it idle and its context above 2,400 tokens.",
     "mlx-lm": "mlx_lm.server needs a --prompt-cache-size above 0.",
     _ANY: "Its cache may be off, or its blocks longer than its context.",
 }

@@ -70,7 +70,7 @@ class _Completion(BaseModel):
     def steps(self) -> list[Step]:
         """A token that is part of a character has no entry, so only the entries before it are in their places."""
         entries = self.completion_probabilities
-        tokens = self.tokens or [entry.id for entry in entries]
+        tokens = self.tokens or [entry.id for entry in entries if entry.id >= 0]
         whole = takewhile(lambda pair: pair[0] == pair[1].id, zip(tokens, entries, strict=False))
         return [Step.of(token, [(one.id, one.logprob) for one in entry.top_logprobs]) for token, entry in whole]
 

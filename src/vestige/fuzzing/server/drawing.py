@@ -57,7 +57,7 @@ class _Draft:
     def go_on(self, chat: int, **args: Any) -> None:
         if chat not in self.opened:
             self.open(chat, **args)
-        elif self.rng.random() < 0.55:
+        elif self.rng.random() < 0.4:
             self.add("turn", chat, count=self.size(), **args)
         else:
             self.cut_back(chat)
@@ -80,6 +80,18 @@ def _chats(draft: _Draft) -> None:
         else:
             draft.go_on(chat, reply=rng.choice((2, 2, 2, 20)))
         draft.sometimes("flush", 0.04)
+
+
+def _branches(draft: _Draft) -> None:
+    """Branches that all go on, so that one may write into what another still reads."""
+    draft.open(0)
+    draft.add("turn", 0, count=draft.size() + 20)
+    for chat in (1, 2):
+        draft.add("branch", chat, source=0, back=(chat + draft.turn) % 2, count=draft.size())
+        draft.add("turn", draft.rng.choice((0, chat)), count=draft.size())
+    draft.add("edit", 1, back=1, keep=draft.rng.choice((0, 10)), count=draft.size())
+    draft.add("delete", 0, back=2, count=draft.rng.choice((0, 9)))
+    draft.add("turn", 2, count=draft.size())
 
 
 def _ladder(draft: _Draft) -> None:
@@ -115,10 +127,12 @@ def _short(draft: _Draft) -> None:
 
 
 def _together(draft: _Draft) -> None:
-    rng, count = draft.rng, (3, MOST_CHATS, 2, 4, 6)[draft.turn % 5]
+    rng, count = draft.rng, (3, MOST_CHATS, 2, 5)[draft.turn % 4]
     room = max(8, draft.features.context // (2 * count) - 40)  # llama-server's slots may share one context.
+    is_race = draft.turn % 4 == 3  # All want a system prompt that is not cached yet.
+    draft.system = draft.opening() if is_race else draft.system
     draft.system = min(draft.system, max(room, draft.features.block + 20) // 2 + draft.features.block // 2)
-    for chat in range(rng.randrange(min(count, 3))):
+    for chat in range(0 if is_race else rng.randrange(min(count, 3))):
         draft.open(chat, count=min(room, draft.opening()))
     for _ in range(1 if count > 3 else 2):
         draft.add("together", count=count, pause_ms=rng.choice((0, 0, 2, 8)))
@@ -246,9 +260,9 @@ _ROUND: tuple[_Theme, ...] = (
 )
 _THEMES: tuple[_Theme, ...] = (
     *_ROUND,
-    *(_crossing, _exact),
+    *(_crossing, _exact, _branches),
     *_ROUND,
-    *(_chats, _parking, _together, _exact, _ladder, _offload, _drops, _repeats, _together, _parking, _chats, _together),
+    *(_chats, _parking, _together, _exact, _ladder, _offload, _drops, _repeats, _together, _parking, _branches),
 )
 SCRIPTS = len(_THEMES)
 _NEEDS: dict[_Theme, list[str]] = {_parking: ["restore"], _offload: ["flood"], _scopes: ["adapter", "salt"]}
@@ -268,8 +282,8 @@ def draw_steps(rng: random.Random, number: int, features: Features) -> list[Step
 def calibration_steps(features: Features) -> list[list[Step]]:
     """Plain chats, one request at a time and many at once, from which the server's rounding is measured."""
     draft, block = _Draft(random.Random(0), features, 0), features.block
-    for chat, first in enumerate((block + 40, max(block + 100, features.longest // 2))):
-        for count in (first, 21, 75, 6, 37):
+    for chat, long in enumerate((6, features.longest // 2)):
+        for count in (block + 40 + 60 * chat, 21, 75, long, 37):
             draft.add("turn", chat, count=count, reply=20 if count == 75 else 3)
     alone, draft.steps = draft.steps, []
     for chats in (range(MOST_CHATS), range(MOST_CHATS, MOST_CHATS + 4)):

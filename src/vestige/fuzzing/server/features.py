@@ -98,7 +98,7 @@ def _find_listing(server: Server, words: Words) -> None:
 def _find_evicting(server: Server, words: Words, length: int, most: int) -> tuple[int, int]:
     """Some caches hold a number of prompts, and some a number of tokens."""
     if server.fit.evidence != "reported":
-        return 4, 64
+        return 4, 64  # Enough for Ollama, which keeps one chat in each of a few slots.
     for count, tokens in ((2, 64), (12, 64), (12, most), (36, most)):
         player, request = Player(server), Request(words.fresh(length), 2)
         first = player.send(request)
@@ -149,9 +149,13 @@ def examined(adapter: Adapter, words: Words, longest: int | None, *, dedicated: 
         raise VestigeError(f"scripts need a context of {2 * _ROOM} tokens, and this one holds {context}")
     longest, loras = min(wanted, context - _ROOM), adapter.list_loras()[:_MOST_LORAS]
     # The largest flood has 48 requests, and is to fill the cache twice.
-    flood_tokens = min(max(1024, (adapter.capacity() or 0) // 24), context - _ROOM) if dedicated else 0
+    # In llama-server any request displaces a chat, so shorter ones do.
+    least = 384 if adapter.slots else 1024
+    flood_tokens = min(max(least, (adapter.capacity() or 0) // 24), context - _ROOM) if dedicated else 0
     evicting = (0, 0)
     if dedicated and not adapter.goes_cold:
         evicting = retried(lambda: _find_evicting(server, words, min(longest, block + 128), flood_tokens))
+    if evicting[0] and (server.fit.evidence == "reported" or adapter.engine == "Ollama"):
+        flood_tokens = evicting[1]
     lacking = _lacking(server, words, loras, dedicated=dedicated)
     return server, Features(longest, context, block, loras, lacking, flood_tokens, evicting)

@@ -10,8 +10,8 @@ from vestige.servers.distance import between_steps, by_position
 _MARGIN = 2.5
 _LEAST, _LEAST_IN_BATCHES, _LEAST_FOR_TWINS = 0.03, 0.25, 0.005
 """In nats. Requests that were started together may by chance not have been batched while we measured."""
-_CEILING, _LOW_CEILING = 0.75, 0.25
-"""bfloat16 moves a score by up to about 0.5 nats. Warm against cold is what is under test, so it is believed less."""
+_CEILING, _BATCH_CEILING, _LOW_CEILING = 0.75, 0.4, 0.25
+"""bfloat16 moves a score by up to about 0.5 nats. Less is believed of what is under test, unless it shows elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,12 @@ def gap(one: Call, other: Call) -> float:
 
 
 def _level(samples: list[float], ceiling: float) -> float:
-    """The second largest. If many are above the ceiling, they show a fault and say nothing of rounding."""
+    """About the largest of the usual ones. If many are above the ceiling, they show a fault and not rounding."""
     plausible = sorted(sample for sample in samples if sample <= ceiling)
-    return plausible[-2:][0] if plausible and len(plausible) >= 0.7 * len(samples) else 0.0
+    rounded = [sample for sample in plausible if sample > 1e-4]
+    if not rounded or len(plausible) < 0.7 * len(samples):
+        return 0.0
+    return min(rounded[-2:][0], 3 * median_high(rounded))
 
 
 def _with_other_start(play: Play, call: Call) -> Call:
@@ -85,6 +88,6 @@ def measured(alone: Play, together: Play) -> Noise:
 
     warm = level("warm", _LOW_CEILING if samples["decoded"] or not found["warm"] else _CEILING)
     tolerance = max(_LEAST, _MARGIN * max(repeat, warm, found["decoded"]))
-    batch = level("batch", _CEILING if found["batch"] else _LOW_CEILING)
+    batch = level("batch", _BATCH_CEILING if found["batch"] else _LOW_CEILING)
     in_batches = max(tolerance, _MARGIN * batch, min(_LEAST_IN_BATCHES, signal / 4))
     return Noise(tolerance, in_batches, min(tolerance, max(_LEAST_FOR_TWINS, 4 * repeat)), signal)
