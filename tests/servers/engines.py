@@ -132,7 +132,9 @@ def audit(url, **settings):
 
 
 def fuzz(url, **options):
-    return vestige.fuzz(server=url, tokenizer="carrier", progress=False, dedicated=True, **{"max_context": 600} | options)
+    return vestige.fuzz(
+        server=url, tokenizer="carrier", progress=False, dedicated=True, **{"max_context": 600} | options
+    )
 
 
 def outcomes(summary):

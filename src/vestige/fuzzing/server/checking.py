@@ -159,7 +159,7 @@ def _same_call(play: Play, call: Call) -> Call:
 
 def _follows_the_text(play: Play, kept: set[str], own: Call, twin: Call) -> bool:
     """Twins round alike, so a small difference counts if it comes and goes with the other text, and only with that."""
-    if own.response.reused != twin.response.reused or own.group:
+    if own.response.reused != twin.response.reused or any(call.group or call.step.op == "drop" for call in play.calls):
         return False
     for is_twin in (False, False, True, True):
         call = _same_call(play.again(kept if is_twin else None), own)

@@ -159,6 +159,8 @@ def _drops(draft: _Draft) -> None:
             draft.open(chat, "drop", events=events)
         if then == "other":
             draft.open(chat + 3)
+        elif then == "regenerate" and draft.features.aborts_on_resending:
+            draft.add("edit", chat, back=1, keep=draft.features.longest, count=1)
         else:
             draft.add(then, chat, **{"count": draft.size()} if then == "turn" else {})
 

@@ -39,6 +39,8 @@ class Features:
     """Operations that cannot be played, and why."""
     flood_tokens: int
     """In each request of a flood."""
+    aborts_on_resending: bool
+    """On a hybrid, llama-server aborts if a slot holds exactly the prompt, as it can after a dropped stream."""
     evicting: tuple[int, int] = (0, 0)
     """For a server with no way to bypass its cache: how many requests of what length push a chat out of it."""
 
@@ -158,4 +160,6 @@ def examined(adapter: Adapter, words: Words, longest: int | None, *, dedicated: 
     if evicting[0] and (server.fit.evidence == "reported" or adapter.engine == "Ollama"):
         flood_tokens = evicting[1]
     lacking = _lacking(server, words, loras, dedicated=dedicated)
-    return server, Features(longest, context, block, loras, lacking, flood_tokens, evicting)
+    return server, Features(
+        longest, context, block, loras, lacking, flood_tokens, adapter.engine == "llama-server", evicting
+    )

@@ -8,7 +8,7 @@ from vestige.fuzzing.server.playing import Call, Piece, Play
 from vestige.servers.distance import between_steps, by_position
 
 _MARGIN = 2.5
-_LEAST, _LEAST_IN_BATCHES, _LEAST_FOR_TWINS = 0.03, 0.25, 0.005
+_LEAST, _LEAST_IN_BATCHES, _LEAST_FOR_TWINS = 0.05, 0.25, 0.005
 """In nats. Requests that were started together may by chance not have been batched while we measured."""
 _CEILING, _BATCH_CEILING, _LOW_CEILING = 0.75, 0.4, 0.25
 """bfloat16 moves a score by up to about 0.5 nats. Less is believed of what is under test, unless it shows elsewhere."""
