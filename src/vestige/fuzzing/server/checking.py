@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -41,14 +41,16 @@ class Suspicion:
 class Checker:
     play: Play
     noise: Noise
+    tolerance_at: Callable[[int], float]
+    """By the length of a prompt. It may send requests."""
     counts: Counter[str] = field(default_factory=Counter)
     hits: int = 0
     """Comparisons in which the server reports that one side reused much more than the other."""
 
-    @property
-    def tolerance(self) -> float:
+    def _tolerance(self, call: Call, size: float) -> float:
         overlaps = any(step.op in ("together", "drop") for step in self.play.script.steps)
-        return self.noise.in_batches if overlaps else self.noise.alone
+        usual = self.noise.in_batches if overlaps else self.noise.alone
+        return max(usual, self.tolerance_at(len(_tokens(call)))) if usual < size < math.inf else usual
 
     @cached_property
     def _chance_reuse(self) -> int:
@@ -58,8 +60,8 @@ class Checker:
 
     def _suspicion(self, check: str, call: Call, other: Call, size: float, at: tuple[int, int]) -> Iterator[Suspicion]:
         self.counts[check] += 1
-        if size > self.tolerance:
-            yield Suspicion(check, call, [*self.play.calls, other], size, self.tolerance, at)
+        if size > (tolerance := self._tolerance(call, size)):
+            yield Suspicion(check, call, [*self.play.calls, other], size, tolerance, at)
 
     def _against_cold(self, call: Call) -> Iterator[Suspicion]:
         cold = self.play.cold(call)
@@ -72,7 +74,7 @@ class Checker:
             yield from self._suspicion(TEXT, call, cold, size, (0, 0)) if length else ()
         elif gaps := by_position(warm.steps, fresh.steps):
             # The first that is too large: later ones only follow from it.
-            at = next((at for at, size in enumerate(gaps) if size > self.tolerance), 0)
+            at = next((at for at, size in enumerate(gaps) if size > self._tolerance(call, size)), 0)
             yield from self._suspicion(WARM, call, cold, gaps[at], (at, at))
 
     def _against_prefill(self, call: Call) -> Iterator[Suspicion]:
@@ -136,7 +138,8 @@ class Checker:
         self.counts[TWINS] += 1
         call, other = max(pairs, key=lambda pair: gap(*pair))
         gaps = by_position(call.response.steps, other.response.steps) or [0.0]
-        size, tolerance = max(gaps), self.tolerance
+        size = max(gaps)
+        tolerance = self._tolerance(call, size)
         if self.noise.twins < size <= tolerance and _follows_the_text(self.play, kept, call, other):
             tolerance = self.noise.twins
         if size > tolerance:

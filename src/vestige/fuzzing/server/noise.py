@@ -49,6 +49,12 @@ def _with_other_start(play: Play, call: Call) -> Call:
     return play.cold(replace(call, pieces=[Piece("other", 0, "user", other, words.text(other))]))
 
 
+def _decoded(play: Play, cold: Call) -> list[float]:
+    """The second token of an answer against a prefill, if it has one."""
+    steps = cold.response.steps[1:2]
+    return list(map(between_steps, steps, play.cold(cold, 1).response.steps)) if steps else []
+
+
 def _samples(alone: Play, together: Play) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = defaultdict(list)
     for number, call in enumerate(reversed(alone.calls)):
@@ -61,10 +67,7 @@ def _samples(alone: Play, together: Play) -> dict[str, list[float]]:
         second, third = alone.cold(call), alone.cold(call)
         samples["order"].append(gap(first, second))
         samples["repeat"].append(gap(second, third))
-        for at in range(1, len(third.response.steps)) if alone.adapter.takes_tokens else ():
-            samples["decoded"] += map(
-                between_steps, third.response.steps[at:], alone.cold(third, at).response.steps[:1]
-            )
+        samples["decoded"] += _decoded(alone, third) if alone.adapter.takes_tokens else []
     samples["unrelated"] = list(map(gap, alone.calls, alone.calls[1:]))
     samples["batch"] = [gap(call, together.cold(call)) for call in together.calls]
     return samples
@@ -91,3 +94,14 @@ def measured(alone: Play, together: Play) -> Noise:
     batch = level("batch", _BATCH_CEILING if found["batch"] else _LOW_CEILING)
     in_batches = max(tolerance, _MARGIN * batch, min(_LEAST_IN_BATCHES, signal / 4))
     return Noise(tolerance, in_batches, min(tolerance, max(_LEAST_FOR_TWINS, 4 * repeat)), signal)
+
+
+def tolerance_of(plays: list[Play]) -> float:
+    """For prompts of about the length of these plain chats."""
+    samples = []
+    for play in plays:
+        for call in play.calls[-1:]:
+            cold = play.cold(call)
+            samples += _decoded(play, cold) if play.adapter.takes_tokens else [gap(call, cold)]
+    usual = sorted(samples or [0.0])[-2:][0]
+    return (_MARGIN + 1) * usual if usual <= _LOW_CEILING else 0.0

@@ -207,7 +207,7 @@ class ServerTarget(Target):
     def _notes(self) -> Iterator[str]:
         adapter, features = self.adapter, self.bench.features
         if count := self._unconfirmed.total():
-            yield f"Suspicions that did not come back on fresh tokens: {count}."
+            yield f"Differences that fresh tokens did not confirm: {count}."
         if not adapter.reports_reuse:
             yield "The server does not report reuse, so hits are not confirmed." + (
                 " vLLM does with --enable-prompt-tokens-details." * (adapter.engine == "vLLM")

@@ -2,15 +2,15 @@
 
 import re
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vestige.errors import VestigeError
-from vestige.fuzzing.script import Script
+from vestige.fuzzing.script import Script, Step
 from vestige.fuzzing.server import checking
 from vestige.fuzzing.server.checking import Checker, Suspicion
 from vestige.fuzzing.server.features import Features, Words
-from vestige.fuzzing.server.noise import Noise
+from vestige.fuzzing.server.noise import Noise, tolerance_of
 from vestige.fuzzing.server.playing import Call, Play
 from vestige.servers.adapter import NotFiniteError
 from vestige.servers.client import BusyError, GaveUpError, RateLimitError, RefusedError
@@ -26,10 +26,23 @@ class Bench:
     features: Features
     words: Words
     noise: Noise
+    _by_length: dict[int, float] = field(default_factory=dict, init=False)
 
     def play(self, script: Script) -> Play:
         """Not yet run."""
         return Play(self.server, self.features, self.words, script, secrets.token_hex(8))
+
+    def tolerance_at(self, length: int) -> float:
+        """Rounding can grow with a prompt's length, as where attention sums in float16. Measured when first needed."""
+        most = min(2 ** max(0, length - 9).bit_length(), self.features.longest)
+        if most >= 256 and most not in self._by_length:
+            plays = []
+            for total in (most * share // 100 for share in (99, 95, 90, 85)):
+                totals = (total,) if self.server.adapter.takes_tokens else (total - 40, total)
+                steps = tuple(Step(op="turn", args={"total": one}) for one in totals)
+                plays.append(self.play(Script(dialect="server", steps=steps)).run())
+            self._by_length[most] = tolerance_of(plays)
+        return self._by_length.get(most, 0.0)
 
     def is_gross(self, found: Suspicion) -> bool:
         """Whether no outlier of rounding could explain it."""
@@ -51,7 +64,7 @@ def failure_of(error: VestigeError) -> str | None:
 class Trial:
     def __init__(self, bench: Bench, script: Script) -> None:
         self.bench, self.script, self.play = bench, script, bench.play(script)
-        self.checker = Checker(self.play, bench.noise)
+        self.checker = Checker(self.play, bench.noise, bench.tolerance_at)
         self.refused: Call | None = None
 
     def _chosen(self, which: Which) -> list[Call]:
