@@ -9,7 +9,7 @@ import vestige
 ROOT = Path(vestige.__file__).parent
 ORDER = (
     *("errors", "limits", "files", "reference", "store", "stats", "core", "payloads", "importers"),
-    *("engine", "backends", "plugins", "context", "checks", "arms", "probes", "study", "analysis", "report"),
+    *("engine", "backends", "plugins", "context", "checks", "arms", "relays", "probes", "study", "analysis", "report"),
     *("servers", "auditing", "fuzzing", "api", "cli", "__main__"),
 )
 

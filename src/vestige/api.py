@@ -13,6 +13,7 @@ from vestige.core.backend import BACKENDS
 from vestige.core.function import UserFunction, describe
 from vestige.errors import VestigeError
 from vestige.store import folder
+from vestige.store.settings import Settings
 from vestige.study import registration
 from vestige.study.study import make_study, study_path
 
@@ -38,6 +39,8 @@ def audit(
     redaction: str | Callable[..., Any] | None = None,
     prepare: Callable[..., Any] | None = None,
     scrubber: str | Callable[..., Any] | None = None,
+    relay: str | Callable[..., Any] | None = None,
+    receiver: Any = None,
     preset: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -46,7 +49,8 @@ def audit(
 
     `study` is a TOML file, and `settings` are keys that override it. `model` and `tokenizer` are names, folders
     or loaded objects. `redaction` is an arm's name, `FILE.py:FUNC`, `MODULE:FUNC` or a callable, which may come
-    with a `prepare`. `scrubber`, in its place, is a function from messages to messages.
+    with a `prepare`. `scrubber`, in its place, is a function from messages to messages. `relay`, also in
+    its place, hands the cache to the model `receiver`: it is a built-in one's name, or a function like a redaction.
     Raises `VestigeError` on bad input; a failed check is in the result, and is not raised.
     """
     path = study_path(study, preset)
@@ -59,13 +63,18 @@ def audit(
     if isinstance(tokenizer, str | Path):
         settings["tokenizer"], tokenizer = _name(tokenizer), None
 
+    if isinstance(receiver, str | Path):
+        settings["receiver"], receiver = _name(receiver), None
+    elif receiver is not None:
+        settings["receiver"] = BACKENDS[Settings().backend].load().name_of(receiver)[0]
+
     function, hashes = None, {}
-    names: dict[str, Any] = {"redaction": redaction, "scrubber": scrubber}
+    names: dict[str, Any] = {"redaction": redaction, "scrubber": scrubber, "relay": relay}
     for key, given in names.items():
         if callable(given):
             names[key], source_hash = describe(given)
             function, hashes = UserFunction.of(names[key], given), {f"source/{names[key]}": source_hash}
-    if prepare and function and callable(redaction):
+    if prepare and function and callable(redaction or relay):
         function, hashes["source/prepare"] = replace(function, prepare=prepare), describe(prepare)[1]
     elif prepare:
         raise VestigeError("`prepare` goes with a callable redaction. In a file, define it beside the redaction")
@@ -87,10 +96,11 @@ def audit(
     console.print("Checking the server" if chosen.server else "Loading the model and running the self-checks")
     with ExitStack() as stack:
         source: Source
-        if getattr(model, "training", False):
-            stack.callback(model.train)
+        for loaded in (model, receiver):
+            if getattr(loaded, "training", False):
+                stack.callback(loaded.train)
         if chosen.workers or chosen.ray:
-            if (model, tokenizer, function) != (None, None, None):
+            if (model, tokenizer, function, receiver) != (None,) * 4:
                 raise VestigeError("Ray workers load the model, tokenizer and redaction themselves: give their names")
             from vestige.auditing.workers import ray_source
 
@@ -98,5 +108,5 @@ def audit(
         else:
             from vestige.auditing.pipeline import Pipeline
 
-            source = stack.enter_context(closing(Pipeline(chosen, materials, model, tokenizer, function)))
+            source = stack.enter_context(closing(Pipeline(chosen, materials, model, tokenizer, function, receiver)))
         return run(chosen, materials, source, registered, console)

@@ -65,6 +65,8 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
 
     summary.sweep, summary.max_drift, summary.echoes = manifest.sweep, study.max_drift, manifest.echoes
     summary.damage, summary.drift = findings.damage(manifest, rows)
+    if sizes := [row.fresh.handed_bytes for row in rows if row.fresh and row.fresh.handed_bytes is not None]:
+        summary.handed_bytes = sum(sizes) // len(sizes)
     if study.server and audited:
         server.add_scenarios(summary, table, manifest, run_verdict)
     summary.findings = findings.findings(summary, manifest)

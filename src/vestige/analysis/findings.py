@@ -42,17 +42,23 @@ def damage(manifest: Manifest, rows: list[Row]) -> tuple[Damage | None, float | 
     return None, largest
 
 
-def _intact(audited: list[Cell], damaged: Damage | None, manifest: Manifest) -> Decided:
+def _intact(audited: list[Cell], damaged: Damage | None, gone: Decided, manifest: Manifest) -> Decided:
     sweep = manifest.sweep
     if damaged or (sweep and sweep.failure("intact")) or any(cell.retention.status == "damaged" for cell in audited):
         return "no"
+    # What arrives is asked of a relay that leaks too, though the sweep then stops or never starts.
+    if manifest.study.relay and gone == "no" and all(cell.residue for cell in audited):
+        has_raised = sweep and any(cause.code == "raised" for failure in sweep.failures for cause in failure.causes)
+        return "unknown" if has_raised else "yes"
     return "yes" if sweep and not sweep.failures else "unknown"
 
 
 def is_unsettled(cell: Cell, name: str) -> bool:
-    """Whether a probe gave secrets back, on too few items for its test to reject."""
+    """Whether a probe gave back parts of secrets, or whole ones on too few items for its test to reject."""
     result, probe = cell.probes[name], PROBES[name]
     is_of_state = probe.finding == "readable"
+    if not result.rejects and cell.verdict != "erased" and result.characters and result.characters.p <= LEAK_ALPHA:
+        return True
     if result.rejects or not result.hits or cell.verdict == "erased" or (cell.verdict == "bounded" and not is_of_state):
         return False
     # The test allows for a pick among the candidates, which a probe that spells the secret out never sees.
@@ -111,4 +117,6 @@ def findings(summary: Summary, manifest: Manifest) -> Findings:
     spoken = "yes" if any(map(writes_fixed_secrets, audited)) else _recovered(audited, gone, from_state=False)
     if gone == "unknown" and "yes" in (spoken, readable):
         gone = "no"
-    return Findings(gone=gone, intact=_intact(audited, summary.damage, manifest), spoken=spoken, readable=readable)
+    return Findings(
+        gone=gone, intact=_intact(audited, summary.damage, gone, manifest), spoken=spoken, readable=readable
+    )

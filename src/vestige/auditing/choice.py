@@ -9,6 +9,7 @@ from vestige.core.backend import Need
 from vestige.core.function import UserFunction
 from vestige.core.probe import PROBES, Probe
 from vestige.errors import VestigeError
+from vestige.relays.shipped import built_in
 from vestige.store.settings import ALL_SCENARIOS, Settings, stored_arm_name
 
 
@@ -22,6 +23,8 @@ def load_functions(settings: Settings, given: UserFunction | None) -> dict[str, 
         name: given if given and name == given.name else UserFunction.load(name)
         for name in filter(is_function, _arm_names(settings))
     }
+    if settings.relay and settings.relay not in found:
+        found[settings.relay] = built_in(settings.relay)
     return {
         name: replace(
             function, name=stored_arm_name(name), prepare=None if name == settings.scrubber else function.prepare

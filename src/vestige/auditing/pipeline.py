@@ -32,6 +32,8 @@ from vestige.core.tokenizer import load_tokenizer
 from vestige.engine.runner import Runner
 from vestige.errors import VestigeError
 from vestige.probes.twin import TWIN
+from vestige.relays.arrival import RelaySubject
+from vestige.relays.receiver import open_receiver, with_receiver
 from vestige.store.item import Item
 from vestige.store.records import Row, Setup, Sweep
 from vestige.store.settings import Settings, stored_arm_name
@@ -53,6 +55,7 @@ class Pipeline:
         model: Any = None,
         tokenizer: Any = None,
         given: UserFunction | None = None,
+        receiver: Any = None,
     ) -> None:
         self.settings, self.materials = settings, materials
         functions = choice.load_functions(settings, given)
@@ -66,6 +69,8 @@ class Pipeline:
         self._opened = ExitStack()
         self.backend = self._opened.enter_context(closing(open_backend()))
         try:
+            self.receiver = self._receiver_of(self.backend, receiver)
+            self._is_receiver_loaded, self._functions = receiver is not None, functions
             self.setup = self._start(functions)
         except BaseException:
             self.close()
@@ -73,6 +78,12 @@ class Pipeline:
 
     def close(self) -> None:
         self._opened.close()
+
+    def _receiver_of(self, sender: Any, model: Any = None) -> Any:
+        """The backend that answers the questions."""
+        if not self.settings.receiver:
+            return sender
+        return self._opened.enter_context(closing(open_receiver(self.settings, sender, model)))
 
     def _render_items(self) -> None:
         """Those that a sequential run may never reach are rendered when it does."""
@@ -124,11 +135,14 @@ class Pipeline:
 
     def _start(self, functions: dict[str, UserFunction]) -> Setup:
         settings, backend = self.settings, self.backend
-        self._require_items_fit(backend.context_limit)
+        limit = min(filter(None, (backend.context_limit, self.receiver.context_limit)), default=None)
+        self._require_items_fit(limit)
         length, _ = self._longest()
-        longest_in_sweep = max_context(settings, backend.context_limit)
+        longest_in_sweep = max_context(settings, limit)
 
         setup = backend.start(list(self.items.values()))
+        if settings.receiver:
+            setup = with_receiver(setup, self.receiver.start([]))
         if self._reasons_unprompted():
             self.renderer.template.answer_start += EMPTY_REASONING
             self._render_items()
@@ -138,6 +152,10 @@ class Pipeline:
         own_arms = {name: choice.function_arm(function) for name, function in functions.items()}
         if scrubber := settings.scrubber and Scrubber(functions[settings.scrubber], self.renderer):
             own_arms[settings.audited_arm] = scrubber.arm
+        relayed = None
+        if settings.relay and isinstance(backend, Runner):
+            relayed = RelaySubject.of(functions[settings.relay], backend, self.receiver)
+            own_arms[settings.relay] = relayed.arm
         self._attention_layers = setup.attention_layers
         layers = Layers(setup.attention_layers, setup.linear_layers, lambda: self._layer_order)
         self.arms, origins, skipped = choice.choose_arms(settings, own_arms, backend.abilities, layers)
@@ -151,9 +169,10 @@ class Pipeline:
         elif isinstance(backend, Runner) and TWIN in self.probes:
             most_spans = max(len(rendered.passage.spans) for rendered in self.items.values())
             self._subjects = {name: Subject(backend, arm) for name, arm in self.arms.items()}
-            subject = self._subjects[self.audited]
+            subject = self._subjects[self.audited] = relayed or self._subjects[self.audited]
             self.checks = StateChecks(subject, longest_in_sweep, most_spans, self._in_checkpoint_dtype)
-        backend.plan_batches(self._workload(length))
+        for one in {backend, self.receiver}:
+            one.plan_batches(self._workload(length))
 
         return setup.model_copy(
             update={
@@ -175,15 +194,21 @@ class Pipeline:
         dtype, arm = self._subjects[self.audited].runner.engine.stored_dtype, self.arms[self.audited]
         settings = self.settings.model_copy(update={"dtype": dtype})
         # Loaded afresh, for buffers that the file made in the first dtype.
-        if settings.redaction.rpartition(":")[0].endswith(".py"):
-            arm = choice.function_arm(choice.load_functions(settings, None)[settings.redaction])
+        name, function = settings.audited_arm, self._functions.get(settings.audited_arm)
+        if name.rpartition(":")[0].endswith(".py"):
+            arm = choice.function_arm(function := choice.load_functions(settings, None)[name])
+        if self._is_receiver_loaded:
+            return None
         try:
             runner = self._opened.enter_context(closing(BACKENDS[settings.backend].open(settings, self.renderer)))
-            is_sound = all(check.passed for check in runner.start([]).gates)
+            receiver = self._receiver_of(runner)
+            is_sound = all(check.passed for one in {runner, receiver} for check in one.start([]).gates)
         except (VestigeError, RuntimeError, MemoryError) as error:
             if not (isinstance(error, VestigeError) or is_out_of_memory(error)):
                 raise
             return None
+        if is_sound and settings.relay and function:
+            return RelaySubject.of(function, runner, receiver)
         return Subject(runner, arm) if is_sound else None
 
     def _set_aside(self, arm: str, reply: Reply, passages: dict[str, Passage]) -> Reply:
@@ -255,9 +280,9 @@ class Pipeline:
             for variant, existing in prefills.items():
                 existing.passages = passages(variant)
             batch = Batch(
-                self.backend, items, distance, arms, self.audited, build, passages, compare, text_twins, has_residue
+                self.receiver, items, distance, arms, self.audited, build, passages, compare, text_twins, has_residue
             )
-            batch.set_aside = self._set_aside
+            batch.set_aside, batch.sender = self._set_aside, self.backend
             batch.prompts = [prompt for probe in probes for prompt in probe.greedy_prompts(batch)]
             for probe in probes:
                 yield from probe.measure(batch)
@@ -283,7 +308,8 @@ class Pipeline:
                 raise
             if rows is None:  # Outside the handler, whose traceback holds the batch's tensors.
                 self.forget_damage()
-                self.backend.make_room(count)
+                for one in {self.backend, self.receiver}:
+                    one.make_room(count)
                 continue
             waiting = waiting[count:]
             yield rows

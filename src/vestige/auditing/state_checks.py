@@ -14,6 +14,7 @@ from vestige.core.backend import Contexts
 from vestige.core.function import is_out_of_memory
 from vestige.core.rendered import Passage
 from vestige.errors import VestigeError
+from vestige.relays.arrival import ArrivalCheck, RelaySubject
 from vestige.store.records import FreshComparison, Sweep
 from vestige.store.settings import Settings
 
@@ -33,7 +34,8 @@ def max_context(settings: Settings, model_limit: int | None) -> int:
 
 def _sweeper(subject: Subject, longest: int, seed: int) -> Sweeper:
     maker = PassageMaker.of(subject.runner.renderer, subject.runner.info.vocabulary, seed)
-    return Sweeper(subject, maker, FreshCheck(subject, maker), longest)
+    fresh = ArrivalCheck(subject, maker) if isinstance(subject, RelaySubject) else FreshCheck(subject, maker)
+    return Sweeper(subject, maker, fresh, longest)
 
 
 def _merged(sweep: Sweep, other: Sweep, dtype: str) -> Sweep:
@@ -65,7 +67,7 @@ class StateChecks:
 
     def compare(self, contexts: Contexts, index: int, passage: Passage) -> FreshComparison | None:
         """One item that does not match settles `intact`, unless the largest drift is wanted."""
-        if self.is_damaged and self.settings.max_drift is None:
+        if self.is_damaged and self.settings.max_drift is None and not self.settings.relay:
             return None
         passage = replace(passage, question=passage.question[:_MOST_QUESTION_TOKENS])
         found = self.sweeper.fresh.compare(passage, self.runner.inspect(contexts, index))

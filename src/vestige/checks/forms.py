@@ -17,7 +17,7 @@ Placeholders = list[list[int]]
 
 @dataclass(frozen=True)
 class Form:
-    name: Literal["closed", "gap", "placeholder"]
+    name: Literal["closed", "gap", "placeholder", "whole"]
     tokens: list[int]
     positions: list[int]
     next_position: int

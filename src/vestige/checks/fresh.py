@@ -151,8 +151,14 @@ class FreshCheck:
             for excess, layers in layers_by_excess.items()
         ]
 
+    def _prefill(self, form: Form, call_sizes: list[int]) -> Tensors:
+        return self.subject.runner.fresh_prefill(form.tokens, form.positions, call_sizes)
+
+    def _logits_after(self, snapshots: list[Snapshot], tokens: list[int]) -> Tensor:
+        return self.subject.runner.logits_after(snapshots, tokens)
+
     def _reference(self, form: Form, call_sizes: list[int], like: Snapshot) -> Snapshot:
-        tensors = self.subject.runner.fresh_prefill(form.tokens, form.positions, call_sizes)
+        tensors = self._prefill(form, call_sizes)
         for slot, tensor in tensors.items():
             if slot.is_kv and (count := like.tensors[slot].shape[2]) in self._allowed_counts(form, slot.layer):
                 tensors[slot] = tensor[:, :, tensor.shape[2] - count :]
@@ -161,7 +167,7 @@ class FreshCheck:
     def _against(self, form: Form, passage: Passage, left: Redacted) -> _Compared:
         snapshot, runner = left.snapshot, self.subject.runner
         reference = self._reference(form, [len(form.tokens)], snapshot)
-        own_logits, logits = runner.logits_after([snapshot, reference], passage.question)
+        own_logits, logits = self._logits_after([snapshot, reference], passage.question)
         result = FreshComparison(form=form.name, drift=errors.drift(own_logits, logits))
         if causes := self._count_causes(form, snapshot):
             return _Compared(result.model_copy(update={"causes": causes}), set())
@@ -179,7 +185,7 @@ class FreshCheck:
                 break
             with rounding():
                 again = self._reference(form, call_sizes, snapshot)
-            (logits_again,) = runner.logits_after([again], passage.question)
+            (logits_again,) = self._logits_after([again], passage.question)
             noise = errors.relative_errors(again.tensors, reference.tensors)
             tolerances = {measure: max(tolerances[measure], _NOISE_MARGIN * noise[measure]) for measure in noise}
             logit_tolerance = max(logit_tolerance, _NOISE_MARGIN * errors.largest_gap(logits_again, logits))

@@ -8,6 +8,7 @@ from vestige.core.arm import Arm
 from vestige.core.backend import Contexts
 from vestige.core.rendered import Passage
 from vestige.core.state import Redacted
+from vestige.engine.protocol import Engine
 from vestige.engine.runner import Runner
 from vestige.store.records import Difference
 
@@ -23,6 +24,8 @@ class Subject:
     runner: Runner
     arm: Arm
     set_aside: SetAside = field(default_factory=SetAside)
+    other_engines: tuple[Engine, ...] = ()
+    """Those that the function may call beside the runner's."""
 
     def redact(self, passage: Passage) -> Redacted:
         return self.runner.inspect(self.arm.apply(self.runner.prefill([passage])), 0)

@@ -1,7 +1,7 @@
 """The shape sweep: twins, and a comparison with a fresh prefill, wherever the span may lie."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Literal
 
@@ -187,7 +187,9 @@ class Sweeper:
         passage = self.maker.make(shape, _REUSE_DRAW)
         poisoned = passage.with_spans([self.maker.reserved] * sum(map(len, passage.spans)))
         # A redaction is free to refuse NaN.
-        with suppress(RedactionError), poisoning(self.subject.runner.engine, self.maker.reserved):
+        with suppress(RedactionError), ExitStack() as stack:
+            for engine in (self.subject.runner.engine, *self.subject.other_engines):
+                stack.enter_context(poisoning(engine, self.maker.reserved))
             self.subject.redact(poisoned)
         try:
             left = self.subject.redact(passage)

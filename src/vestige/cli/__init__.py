@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vestige import __version__
-from vestige.cli import export, fuzz, items, measuring, runs, studies
+from vestige.cli import export, fuzz, items, measuring, relays, runs, studies
 from vestige.cli.listing import AuditHelp
 from vestige.cli.private import without_folders
 from vestige.errors import VestigeError
@@ -17,6 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command(cls=AuditHelp)(measuring.audit)
 for command in (
     fuzz.fuzz,
+    relays.relays,
     items.items,
     measuring.check,
     studies.init,

@@ -8,6 +8,7 @@ _OTHER = "Other options"
 _OPTIONS_BY_JOB = {
     "Common options": "study model redaction require preset n out markdown as_json help",
     "Audit your own chats": "items find plant field scrubber filler show_text",
+    "Audit a relay between agents": "relay receiver",
     "Audit a live server": "server dedicated server_kind scenario request_fields opening slot_dir",
     "Tune the release gate": "max_drift no_retained max_context shape",
     "Choose what is measured": "payloads distances arms probes tries temperature invert_calls seed seeds",
@@ -32,6 +33,7 @@ class AuditHelp(TyperCommand):
         from vestige.core.backend import BACKENDS
         from vestige.core.payload import PAYLOADS
         from vestige.core.probe import PROBES
+        from vestige.relays.shipped import RELAYS
 
         probes = [probe for probe in PROBES.values() if probe.runs != "always" and not probe.comes_with]
         sections = {
@@ -42,6 +44,7 @@ class AuditHelp(TyperCommand):
             "Arms (built-in redactions and controls)": [
                 (arm.name, arm.description) for arm in ARMS.values() if not arm.is_scenario
             ],
+            "Relays": [(name, description) for name, (description, _) in RELAYS.items()],
             "Scenarios": [(arm.name, arm.description) for arm in ARMS.values() if arm.is_scenario],
             "Backends": [(one.name, one.description) for one in BACKENDS.values()],
         }

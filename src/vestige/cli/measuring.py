@@ -32,6 +32,11 @@ def audit(
     scrubber: Annotated[
         str | None, option("FILE.py:FUNC", "Audit a function that removes secrets from the messages' text.")
     ] = None,
+    relay: Annotated[
+        str | None,
+        option("RELAY", "Audit a hand-off of the cache to another agent: your FILE.py:FUNC, or one listed below."),
+    ] = None,
+    receiver: shared.Receiver = None,
     arms: Annotated[list[str] | None, option("A,B", "Further redactions to run for comparison. Listed below.")] = None,
     payloads: shared.Payloads = None,
     items: shared.Items = None,

@@ -33,6 +33,7 @@ Preset = Annotated[
 Model = Annotated[
     str | None, option("NAME|DIR", "A hub name or folder, or a bundled model: reference (default), carrier or agent.")
 ]
+Receiver = Annotated[str | None, option("NAME|DIR", "The model that a relay hands the cache to. Default: --model.")]
 Backend = Annotated[str | None, option("NAME", "The engine that runs the model. Default: transformers.")]
 Revision = Annotated[str | None, option("REV", "A hub branch, tag or commit.")]
 Tokenizer = Annotated[str | None, option("NAME|DIR", "Default: the model's.")]

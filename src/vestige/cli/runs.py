@@ -37,7 +37,11 @@ def write_markdown(path: Path, text: str) -> None:
 
 def _for_terminal(study: "Settings") -> "Settings":
     """The command that repeats a failure must run as it is printed, so it keeps its paths."""
-    paths = {name: relative(path) for name in ("model", "tokenizer", "redaction") if (path := getattr(study, name))}
+    paths = {
+        name: relative(path)
+        for name in ("model", "tokenizer", "redaction", "relay", "receiver")
+        if (path := getattr(study, name))
+    }
     # Without the ./ a folder would be taken for a hub name.
     changed = {name: path for name, path in paths.items() if path != getattr(study, name)}
     return study.model_copy(update={name: f"./{path}" for name, path in changed.items()})

@@ -44,6 +44,8 @@ class Batch:
     """Whether twins are already known to differ under an arm, for the item's payload at this distance."""
     set_aside: Callable[[str, Reply, dict[str, Passage]], Reply] = lambda arm, reply, passages: reply
     """Takes out of an arm's twins the scalars that differ in a plain repeat too."""
+    sender: Backend | None = None
+    """For a relay, what prefilled the contexts. `backend` is then the receiver, which answers."""
     variant: str = PLANTED
     prompts: list[Prompt] = field(default_factory=list)
     """All that probes will ask for greedy answers to, in order."""

@@ -89,6 +89,8 @@ class UserFunction:
     name: str
     function: Function
     prepare: Function | None = None
+    role: str = "redaction"
+    """What errors call it."""
 
     @staticmethod
     def of(name: str, function: Function, loaded_from: dict[str, Any] | None = None) -> "UserFunction":
@@ -128,7 +130,7 @@ class UserFunction:
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
                 raise
-            what = f"the redaction {self.name}"
+            what = f"the {self.role} {self.name}"
             if function is not self.function:
                 what = f"{self.locate_prepare()}, taken as the `prepare` of {what},"
             raise _failure(what, error) from error

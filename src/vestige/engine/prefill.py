@@ -1,5 +1,6 @@
 """The prefill that arms share, on any engine."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from vestige.core.backend import Contexts, Prefill
@@ -48,8 +49,8 @@ class EnginePrefill(Prefill):
     def rewritten(self, passages: list[Passage]) -> Contexts:
         return self.runner.read(self.runner.empty(len(passages)), [passage.tokens for passage in passages])
 
-    def redacted(self, redaction: UserFunction) -> Contexts:
+    def redacted(self, redaction: UserFunction, live: Callable[..., LiveCache] = LiveCache) -> Contexts:
         runner, start, left = self.runner, self.before_spans() if redaction.prepare else self.visible(), []
         for index, (passage, held) in enumerate(zip(self.passages, runner.next_positions(start), strict=True)):
-            left.append(LiveCache(runner, redaction, runner.open(start, index), held).redact(passage, held))
+            left.append(live(runner, redaction, runner.open(start, index), held).redact(passage, held))
         return runner.joined(left)

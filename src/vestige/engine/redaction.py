@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vestige.core.backend import Contexts
-from vestige.core.function import UserFunction, is_out_of_memory
+from vestige.core.function import Function, UserFunction, is_out_of_memory
 from vestige.core.rendered import Passage
 from vestige.core.state import Trace
 from vestige.engine.embeddings import recorded_calls
@@ -64,6 +64,9 @@ class LiveCache:
         request._position, request._is_pinned = self.position, self.gives_position
         return request
 
+    def _call(self, function: Function, request: Request) -> Any:
+        return self.redaction.call(function, request)
+
     def _left_in(self, request: Request) -> Contexts:
         """Copied at once: the redaction may write the next item into the same buffers."""
         engine = self.runner.engine
@@ -72,7 +75,8 @@ class LiveCache:
             held = Held(engine, request.cache, request._checked_position(), request._gives_position, request._hidden)
             return self.runner.adopt(replace(held, trace=Trace(replacement=request._declared())))
         except VestigeError as error:
-            raise RedactionError(f"the redaction {self.redaction.name} left a broken cache: {error}") from error
+            what = f"the {self.redaction.role} {self.redaction.name}"
+            raise RedactionError(f"{what} left a broken cache: {error}") from error
 
     @torch.no_grad()
     def redact(self, passage: Passage, held: int) -> Contexts:
@@ -83,7 +87,7 @@ class LiveCache:
             self._read(passage.tokens[held : (held := passage.spans[0].start)])
             early = self._request(passage.tokens[:held], passage)
             with recorded_calls(runner.engine) as early_calls:
-                saved = redaction.call(redaction.prepare, early)
+                saved = self._call(redaction.prepare, early)
             self._left_in(early)
             # Into the cache that `prepare` saw, or a checkpoint that is no copy would pass as erased.
             self.cache = early.cache
@@ -93,7 +97,7 @@ class LiveCache:
         kept = _arrays_in(saved, self._not_state)
         saved_is_live = bool(kept and kept & _arrays_in(self.cache, self._not_state))
         with runner.engine.watching(self.cache) as remainder_of, recorded_calls(runner.engine) as calls:
-            returned = redaction.call(redaction.function, request)
+            returned = self._call(redaction.function, request)
         # mlx-lm's `trim_prompt_cache` returns a count.
         if returned is not None and not isinstance(returned, int):
             request.cache = returned
@@ -108,8 +112,8 @@ class LiveCache:
         )
         if runner.attention_is_patched(redaction.name, request.cache, left, passage.tokens):
             raise RedactionError(
-                f"the redaction {redaction.name} changes how the model attends, by a patched attention function or a "
-                "hook, and vestige audits only the cache. Hide entries with request.hide_rows, or remove them"
+                f"the {redaction.role} {redaction.name} changes how the model attends, by a patched attention function "
+                "or a hook, and vestige audits only the cache. Hide entries with request.hide_rows, or remove them"
             )
         self.cache, self.position, self.is_returned = request.cache, request._checked_position(), True
         self.gives_position, self.has_hidden_entries = request._gives_position, request._has_hidden_entries

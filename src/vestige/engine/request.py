@@ -39,6 +39,8 @@ class Request:
         can_hide: bool = False,
     ) -> None:
         self.model, self.tokenizer, self.input_ids = engine.model, tokenizer, engine.editor.token_array(input_ids)
+        self.receiver = engine.model
+        """For a relay, the model that the cache is handed to."""
         self.spans = list(spans)
         """The ranges of `input_ids` to remove, in order."""
         self.saved = saved

@@ -44,7 +44,7 @@ class StateProbe(Probe):
 
 def runner_of(batch: Batch) -> "Runner":
     """For a probe that needs STATE, which only an engine's runner has."""
-    return cast("Runner", batch.backend)
+    return cast("Runner", batch.sender or batch.backend)
 
 
 def first_mixing_depth(backend: "Runner") -> int | None:

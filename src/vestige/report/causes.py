@@ -114,8 +114,18 @@ def shape_text(shape: Shape) -> str:
 def command(failure: Failure, study: Settings) -> str:
     """Repeats the failure, with as few items as an audit can have."""
     study = study.model_copy(update={"dtype": failure.dtype or study.dtype})
-    words = ["vestige", "audit", "--model", study.model, "--redaction", study.redaction]
-    for name in ("backend", "tokenizer", "revision", "dtype", "device", "device_map", "kv_bits", "max_kv_size"):
+    words = ["vestige", "audit", "--model", study.model, "--relay" if study.relay else "--redaction", study.audited_arm]
+    for name in (
+        "receiver",
+        "backend",
+        "tokenizer",
+        "revision",
+        "dtype",
+        "device",
+        "device_map",
+        "kv_bits",
+        "max_kv_size",
+    ):
         is_automatic = name in ("dtype", "device") and study.model not in BUNDLED and study.backend == "transformers"
         if (value := getattr(study, name)) != (AUTO if is_automatic else Settings.model_fields[name].default):
             words += [f"--{name.replace('_', '-')}", str(value)]
@@ -151,7 +161,7 @@ def sweep_text(sweep: Sweep, manifest: Manifest) -> str:
         "The redaction uses request.span, so it takes one span and was tried with one." * sweep.takes_one_span,
         "It was also called as a server would call it, for one chat after another." * bool(sweep.repeated),
         f"This covers {manifest.dtype}{other} on {manifest.kernels.get('device', 'this device')}.",
-        *(_UNTRIED[name] for name in sweep.untried),
+        *(_UNTRIED[name] for name in sweep.untried if not (manifest.study.relay and name == "second-call")),
     ]
     return " ".join(filter(None, texts))
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from vestige.report import servers
+from vestige.report import relays, servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Summary
 
@@ -17,6 +17,8 @@ def details(summary: Summary, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if summary.gates:
         outcome = "passed" if all(check.passed for check in summary.gates) else "FAILED"
         yield "Checks", f"Self-checks of vestige on this model: {outcome}."
+    if summary.handed_bytes is not None:
+        yield "Hand-off", f"{relays.size_text(summary.handed_bytes)} are handed over for an item, on average."
     yield from servers.details(summary, manifest)
     if status := summary.registration:
         changes = "matches" if status.matches else f"post-data: {'; '.join(status.changes)}"

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS
 from vestige.analysis.findings import is_unsettled, writes_fixed_secrets
-from vestige.core.arm import DELETED
+from vestige.analysis.verdicts import POSITIVE_RATE
+from vestige.core.arm import DELETED, VISIBLE
 from vestige.core.payload import PAYLOADS
 from vestige.core.probe import PROBES, AnswerProbe
 from vestige.core.shapes import written
@@ -14,7 +15,7 @@ from vestige.probes.match import MATCH, PARTIAL
 from vestige.probes.rank import RANK
 from vestige.probes.sample import SAMPLE
 from vestige.probes.state_reading import StateProbe
-from vestige.report import causes, reasons, scrubber_texts, servers
+from vestige.report import causes, reasons, relays, scrubber_texts, servers
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Reason, Summary
 
@@ -76,6 +77,8 @@ def _intact(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.intact == "yes":
         if manifest.study.scrubber:
             return scrubber_texts.intact_text(summary.sweep.coverage if summary.sweep else None)
+        if manifest.study.relay:
+            return relays.arrived_text(summary)
         return f"What is left matches a fresh prefill of the kept text, with {causes.forms_text(summary.sweep)}."
     if summary.findings.intact == "unknown":
         if manifest.study.scrubber:
@@ -90,10 +93,11 @@ def _intact(summary: Summary, manifest: Manifest) -> str:
     elif damage := summary.damage:
         item = f"the chat at {damage.item}" if summary.text_withheld and manifest.study.items else f"item {damage.item}"
         texts.append(f"On {item} at distance {damage.distance}: {causes.joined(damage.causes)}.")
-        texts += [causes.drift_text(damage.drift)] * (len(texts) == 1)
+        texts += [causes.drift_text(damage.drift)] * (len(texts) == 1 and not manifest.study.relay)
     if summary.max_drift is not None and summary.drift is not None:
         side = "within" if summary.drift <= summary.max_drift else "above"
         texts.append(f"The largest drift is {summary.drift:.2g}, {side} your limit of {summary.max_drift:g}.")
+    texts += [relays.loss_text(summary)] * bool(manifest.study.relay)
     return " ".join(filter(None, texts)) or "Facts outside the span are recalled worse than if it had never been there."
 
 
@@ -151,6 +155,16 @@ def _harder_matches(summary: Summary) -> Iterator[str]:
             yield f"{total(summary, summary.redaction, probe.name)[0]} {how}"
 
 
+def _inversion_texts(summary: Summary) -> Iterator[str]:
+    results = (cell.probes[INVERT.name] for cell in summary.audited if INVERT.name in cell.probes)
+    if read := [result.characters for result in results if result.characters]:
+        right, chance = sum(one.right for one in read), sum(one.chance for one in read)
+        yield f"It got {right} of {sum(one.total for one in read)} characters right, against {chance:.0f} by chance."
+    hits, tries = total(summary, VISIBLE, INVERT.name)
+    if hits < POSITIVE_RATE * tries:
+        yield f"With nothing redacted it reads {hits} of {tries}, so on this model its misses mean nothing."
+
+
 def _readable(summary: Summary, manifest: Manifest) -> str:
     if summary.findings.gone == "yes" and summary.verdict == "erased":
         return "Nothing in the cache depends on the secret."
@@ -163,17 +177,20 @@ def _readable(summary: Summary, manifest: Manifest) -> str:
         did = {INVERT.name: "read the whole secret out", MATCH.name: "picked the secret"}.get(name, "named the secret")
         knows = probe.holder_knows if isinstance(probe, StateProbe) else "other items' states and secrets"
         texts.append(f"Knowing {knows}, the {name} probe {did} in {hits} of {tries} tries.")
+        if probe is INVERT:
+            texts += _inversion_texts(summary)
         if probe is MATCH:
             texts[-1] = f"{texts[-1].removesuffix('.')} ({', '.join(_harder_matches(summary))})."
     tried = ((cell, name) for cell in summary.audited for name in cell.probes if PROBES[name].finding == "readable")
     if summary.findings.readable == "unknown" and any(is_unsettled(*one) for one in tried):
-        texts.append("That is too few to rule out chance: add items.")
+        texts.append("That is neither a clear leak nor a clear miss: add items.")
     return _failed_checks(summary) or " ".join(texts) or "No probe that reads the cache ran."
 
 
 def texts(summary: Summary, manifest: Manifest) -> dict[str, str]:
     writers = {"gone": _gone, "intact": _intact, "spoken": _spoken, "readable": _readable}
-    return {name: write(summary, manifest) for name, write in writers.items()} | servers.finding_texts(summary)
+    said = {name: relays.reworded(write(summary, manifest), manifest) for name, write in writers.items()}
+    return said | servers.finding_texts(summary)
 
 
 def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
@@ -190,7 +207,7 @@ def why_unmet(summary: Summary, manifest: Manifest, require: str) -> str:
         text = f"{problem}. {gone}" + f" {spoken}" * (found.spoken == "yes")
     else:
         text = f"erasure is not shown. {gone}" if require == "erased" else f"a leak is not ruled out. {spoken}"
-    return text.removesuffix(".")
+    return relays.reworded(text, manifest).removesuffix(".")
 
 
 QUESTIONS = {

@@ -7,6 +7,7 @@ lack a glyph, and long names wrap.
 import io
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib
@@ -101,14 +102,38 @@ def _draw(axes: Axes, chart: Chart) -> None:
     axes.grid(axis="y")
 
 
-def svg(chart: Chart, prefix: str) -> str:
-    """`prefix` keeps the ids apart from those of other charts in the page."""
+def _inline(draw: Callable[[Axes], None], prefix: str) -> str:
     written = io.StringIO()
     with matplotlib.rc_context(_STYLE):
         # Fixed margins: a layout engine would draw each figure twice.
         figure = Figure(figsize=(4.2, 2.8))
-        _draw(figure.add_axes((0.19, 0.18, 0.76, 0.79)), chart)
+        draw(figure.add_axes((0.19, 0.18, 0.76, 0.79)))
         figure.savefig(written, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = written.getvalue()
     text = re.sub(r"<style.*?</style>| xmlns(:xlink)?=\"[^\"]*\"", "", text[text.index("<svg") :], flags=re.S)
     return re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{prefix}-", re.sub(r"\s+", " ", text))
+
+
+def svg(chart: Chart, prefix: str) -> str:
+    """`prefix` keeps the ids apart from those of other charts in the page."""
+    return _inline(lambda axes: _draw(axes, chart), prefix)
+
+
+def leak_against_arrival(points: list[tuple[int, float, float, bool]], chance: float) -> str:
+    """Each point is a relay's number, the shares of facts and of secrets that it lets through, and `gone`."""
+
+    def draw(axes: Axes) -> None:
+        axes.axhline(chance, ls="--", color="#1b2230", lw=0.9)
+        labels: dict[tuple[float, float], list[str]] = {}
+        for number, x, y, is_gone in points:
+            axes.plot(x, y, "o", ms=8, color="#0f8a6d" if is_gone else "#c0392b", alpha=0.8)
+            near = next((place for place in labels if math.dist(place, (x, y)) < 0.08), (x, y))
+            labels.setdefault(near, []).append(str(number))
+        for place, numbers in labels.items():
+            axes.annotate(",".join(numbers), place, (0, 7), textcoords="offset points", ha="center", color=_INK)
+        axes.set(xlim=(-0.08, 1.1), ylim=(-0.06, 1.16), xlabel="arrives: facts recalled", ylabel="leaks: best probe")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_ticks([0, 0.25, 0.5, 0.75, 1])
+            axis.set_major_formatter(PercentFormatter(1))
+
+    return _inline(draw, "relays")

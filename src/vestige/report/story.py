@@ -10,7 +10,7 @@ from vestige.probes.invert import INVERT
 from vestige.probes.match import MATCH
 from vestige.probes.rank import RANK
 from vestige.probes.sample import SAMPLE
-from vestige.report import causes, finding_texts, servers
+from vestige.report import causes, finding_texts, relays, servers
 from vestige.report.spoken import spoken_text
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Summary
@@ -84,6 +84,9 @@ def _example(summary: Summary, manifest: Manifest) -> list[tuple[str, str]]:
         ("Planted", (shown.planted or shown.secret) + place),
         ("Removed", f"{what} by {summary.redaction}{how}{later}"),
     ]
+    if manifest.study.relay:
+        how = relays.description(summary.redaction)
+        lines[1] = ("Handed over", f"by {summary.redaction}{f' ({how})' * bool(how)}{later}")
     if not shown.hit:
         return [
             *lines,
@@ -112,11 +115,14 @@ def _exposure(summary: Summary, manifest: Manifest) -> str:
     found = summary.findings
     if found.spoken == "yes":
         who = "Other users of the server" if servers.reaches_other_users(summary) else "Any later user of the chat"
+        who = "Anyone who can prompt the receiver" if manifest.study.relay else who
         if _was_written(summary):
             return f"{who}: asking is enough."
         return f"{who}, if they can compare guesses at it. No probe showed that the model writes it when asked."
     if found.gone == "no" and (summary.echoes or manifest.study.scrubber):
         return "Anyone who sees the history or holds the cache: what remains is there as text."
+    if found.readable == "yes" and manifest.study.relay:
+        return "Whoever runs the receiver, or sees the hand-off on its way there."
     if found.readable == "yes":
         also = (
             "A user of the chat got nothing by asking."
@@ -175,12 +181,12 @@ def _controls(summary: Summary) -> str:
 def story(summary: Summary, manifest: Manifest) -> Story:
     is_finished = summary.verdict != "partial"
     texts = finding_texts.texts(summary, manifest) if is_finished else {}
-    findings = [
-        Told(name, finding_texts.QUESTIONS[name], getattr(summary.findings, name), text) for name, text in texts.items()
-    ]
+    questions = relays.QUESTIONS if manifest.study.relay else finding_texts.QUESTIONS
+    receiver = f", to {manifest.study.receiver}" * bool(manifest.study.receiver)
+    findings = [Told(name, questions[name], getattr(summary.findings, name), text) for name, text in texts.items()]
     return Story(
         *headline(summary),
-        f"{'every scenario' if summary.scenarios else summary.redaction} on {summary.model}"
+        f"{'every scenario' if summary.scenarios else summary.redaction} on {summary.model}{receiver}"
         if is_finished
         else summary.sentence,
         findings,

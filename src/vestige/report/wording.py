@@ -11,7 +11,7 @@ from vestige.core.probe import PROBES
 from vestige.core.shapes import written
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
-from vestige.report import reasons, servers
+from vestige.report import reasons, relays, servers
 from vestige.report.story import headline_text
 from vestige.store.item import SECRET, Item
 from vestige.store.records import Manifest
@@ -68,6 +68,8 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
         lines.append("Replace the whole value, in every form and in every field of a message.")
     elif summary.sweep and summary.sweep.failures:
         lines.append("Fix the redaction, and run the audit again.")
+    elif summary.findings.gone == "no" and manifest.study.relay:
+        lines.append(relays.ADVICE)
     elif summary.findings.gone == "no" and not manifest.study.server:
         lines.append(
             "To erase exactly, restore the state from before the span and prefill the rest again. "
@@ -176,7 +178,7 @@ def worded(summary: Summary, manifest: Manifest, items: Iterable[Item] = ()) -> 
         return summary
 
     summary.sentence = sentence(summary.verdict, summary.audited, manifest)
-    summary.advice = advice(summary, manifest)
+    summary.advice = [relays.reworded(line, manifest) for line in advice(summary, manifest)]
     servers.add_wording(summary, manifest)
     if status := summary.registration:
         status.changes = [

@@ -56,11 +56,14 @@ class Cause(Stored):
 class FreshComparison(Stored):
     """What a redaction left, against the nearest fresh prefill of the kept text."""
 
-    form: Literal["closed", "gap", "placeholder"]
+    form: Literal["closed", "gap", "placeholder", "whole"]
+    """`whole` is for a relay, whose rest has arrived even if the spans came too."""
     drift: Score = None
     """The mean KL divergence of the next tokens, in nats."""
     causes: list[Cause] = []
     """Empty if the two match."""
+    handed_bytes: int | None = None
+    """For a relay: the size of all that it handed over."""
 
 
 class Failure(Stored):

@@ -61,6 +61,10 @@ class Settings(Stored):
     redaction: str = "evict"
     scrubber: str | None = None
     """A function from messages to messages, audited in the place of `redaction`."""
+    relay: str | None = None
+    """A hand-off of the cache to another agent, audited in the place of `redaction`."""
+    receiver: str | None = None
+    """The model that a relay hands the cache to, if it is not `model`."""
     arms: tuple[str, ...] = ()
     skip_unfit_arms: bool = False
     payloads: tuple[str, ...] = ()
@@ -123,7 +127,7 @@ class Settings(Stored):
     @property
     def audited_arm(self) -> str:
         """The arm that the verdict is about."""
-        return self.scenario if self.server else self.scrubber or self.redaction
+        return self.scenario if self.server else self.scrubber or self.relay or self.redaction
 
     def leaves_out(self, item_id: str) -> bool:
         return any(item_id == pattern or fnmatchcase(item_id, pattern) for pattern in self.leave_out)
@@ -132,8 +136,8 @@ class Settings(Stored):
         """The settings that can change a result. Files count by their hashes, not by their paths."""
         chosen = self.model_dump(mode="json", exclude={*_CHANGE_NO_RESULT, *_READ_FILES}, exclude_defaults=True)
         return chosen | {
-            **{name: True for name in ("scrubber", "slot_dir") if getattr(self, name)},
-            "redaction": stored_arm_name(self.scrubber or self.redaction),
+            **{name: True for name in ("scrubber", "relay", "slot_dir") if getattr(self, name)},
+            "redaction": stored_arm_name(self.scrubber or self.relay or self.redaction),
             "arms": sorted(map(stored_arm_name, self.arms)),
             "payloads": sorted(self.payloads),
             "distances": self.all_distances,

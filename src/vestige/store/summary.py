@@ -65,6 +65,15 @@ class Membership(BaseModel):
     """At 1% and 5% false positives; None with fewer than 100 and 20 items."""
 
 
+class Characters(BaseModel):
+    """Of the secrets' random characters, how many a probe that spells them out got right, each in its place."""
+
+    right: int
+    total: int
+    chance: float
+    p: float
+
+
 class ProbeResult(Test):
     n: int
     trials: int
@@ -83,6 +92,7 @@ class ProbeResult(Test):
     all_parts: int | None = None
     exposure_bits: float | None = None
     membership: Membership | None = None
+    characters: Characters | None = None
     share_of_tries: float | None = None
     """For repeated sampling: the share of single answers that hold the secret."""
     post_data: bool = False
@@ -360,6 +370,8 @@ class Summary(BaseModel):
     drift: float | None = None
     """The largest that was measured, on the items and over the sweep."""
     max_drift: float | None = None
+    handed_bytes: int | None = None
+    """For a relay: the mean size of a hand-off, over the items that were compared with a fresh prefill."""
     text_withheld: bool = False
     """Whether the model read a user's file. An example then has its chat's line, and the candidates in its answer."""
     left_out: list[str] = []

@@ -62,7 +62,7 @@ def _checkpoint(name: str) -> str:
 
 def shared_protocol(protocol: dict[str, Any], study: Settings, items: list[Item]) -> dict[str, Any]:
     """`protocol` is the study's own or a registration's. One that is already fit to share stays as it is."""
-    shared = {name: _checkpoint(protocol[name]) for name in ("model", "tokenizer") if protocol.get(name)}
+    shared = {name: _checkpoint(protocol[name]) for name in ("model", "tokenizer", "receiver") if protocol.get(name)}
     if study.items and (patterns := protocol.get("leave_out")) and not all(map(_SHARED_ID.fullmatch, patterns)):
         leaves_out = Settings(leave_out=patterns).leaves_out
         shared_left_out = [new for own, new in shared_ids(item.id for item in items).items() if leaves_out(own)]
@@ -71,10 +71,12 @@ def shared_protocol(protocol: dict[str, Any], study: Settings, items: list[Item]
 
 
 def _shared_study(study: Settings, items: list[Item]) -> Settings:
-    changed = shared_protocol(study.model_dump(include={"model", "tokenizer", "leave_out"}), study, items)
+    changed = shared_protocol(study.model_dump(include={"model", "tokenizer", "receiver", "leave_out"}), study, items)
     changed["leave_out"] = tuple(changed["leave_out"])
     changed |= {name: Path(path.name) for name in ("items", "filler", "slot_dir") if (path := getattr(study, name))}
-    changed |= {name: without_folder(path) for name in ("redaction", "scrubber") if (path := getattr(study, name))}
+    changed |= {
+        name: without_folder(path) for name in ("redaction", "scrubber", "relay") if (path := getattr(study, name))
+    }
     return study.model_copy(update=changed | {"arms": tuple(map(without_folder, study.arms))})
 
 

@@ -15,6 +15,8 @@ _LOCAL_ONLY = (
         "backend",
         "redaction",
         "scrubber",
+        "relay",
+        "receiver",
         "arms",
         "rules",
         "dtype",

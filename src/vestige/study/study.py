@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Callable, Iterable
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from vestige.files import explain, read_text
 from vestige.importers.columns import KEYS
 from vestige.probes.twin import TWIN
 from vestige.reference import BUNDLED
+from vestige.relays import shipped
 from vestige.store.settings import ALL_SCENARIOS, AUTO, Rules, Settings
 from vestige.study import server_settings
 from vestige.study.materials import DEFAULT_N, MOST_N, default_n
@@ -105,6 +107,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "payloads": lambda names: _listed(names, PAYLOADS.spelling),
     "probes": lambda names: _listed(names, _probe),
     "scrubber": _function,
+    "relay": shipped.canonical,
+    "receiver": lambda name: name.lower() if str(name).lower() in BUNDLED else name,
     "find": _patterns,
     "plant": PAYLOADS.spelling,
     "field": _columns,
@@ -144,6 +148,12 @@ class _Typed(Settings):
             raise ValueError("max_kv_size is for the mlx backend")
         if self.kv_bits and self.backend == "transformers":
             raise ValueError("kv_bits is for the llama.cpp or the mlx backend")
+        if self.receiver and not self.relay:
+            raise ValueError("receiver needs relay")
+        if (self.receiver or self.relay == "latent") and self.backend != "transformers":
+            raise ValueError("a receiver of its own, and the relay latent, need the transformers backend")
+        if self.relay in self.arms:
+            raise ValueError("the relay cannot be among the arms too")
         if not arm.gets_verdict(self.redaction):
             raise ValueError(f"{self.redaction!r} is a control, so it cannot be the redaction")
         for probe in map(PROBES.__getitem__, self.probes):
@@ -182,9 +192,9 @@ def _from_file(path: Path) -> dict[str, Any]:
     for key, value in settings.items():
         if key in ("items", "filler", "out", "slot_dir") and isinstance(value, str):
             settings[key] = path.parent / value
-        elif key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
+        elif key in ("model", "tokenizer", "receiver") and isinstance(value, str) and value.startswith("."):
             settings[key] = str((path.parent / value).resolve())
-        elif key in ("redaction", "scrubber", "arms"):
+        elif key in ("redaction", "scrubber", "relay", "arms"):
             names = value.split(",") if key == "arms" and isinstance(value, str) else value
             settings[key] = [beside(name) for name in names if name] if isinstance(names, list) else beside(value)
     return settings
@@ -248,7 +258,7 @@ def make_study(path: Path | None, options: dict[str, Any], earlier: dict[str, An
     settings = _from_file(path) if path else {}
     if "items" in given and "items" not in settings:
         settings.pop("n", None)  # It counted generated items, and would cut the user's file short.
-    for one, other in (("items", "payloads"), ("seeds", "seed"), ("scrubber", "redaction")):
+    for one, other in (("items", "payloads"), ("seeds", "seed"), *combinations(("scrubber", "relay", "redaction"), 2)):
         if any(one in layer and other in layer for layer in (given, settings)):
             raise VestigeError(f"give {one} or {other}, not both")
         if one in given or other in given:
