@@ -220,7 +220,9 @@ def test_format_2_opens_whole_and_is_shared_without_its_chats():
     old, new = (json.loads((path / "summary.json").read_bytes()) for path in (FORMAT_2 / "run", Path("run")))
     assert (new["findings"], new["registration"]) == (old["findings"], old["registration"])
     for cells in ("cells", "sensitivity"):
-        assert [cell["probes"] for cell in new[cells]] == [cell["probes"] for cell in old[cells]]
+        added = {"characters": None}
+        stored = [{name: result | added for name, result in cell["probes"].items()} for cell in old[cells]]
+        assert [cell["probes"] for cell in new[cells]] == stored
     for name in ("items.jsonl", "rows.jsonl", "manifest.json"):
         assert Path("run", name).read_bytes() == (FORMAT_2 / "run" / name).read_bytes()
     assert "@example.org" in vestige("report", "run", "--show-text").out
