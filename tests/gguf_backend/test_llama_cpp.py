@@ -93,7 +93,7 @@ def test_a_copy_in_another_sequence_and_a_result_that_is_handed_out_again_are_fo
     results = {}
 
     def keeps_a_copy(request):
-        llama.llama_memory_seq_cp(request.cache.memory, 0, 1, -1, -1)
+        llama.llama_memory_seq_cp(request.cache.memory, 0, llama.llama_n_seq_max(request.cache.context) - 1, -1, -1)
         llama.llama_memory_seq_rm(request.cache.memory, 0, request.span.start, -1)
 
     def memoises(request):

@@ -13,7 +13,7 @@ from vestige.backends.llama_cpp.state_format import learn
 from vestige.core.state import Slot
 
 SEQUENCES = 4
-"""Sequence 0 is the one under test, 1 and 2 are for a redaction's own use, and the last is for applying shifts."""
+"""Sequence 0 is the one under test, and the others are for a redaction's own use."""
 BYTES = Slot(0, "bytes")
 _SAMPLE = [3, 4, 5]
 
@@ -24,6 +24,7 @@ class SharedContext:
     def __init__(self, model: Model, options: Any) -> None:
         options.n_seq_max, options.kv_unified, options.embeddings = SEQUENCES, True, False
         self.live, self.lock = LiveContext(model, options), threading.RLock()
+        self.empty_size = len(self.live.save(0))
         self.live.read(0, _SAMPLE, 0, every=False)
         self.format = learn(self.live.save(0), _SAMPLE, self.live.log, llama.llama_model_n_swa(model.pointer))
         self.holder: weakref.ref[Sequence] | None = None
@@ -79,13 +80,15 @@ class Sequence:
             return self.state_bytes | {0: own}
         if not self._is_live:
             return self.state_bytes
+        # By its size, since a hybrid's sequence has no last position once one of its two parts is empty.
+        sizes = [llama.llama_state_seq_get_size(live.pointer, seq) for seq in range(SEQUENCES)]
+        held = [seq for seq, size in enumerate(sizes) if size > self._shared.empty_size]
         if self._is_lent and llama.llama_memory_can_shift(live.memory):
             # A shift rotates the keys only at the next decode, and a save before that has the old ones.
-            live.read(SEQUENCES - 1, _SAMPLE[:1], live.next_position(SEQUENCES - 1), every=False)
-            llama.llama_memory_seq_rm(live.memory, SEQUENCES - 1, -1, -1)
-        # By its size, since a hybrid's sequence has no last position once one of its two parts is empty.
-        empty = llama.llama_state_seq_get_size(live.pointer, SEQUENCES - 1)
-        held = (seq for seq in range(SEQUENCES - 1) if llama.llama_state_seq_get_size(live.pointer, seq) > empty)
+            if (spare := max({*range(SEQUENCES)} - {*held}, default=None)) is None:
+                raise VestigeError(f"all {SEQUENCES} sequences are in use: leave one empty, to apply shifts with")
+            live.read(spare, _SAMPLE[:1], 0, every=False)
+            llama.llama_memory_seq_rm(live.memory, spare, -1, -1)
         return {seq: live.save(seq) for seq in held}
 
     def put_away(self) -> None:
