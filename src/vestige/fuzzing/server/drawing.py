@@ -5,73 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from vestige.fuzzing.script import Step
+from vestige.fuzzing.server.draft import EDGES, Draft
 from vestige.fuzzing.server.features import Features
 
 MOST_CHATS = 8
-_SIZES = (1, 2, 3, 5, 9, 20, 20, 33, 45, 70, 70, 100, 140)
-_EDGES = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048)
-"""Kernels and caches work in chunks of such lengths, and go wrong at or beside them."""
 _FLOODS = (24, 48, 10)
 
 
-class _Draft:
-    def __init__(self, rng: random.Random, features: Features, turn: int) -> None:
-        self.rng, self.features, self.steps = rng, features, list[Step]()
-        self.turn = turn
-        """How many scripts of this theme came before."""
-        self.opened: list[int] = []
-        self.system = self.opening() if rng.random() < 0.6 else 0
-
-    def add(self, op: str, chat: int = 0, **args: Any) -> None:
-        self.steps.append(Step(op=op, seq=chat, args=args))
-
-    def size(self) -> int:
-        rng, block = self.rng, self.features.block
-        if block > 32 and rng.random() < 0.3:
-            return min(block + rng.choice((-1, 0, 1, 30)), self.features.longest // 3)
-        size = rng.choice(_EDGES[:10]) + rng.choice((-1, 0, 1)) if rng.random() < 0.25 else rng.choice(_SIZES)
-        return min(size, self.features.longest // 6)
-
-    def opening(self) -> int:
-        """Long enough to be cached."""
-        length = self.features.block + self.rng.choice((20, 40, 63, 70, 100, 150, 280))
-        return min(length, max(self.features.block + 20, self.features.longest // 4))
-
-    def open(self, chat: int, op: str = "turn", **args: Any) -> None:
-        is_shared = self.system and self.rng.random() < 0.75
-        if is_shared:
-            self.add("system", chat, count=self.system)
-        self.add(op, chat, **{"count": self.size() if is_shared else self.opening()} | args)
-        self.opened.append(chat)
-
-    def cut_back(self, chat: int) -> None:
-        rng = self.rng
-        op, back = rng.choice(("edit", "edit", "delete", "regenerate")), rng.choice((1, 1, 2))
-        if op == "edit":
-            self.add(op, chat, back=back, keep=rng.choice((0, 0, 10, 40)), count=self.size())
-        elif op == "delete":
-            self.add(op, chat, back=back, count=rng.choice((0, self.size())))
-        else:
-            self.add(op, chat)
-
-    def go_on(self, chat: int, **args: Any) -> None:
-        if chat not in self.opened:
-            self.open(chat, **args)
-        elif self.rng.random() < 0.4:
-            self.add("turn", chat, count=self.size(), **args)
-        else:
-            self.cut_back(chat)
-
-    def branch(self, source: int, chat: int, **args: Any) -> None:
-        self.add("branch", chat, source=source, back=self.rng.randrange(2), count=self.size(), **args)
-        self.opened.append(chat)
-
-    def sometimes(self, op: str, chance: float, chat: int = 0) -> None:
-        if op not in self.features.lacking and self.rng.random() < chance:
-            self.add(op, chat)
-
-
-def _chats(draft: _Draft) -> None:
+def _chats(draft: Draft) -> None:
     rng, count = draft.rng, draft.rng.choice((1, 2, 2, 3))
     for _ in range(rng.randint(6, 9)):
         chat = rng.randrange(count)
@@ -82,7 +23,7 @@ def _chats(draft: _Draft) -> None:
         draft.sometimes("flush", 0.04)
 
 
-def _branches(draft: _Draft) -> None:
+def _branches(draft: Draft) -> None:
     """Branches that all go on, so that one may write into what another still reads."""
     draft.open(0)
     draft.add("turn", 0, count=draft.size() + 20)
@@ -94,31 +35,31 @@ def _branches(draft: _Draft) -> None:
     draft.add("turn", 2, count=draft.size())
 
 
-def _ladder(draft: _Draft) -> None:
+def _ladder(draft: Draft) -> None:
     """One chat that grows to each edge in turn, or to one token beside it."""
     block, offset = draft.features.block, (0, 1, -1)[draft.turn % 3]
-    for edge in sorted({*_EDGES[2:], *(block * count for count in (1, 2, 3) if block > 8)}):
+    for edge in sorted({*EDGES[2:], *(block * count for count in (1, 2, 3) if block > 8)}):
         if edge < draft.features.longest:
             draft.add("turn", total=edge + offset)
 
 
-def _crossing(draft: _Draft) -> None:
+def _crossing(draft: Draft) -> None:
     """Decodes across each edge. A prefill that is wrong at one length is so with and without the cache."""
-    edges = {*_EDGES[2:], draft.features.block} - {48, 96, 192, 384}
+    edges = {*EDGES[2:], draft.features.block} - {48, 96, 192, 384}
     for edge in sorted(edge for edge in edges if 8 < edge < draft.features.longest):
         draft.add("turn", total=edge - 2, reply=4, every=True)
 
 
-def _exact(draft: _Draft) -> None:
+def _exact(draft: Draft) -> None:
     """Chats whose first prompt, or whose new text, has the length of an edge."""
-    for chat, edge in enumerate(draft.rng.sample(_EDGES[2:12], 3)):
+    for chat, edge in enumerate(draft.rng.sample(EDGES[2:12], 3)):
         if 2 * edge + 40 < draft.features.longest:
             draft.add("turn", chat, total=edge + (0, 1, -1)[(chat + draft.turn) % 3])
             draft.sometimes("regenerate", 0.5, chat)
             draft.add("turn", chat, count=edge + draft.rng.choice((-2, -1, 0, 1)))
 
 
-def _short(draft: _Draft) -> None:
+def _short(draft: Draft) -> None:
     """A server may take a very short prompt for a decoding step, and not clear its slot."""
     for chat, count in enumerate((1, draft.rng.choice((2, 3)), 1), 1):
         draft.go_on(0)
@@ -126,7 +67,7 @@ def _short(draft: _Draft) -> None:
     draft.add("turn", 3, count=1)
 
 
-def _together(draft: _Draft) -> None:
+def _together(draft: Draft) -> None:
     rng, count = draft.rng, (3, MOST_CHATS, 2, 5)[draft.turn % 4]
     room = max(8, draft.features.context // (2 * count) - 40)  # llama-server's slots may share one context.
     is_race = draft.turn % 4 == 3  # All want a system prompt that is not cached yet.
@@ -148,7 +89,7 @@ def _together(draft: _Draft) -> None:
         draft.add("turn", chat, count=9)
 
 
-def _drops(draft: _Draft) -> None:
+def _drops(draft: Draft) -> None:
     rng = draft.rng
     for chat, then in enumerate(rng.sample(("turn", "regenerate", "other"), 3)):
         events = rng.choice((1, 2, 4, 4, 0))
@@ -165,7 +106,7 @@ def _drops(draft: _Draft) -> None:
             draft.add(then, chat, **{"count": draft.size()} if then == "turn" else {})
 
 
-def _repeats(draft: _Draft) -> None:
+def _repeats(draft: Draft) -> None:
     """Repetitive text sets speculative decoding off. Rejected drafts show in the reply, or in the next turn."""
     for chat in range(2):
         period = draft.rng.choice((1, 2, 3, 4, 7, 12))
@@ -175,7 +116,7 @@ def _repeats(draft: _Draft) -> None:
     draft.add("turn", 0, count=5)
 
 
-def _quotes(draft: _Draft) -> None:
+def _quotes(draft: Draft) -> None:
     """One document in several places, for caches that reuse a chunk wherever it stands."""
     chunk = min(max(64, draft.features.block) * (1, 4)[draft.turn % 2], draft.features.longest // 6)
     for chat, chunks in enumerate((1, 1, 2)):
@@ -187,14 +128,14 @@ def _quotes(draft: _Draft) -> None:
     draft.add("delete", 3, back=2, count=9)
 
 
-def _other_scope(draft: _Draft, chat: int, op: str) -> None:
+def _other_scope(draft: Draft, chat: int, op: str) -> None:
     choices = len(draft.features.loras) if op == "adapter" else 2
     first = draft.rng.randrange(choices)
     for choice in range(choices):
         draft.add(op, chat, choice=(first + choice) % choices + 1)
 
 
-def _scopes(draft: _Draft) -> None:
+def _scopes(draft: Draft) -> None:
     """The same prompt under each adapter and under other salts."""
     draft.open(0)
     draft.add("turn", count=draft.size())
@@ -206,7 +147,7 @@ def _scopes(draft: _Draft) -> None:
     draft.go_on(0)
 
 
-def _parking(draft: _Draft) -> None:
+def _parking(draft: Draft) -> None:
     """Chats take turns in one slot. The one that comes back is the longer, and is often cut back at once."""
     rng = draft.rng
     draft.open(0)
@@ -230,7 +171,7 @@ def _parking(draft: _Draft) -> None:
             draft.cut_back(0)
 
 
-def _offload(draft: _Draft) -> None:
+def _offload(draft: Draft) -> None:
     """Chats are pushed out of the cache, and come back."""
     for chat in (0, 1, 0, 2):
         if chat in draft.opened:
@@ -247,7 +188,7 @@ def _offload(draft: _Draft) -> None:
     draft.cut_back(1)
 
 
-_Theme = Callable[[_Draft], None]
+_Theme = Callable[[Draft], None]
 _ROUND: tuple[_Theme, ...] = (
     _chats,
     _parking,
@@ -274,7 +215,7 @@ _NEEDS: dict[_Theme, list[str]] = {_parking: ["restore"], _offload: ["flood"], _
 def draw_steps(rng: random.Random, number: int, features: Features) -> list[Step]:
     rounds, place = divmod(number, SCRIPTS)
     theme, lacking = _THEMES[place], features.lacking
-    draft = _Draft(rng, features, rounds * _THEMES.count(theme) + _THEMES[:place].count(theme))
+    draft = Draft(rng, features, rounds * _THEMES.count(theme) + _THEMES[:place].count(theme))
     (_chats if all(op in lacking for op in _NEEDS.get(theme, ["turn"])) else theme)(draft)
     # A cache that serves cold requests too would give them the same wrong answer.
     draft.sometimes("flush", 1 if theme is _quotes else 0.2)
@@ -283,7 +224,7 @@ def draw_steps(rng: random.Random, number: int, features: Features) -> list[Step
 
 def calibration_steps(features: Features) -> list[list[Step]]:
     """Plain chats, one request at a time and many at once, from which the server's rounding is measured."""
-    draft, block = _Draft(random.Random(0), features, 0), features.block
+    draft, block = Draft(random.Random(0), features, 0), features.block
     for chat, long in enumerate((6, features.longest // 2)):
         for count in (block + 40 + 60 * chat, 21, 75, long, 37):
             draft.add("turn", chat, count=count, reply=20 if count == 75 else 3)

@@ -83,6 +83,8 @@ def _refusal(act: Callable[[], object]) -> str | None:
         retried(act)
     except RefusedError as error:
         return f"the server answered {error.status}"
+    except VestigeError:  # Such as a call that takes an administrator's key.
+        return "the server did not allow it"
     return None
 
 
