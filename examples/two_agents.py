@@ -5,6 +5,7 @@ Run it with `python examples/two_agents.py`. Audit its hand-off with
 """
 
 import copy
+import warnings
 from itertools import pairwise
 
 import torch
@@ -25,7 +26,10 @@ def without(model, tokens, spans):
 
 
 def hand_off(request):
-    request.cache, request.next_position = without(request.model, request.input_ids[0].tolist(), request.spans)
+    tokens = request.input_ids[0].tolist()
+    # An audit's spans share ordinary words with the rest, and its report names real copies of a secret.
+    with warnings.catch_warnings(action="ignore", category=vestige.LeftoverWarning):
+        request.cache, request.next_position = without(request.model, tokens, request.spans)
 
 
 def main():

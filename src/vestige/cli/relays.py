@@ -37,9 +37,10 @@ def relays(
     device: shared.Device = None,
     trust_remote_code: shared.TrustCode = False,
 ) -> None:
-    """Compare relays: what leaks, what arrives, and the bytes handed over.
+    """Compare ways to hand a cache from one agent to another.
 
-    It audits each one into a folder of its own. To gate a release on one, use `vestige audit --relay`.
+    It audits each relay into a folder of its own, for what leaks, what arrives and the bytes handed over.
+    To gate a release on one, use `vestige audit --relay`.
     """
     settings = {name: value for name, value in locals().items() if name not in ("names", "distance", "out")}
     settings |= {"payloads": shared.joined(payloads), "distances": distance, "probes": _PROBES}

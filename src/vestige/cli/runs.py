@@ -77,7 +77,7 @@ def present(
 def report(
     run: RunFolder, as_json: shared.Json = False, markdown: shared.Markdown = None, show_text: ShowText = False
 ) -> None:
-    """Rebuild a run's summary and report from its stored measurements."""
+    """Rebuild a stored run's summary and report."""
     from vestige.report.publish import publish
     from vestige.store import folder
 
