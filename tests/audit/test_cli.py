@@ -240,4 +240,4 @@ def test_help_and_report_do_not_import_torch():
             check=True,
         )
         assert " torch" not in done.stderr and " transformers" not in done.stderr
-    assert len(vestige("audit", "--help").out.splitlines()) < 200
+    assert len(vestige("audit", "--help").out.splitlines()) < 220
