@@ -17,6 +17,7 @@ from vestige.errors import VestigeError
 Logits = NDArray[np.float32]
 _ROPE_SECTIONS = 4
 """M-RoPE reads this many positions for each embedding."""
+_callbacks = [llama._logger.llama_log_callback]
 
 
 @contextmanager
@@ -24,11 +25,14 @@ def logged() -> Iterator[list[str]]:
     """The library's log goes to a list for a while, and then to the binding's logger again."""
     lines: list[str] = []
     callback = llama.llama_log_callback(lambda level, text, data: lines.append(text.decode(errors="replace")))
+    _callbacks.append(callback)
     llama.llama_log_set(callback, None)
     try:
         yield lines
     finally:
-        llama.llama_log_set(llama._logger.llama_log_callback, None)
+        # Calls nest where the garbage collector frees a context in the middle of one.
+        _callbacks.remove(callback)
+        llama.llama_log_set(_callbacks[-1], None)
 
 
 def _failure(what: str, log: list[str]) -> VestigeError:
@@ -65,6 +69,12 @@ class Model:
         return buffer.value.decode(errors="replace")
 
 
+def _free_context(pointer: Any, model: Model) -> None:
+    """The model is an argument, so that it is freed after the context."""
+    with logged():
+        llama.llama_free(pointer)
+
+
 class LiveContext:
     """A `llama_context`, and the memory that its sequences share."""
 
@@ -73,8 +83,7 @@ class LiveContext:
             self.pointer = llama.llama_init_from_model(model.pointer, options)
         if not self.pointer:
             raise _failure(f"cannot make a context of {options.n_ctx:,} tokens", self.log)
-        # The model is an argument, so that it is freed after the context.
-        weakref.finalize(self, lambda pointer, model: llama.llama_free(pointer), self.pointer, model).atexit = False
+        weakref.finalize(self, _free_context, self.pointer, model).atexit = False
         self.model, self.memory = model, llama.llama_get_memory(self.pointer)
         if not self.memory:
             raise VestigeError("this model keeps no cache in llama.cpp: it is not a causal language model")

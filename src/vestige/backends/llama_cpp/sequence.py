@@ -11,6 +11,7 @@ from torch import Tensor
 from vestige.backends.llama_cpp.library import LiveContext, Model
 from vestige.backends.llama_cpp.state_format import learn
 from vestige.core.state import Slot
+from vestige.errors import VestigeError
 
 SEQUENCES = 4
 """Sequence 0 is the one under test, and the others are for a redaction's own use."""
