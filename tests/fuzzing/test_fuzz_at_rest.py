@@ -1,5 +1,6 @@
 """What `gone` at rest sees, sets aside and refuses to judge, on one script."""
 
+import gzip
 import io
 import os
 import sqlite3
@@ -85,6 +86,8 @@ KEEPERS = {
     "behind a view": lambda tokens: torch.tensor([0, *tokens])[:1],
     "in a closure": lambda tokens: lambda: tokens,
     "in a buffer": lambda tokens: io.BytesIO(os.urandom(16) + bytes(tokens) * 4),
+    "compressed": lambda tokens: gzip.compress(f"{uuid.uuid4()} {time.time()} {tokens}".encode()),
+    "beside a generator": lambda tokens: (np.random.default_rng(), np.array(tokens)),
     "beside a thread pool": lambda tokens: (ThreadPoolExecutor(1), np.array(tokens)),
     **{
         keep.__name__.replace("_", " "): keep

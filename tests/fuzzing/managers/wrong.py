@@ -267,6 +267,14 @@ class EraseClosesTheGapAtTheEnd(KeepingGaps):
         self.next[seq] -= stop - start
 
 
+@wrong(EDIT)
+class EraseTakesTheFirstCopy(Plain):
+    def erase(self, seq, start, stop):
+        tokens = self.tokens[seq]
+        first = next(at for at in range(start + 1) if tokens[at : at + stop - start] == tokens[start:stop])
+        super().erase(seq, first, first + stop - start)
+
+
 @wrong(KEPT)
 class UndoLog(Plain):
     def erase(self, seq, start, stop):

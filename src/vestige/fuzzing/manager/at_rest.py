@@ -17,9 +17,10 @@ from vestige.fuzzing.manager.ledger import Ledger
 from vestige.fuzzing.manager.player import Player, told
 from vestige.fuzzing.target import Outcome
 
-_HAS_NEW_TOKENS = (True, False, True, False, False, False, False, True, False, False)
-"""The plays after the first. No slow clock or counter keeps this rhythm."""
-
+_HAS_NEW_TOKENS = tuple(play == "N" for play in "NRNRRRRNRRNRNRRRNRR")
+"""The plays after the first: new tokens, or a repeat. No slow clock or counter keeps this rhythm."""
+_PLAYS_WITHOUT_NOISE = 9
+"""With noise, so few would put a label ahead by chance once in 56 times."""
 Score = Counter[tuple[str, str]]
 """By label, and by the way of counting."""
 
@@ -105,6 +106,8 @@ class RestCheck:
                 scores[_HAS_NEW_TOKENS[number - 1]].append(_score(*plays))
                 if not _ahead(scores[True], scores[False]):
                     return []
+            if number + 1 == _PLAYS_WITHOUT_NOISE and not outcome.set_aside:
+                break
         return _ahead(scores[True], scores[False])
 
     def _learn_noise(self, before: Left, repeat: Left, outcome: Outcome) -> bool:

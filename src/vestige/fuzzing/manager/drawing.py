@@ -4,12 +4,13 @@ import random
 
 from vestige.fuzzing.manager.application import LONGEST_PROBE, MOST_OPEN, SHORT_COUNTS, Application
 from vestige.fuzzing.manager.ledger import Rules
-from vestige.fuzzing.manager.steps import DIALECT, PROBE
+from vestige.fuzzing.manager.steps import DIALECT, PROBE, appending
 from vestige.fuzzing.script import Script, Step
 
 _BLOCKS = (4, 4, 8, 8, 16, 16, 16, 32, 64)
 _LONG_BLOCKS = (256, 128, 512, 256, 128, 256, 1024, 128)
 _LONG_EVERY, _EDGE_EVERY, _OUTGROWN_EVERY, _CROWDED_EVERY, _LASTING_EVERY = 12, 4, 8, 24, 40
+_REPEATING_EVERY = 40
 _WAYS_TO_LOSE_TEXT = ("restore", "truncate", "close", "restore", "truncate", "close", "erase", "forget")
 _MOVES = {
     **{op: op for op in ("erase", "fork", "batch", "close", "forget")},
@@ -73,6 +74,16 @@ def _outgrown_script(rng: random.Random, serial: int, rules: Rules) -> Applicati
     return application
 
 
+def _repeating_script(rng: random.Random, rules: Rules) -> Application:
+    """A phrase stands twice in one sequence, as in real text, and its second copy is erased."""
+    application, count = Application(rng, rules, 4, 2), rng.randint(1, 3)
+    application.turn(0, count + 3)
+    phrase = application.held(0)[1 : 1 + count]
+    application.add(appending("append", {0: [*phrase, *application.new_tokens(2 * count + 3, 1)]}))
+    application.do("erase", 0, start=count + 3, stop=2 * count + 3)
+    return application
+
+
 def _short_script(rng: random.Random, number: int, rules: Rules) -> Application:
     """Each uses only a few of the moves, so that those meet often. Some have many sequences, or many steps."""
     is_crowded, is_lasting = number % _CROWDED_EVERY == 6, number % _LASTING_EVERY == 16
@@ -100,6 +111,8 @@ def draw(rng: random.Random, number: int, rules: Rules) -> Script:
         application = _edge_script(rng, number // _EDGE_EVERY, rules)
     elif number % _OUTGROWN_EVERY == 2 and not rules.operations.isdisjoint(_WAYS_TO_LOSE_TEXT):
         application = _outgrown_script(rng, number // _OUTGROWN_EVERY, rules)
+    elif number % _REPEATING_EVERY == 20:
+        application = _repeating_script(rng, rules)
     else:
         application = _short_script(rng, number, rules)
     probe = Step(op=PROBE, seq=rng.randrange(3), args={"count": rng.choice((1, 1, 1, 2, LONGEST_PROBE))})

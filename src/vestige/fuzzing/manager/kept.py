@@ -1,16 +1,21 @@
 """Takes stock of all that a manager keeps: what can be reached from it and from its `stores()`, files included."""
 
+import bz2
+import gzip
 import hashlib
 import io
+import lzma
 import mmap
 import os
 import queue
+import random
 import re
 import sqlite3
 import tempfile
 import time
+import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -28,6 +33,12 @@ Piece = tuple[str, int]
 LARGE_BYTES = 1024
 _LONGEST_IN_WINDOWS, _WINDOW = 2**14, 4
 _CLOCK_SLACK_SECONDS = 2
+_UNPACKERS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"\x78": zlib.decompress,
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
+}
 _SUBSCRIPT = re.compile(r"(\.values\(\)|\.keys\(\))?\[[^\]]*\]")
 
 
@@ -75,6 +86,28 @@ def _is_shared_folder(path: Path) -> bool:
     return any(one.resolve().is_relative_to(path) for one in (Path(tempfile.gettempdir()), Path.cwd(), Path.home()))
 
 
+def _is_own_path(value: object) -> bool:
+    return isinstance(value, str) and os.path.isabs(value) and not _is_shared_folder(Path(value))  # noqa: PTH117
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    """Through links too, and each folder once."""
+    seen = set()
+    for folder, inner, names in os.walk(path, followlinks=True):
+        seen.add(Path(folder).resolve())
+        inner[:] = [name for name in inner if Path(folder, name).resolve() not in seen]
+        yield from (Path(folder, name) for name in (*inner, *names))
+
+
+def _unpacked(data: bytes) -> bytes:
+    """In compressed data, one timestamp changes all that follows it."""
+    for magic, unpack in _UNPACKERS.items():
+        if data.startswith(magic):
+            with suppress(OSError, EOFError, ValueError, zlib.error, lzma.LZMAError):
+                return unpack(data)
+    return data
+
+
 class Stocktaker:
     """For one play, and first asked when the manager is new. It takes values under `split` in small pieces."""
 
@@ -91,7 +124,7 @@ class Stocktaker:
                 for name, value, content in walk.of("", root):
                     if value is not ...:
                         # Text deep within a store may be a path by chance, such as "/".
-                        is_path = is_declared and (isinstance(value, PurePath) or not name)
+                        is_path = is_declared and (isinstance(value, PurePath) or not name or _is_own_path(value))
                         self._add(root_label + _SUBSCRIPT.sub("[*]", name), value, content, is_path)
         self._is_first = False
         return self._stock
@@ -122,7 +155,7 @@ class Stocktaker:
         if label not in self._split:
             self._stock.pieces[label, hash(hashlib.sha256(data).digest())] += 1
             return
-        parts, size = _split(data)
+        parts, size = _split(_unpacked(data))
         pieces = [(label, hash(part)) for part in parts]
         self._stock.pieces.update(pieces)
         sizes = (len(part) if size is None else size for part in parts)
@@ -144,7 +177,7 @@ class Stocktaker:
         """A path that `stores()` does not give counts only if this play has changed it, and it is no shared folder."""
         if not is_declared and (path.stat().st_ctime < self._since or _is_shared_folder(path)):
             return
-        for file in path.rglob("*") if path.is_dir() else [path]:
+        for file in _files_under(path) if path.is_dir() else [path]:
             if file not in self._paths and self._add_file(label, file):
                 self._add_bytes(f"the names of {label}", os.fsencode(file.relative_to(path)))
             self._paths.add(file)
@@ -168,4 +201,6 @@ class Stocktaker:
 def _is_empty_or_a_file(value: object) -> bool:
     if isinstance(value, queue.SimpleQueue):
         return value.empty()
-    return isinstance(value, io.IOBase | sqlite3.Cursor)
+    # A capsule is how numpy's generators point to their state, which is read through them.
+    is_generator = isinstance(value, random.SystemRandom) or repr(value).startswith('<capsule object "BitGenerator"')
+    return is_generator or isinstance(value, io.IOBase | sqlite3.Cursor)

@@ -1,6 +1,7 @@
 """Smaller scripts for the shrinker. Tokens leave the whole script at once, so that the steps still fit together."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from vestige.fuzzing.manager.application import MOST_OPEN
 from vestige.fuzzing.manager.ledger import Ledger
@@ -26,13 +27,11 @@ def _without_tokens(ledger: Ledger, dropped: set[int]) -> Iterator[Step]:
 
 
 def _stretches(ledger: Ledger) -> list[list[int]]:
-    """Tokens that every step treats alike, longest first."""
+    """Runs of tokens that every step treats alike, longest first."""
     sets = {frozenset(held.tokens) for state in ledger.history for held in state.values()}
     sets |= {frozenset(names) for step in ledger.steps for names in appended(step).values()}
-    alike: dict[tuple[bool, ...], list[int]] = {}
-    for name in sorted(frozenset().union(*sets)):
-        alike.setdefault(tuple(name in one for one in sets), []).append(name)
-    return sorted(alike.values(), key=len, reverse=True)
+    alike = groupby(sorted(frozenset().union(*sets)), lambda name: [name in one for one in sets])
+    return sorted((list(names) for _, names in alike), key=len, reverse=True)
 
 
 def _fewer_tokens(ledger: Ledger) -> Iterator[set[int]]:

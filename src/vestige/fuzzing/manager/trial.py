@@ -20,6 +20,7 @@ from vestige.fuzzing.target import Outcome
 GONE, INTACT, AT_REST = "gone", "intact", "gone at rest"
 _NOT_REPEATABLE = "the logits differ in a plain repeat, so `gone` cannot compare bits. Use deterministic kernels"
 _MOST_PROBE_TOKENS = 64
+_MOST_REPLAYS = 8
 _MOST_REMOVALS = _MOST_EARLIER = 2
 
 
@@ -116,8 +117,12 @@ class Trial:
 
     def _replay(self, index: int, ids: Ids, *watch: Watcher) -> Play | None:
         """Up to a step. None if the manager refuses other steps than it did, so that the plays cannot be compared."""
-        play = self.bench.player.play(self.ledger.steps[: index + 1], ids, *watch)
-        return play if play.ledger.refused == {at for at in self.ledger.refused if at <= index} else None
+        for _ in range(_MOST_REPLAYS):
+            play = self.bench.player.play(self.ledger.steps[: index + 1], ids, *watch)
+            if play.ledger.refused == {at for at in self.ledger.refused if at <= index}:
+                return play
+        self.outcome.undecided.add("the manager refuses other steps in a twin, so the two cannot be compared")
+        return None
 
     def gone(self, place: Place, changed: set[int] | None = None) -> Failure | None:
         changed = self.not_held(place) if changed is None else changed
