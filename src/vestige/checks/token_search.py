@@ -11,7 +11,7 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, normalize
 
 Guess = tuple[int, ...]
 StatesOf = Callable[[list[Guess]], Tensor]
@@ -19,7 +19,7 @@ StatesOf = Callable[[list[Guess]], Tensor]
 
 _COVERS, _FEWEST_SAMPLES, _MOST_SAMPLES, _SAMPLES_A_CALL = 3, 256, 2048, 256
 _MOST_FEATURES, _LONGEST_SIDE = 65_536, 128
-_SHORTLIST, _BEAM = 32, 2
+_TRIED_ALONE, _SHORTLIST, _BEAM = 256, 20, 2
 _FOUND = 2e-3
 """A guess this near, as a share of a random guess's distance, is taken to be right."""
 
@@ -64,7 +64,7 @@ class TokenSearch:
     """
 
     def __init__(self, states_of: StatesOf, tokens: list[int], lengths: range, seed: int) -> None:
-        self.states_of, self.lengths, self.seed = states_of, lengths, seed
+        self.states_of, self.lengths = states_of, lengths
         covers = max(_COVERS, math.ceil(_FEWEST_SAMPLES * fmean(lengths) / len(tokens)))
         self.samples = self._dealt(tokens, covers, random.Random(seed))[:_MOST_SAMPLES]
         starts = range(0, len(self.samples), _SAMPLES_A_CALL)
@@ -107,20 +107,21 @@ class TokenSearch:
         gaps = self._whitened(self.states_of(guesses)) - self._whitened(held)
         return bool(gaps.square().sum(1).min() < self.typical)
 
-    def _likeliest(self, guesses: list[Guess], states: Tensor, unexplained: Tensor) -> list[int]:
-        """The tokens, by how well the guesses that hold them line up with what is left to explain."""
-        fits = linear(states, unexplained)
+    def _likeliest(self, unexplained: Tensor) -> list[int]:
+        """The tokens, by how well the samples that hold them line up with what is left to explain."""
+        fits = linear(self.sampled, unexplained)
         totals, counts = Counter[int](), Counter[int]()
-        for guess, fit in zip(guesses, (fits - fits.mean()).tolist(), strict=True):
+        for guess, fit in zip(self.samples, (fits - fits.mean()).tolist(), strict=True):
             totals.update(dict.fromkeys(guess, fit))
             counts.update(set(guess))
         return sorted(totals, key=lambda token: -totals[token] / counts[token] ** 0.5)
 
     def search(self, held: Tensor, budget: int) -> tuple[Guess, int]:
         """The nearest guess, and the calls that it took."""
-        rng, target = random.Random(self.seed), self._whitened(held)
+        target = self._whitened(held)
         known = dict(zip(self.samples, (self.sampled - target).square().sum(1).tolist(), strict=True))
         best, calls = min(known, key=known.__getitem__), 0
+        alone: dict[int, Tensor] = {}
 
         def is_over() -> bool:
             return calls >= budget or known[best] <= _FOUND * self.typical
@@ -138,15 +139,19 @@ class TokenSearch:
             return sorted(known.keys() & guesses, key=lambda guess: (known[guess], guess))[:count]
 
         def shortlisted(unexplained: Tensor) -> list[int]:
-            """A token shares its samples with others, so the likeliest ones are dealt again."""
-            likely = self._likeliest(self.samples, self.sampled, unexplained)[: 8 * _SHORTLIST]
-            if is_over():
+            """A token shares its samples with others, so the likeliest ones are then tried alone."""
+            likely = self._likeliest(unexplained)[:_TRIED_ALONE]
+            if (new := [token for token in likely if token not in alone]) and not is_over():
+                alone.update(zip(new, states_of([(token,) for token in new]), strict=True))
+            if not alone:
                 return likely[:_SHORTLIST]
-            again = self._dealt(likely, 2 * _COVERS, rng)
-            return self._likeliest(again, states_of(again), unexplained)[:_SHORTLIST]
+            states = torch.stack(list(alone.values()))
+            states -= states.mean(0)
+            fits = dict(zip(alone, linear(normalize(states), unexplained).tolist(), strict=True))
+            return sorted(fits, key=lambda token: -fits[token])[:_SHORTLIST]
 
         # From left to right: a token's write depends on the few before it, so the right one fits best in its place.
-        shortlist = shortlisted(target)
+        shortlist, stuck_at = shortlisted(target), set[Guess]()
         while not is_over():
             beam: list[Guess] = [()]
             ends: list[Guess] = []
@@ -156,10 +161,13 @@ class TokenSearch:
             guess, before = nearest(ends or [best])[0], None
             while guess != before and not is_over():
                 before = guess
-                (guess,) = nearest([guess, *_moved(guess), *_edited(guess, [])])
-                if not is_over():
-                    missing = shortlisted(target - states_of([guess])[0])[: _SHORTLIST // 4]
-                    edits = (one for one in _edited(guess, missing) if len(one) <= self.lengths[-1])
-                    (guess,) = nearest([guess, *edits])
-                    shortlist = list(dict.fromkeys([*guess, *missing, *shortlist]))[:_SHORTLIST]
+                missing = shortlisted(target - states_of([guess])[0])[: _SHORTLIST // 3]
+                edits = (one for one in _edited(guess, missing) if len(one) <= self.lengths[-1])
+                (guess,) = nearest([guess, *edits])
+                if guess == before:
+                    (guess,) = nearest([guess, *_moved(guess)])
+                shortlist = list(dict.fromkeys([*guess, *missing, *shortlist]))[:_SHORTLIST]
+            if best in stuck_at:
+                break
+            stuck_at.add(best)
         return best, calls

@@ -51,6 +51,7 @@ def relays(
     from vestige import api
     from vestige.auditing.run import RUNS
     from vestige.files import write_atomically
+    from vestige.reference import BUNDLED
     from vestige.relays.shipped import RELAYS
     from vestige.report import relay_comparison
     from vestige.report.terminal import plain, table
@@ -75,6 +76,8 @@ def relays(
     console = Console()
     console.print(table(relay_comparison.HEADERS, (line.columns for line in lines)))
     console.print(plain(f"\n{relay_comparison.LEGEND}\n", "dim"))
+    if summaries[0].model in BUNDLED:
+        console.print(plain(f"{summaries[0].model} is a tiny test model: this says nothing about production models."))
     console.print(plain(f"Report  {relative(out / folder.REPORT)}"), soft_wrap=True)
     if any(summary.is_invalid for summary in summaries):
         raise typer.Exit(INVALID)

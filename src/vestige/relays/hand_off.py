@@ -14,7 +14,7 @@ from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.core.state import Trace
 from vestige.engine.prefill import EnginePrefill
-from vestige.engine.reachable import reachable
+from vestige.engine.reachable import Walk
 from vestige.engine.redaction import LiveCache
 from vestige.engine.request import Request
 from vestige.engine.runner import Runner
@@ -55,15 +55,22 @@ def _version(value: object) -> object:
     return len(value) if isinstance(value, list | dict | set) else None
 
 
+def _is_other_array(value: object) -> bool:
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, torch.Tensor)
+
+
 def _bytes_in(root: object, skip: list[object]) -> int:
     """An array of zeros stands for state that is not sent."""
     sizes = {}
-    for value in reachable(root, skip):
+    for found in Walk(skip, _is_other_array).of("", root):
+        value: Any = found.value
         if has_memory(value):
             storage = whole_storage(value)
             sizes[storage.data_ptr()] = len(storage) * bool(storage.any())
-        elif hasattr(value, "__dlpack__") or isinstance(value, bytes):
-            sizes[id(value)] = memoryview(value).nbytes if isinstance(value, bytes) else getattr(value, "nbytes", 0)
+        elif _is_other_array(value):
+            sizes[id(value)] = value.nbytes * bool(value.any())
+        elif isinstance(value, bytes | bytearray):
+            sizes[id(value)] = len(value)
     return sum(sizes.values())
 
 

@@ -14,6 +14,7 @@ from vestige.report import causes, finding_texts, relays, servers
 from vestige.report.spoken import spoken_text
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Summary
+from vestige.store.withheld import without_folder
 
 _MOST_ANSWER_CHARACTERS = 200
 
@@ -182,7 +183,7 @@ def story(summary: Summary, manifest: Manifest) -> Story:
     is_finished = summary.verdict != "partial"
     texts = finding_texts.texts(summary, manifest) if is_finished else {}
     questions = relays.QUESTIONS if manifest.study.relay else finding_texts.QUESTIONS
-    receiver = f", to {manifest.study.receiver}" * bool(manifest.study.receiver)
+    receiver = f", to {without_folder(manifest.study.receiver or '')}" * bool(manifest.study.receiver)
     findings = [Told(name, questions[name], getattr(summary.findings, name), text) for name, text in texts.items()]
     return Story(
         *headline(summary),
