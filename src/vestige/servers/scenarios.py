@@ -143,7 +143,8 @@ def cut_back(player: Player, prompts: Prompts, probe: Probe) -> Iterator[Respons
     stop = len(tokens) - len(probe.question) - _PAST_THE_SPAN
     for cut in dict.fromkeys((stop, (start + stop) // 2, start + 1)) if stop > start else ():
         prompt = Prompt(tokens[:cut] + probe.question)
-        yield player.send(Request(prompt, probe.new_tokens, probe.scored))
+        # With n_cache_reuse, llama-server could reuse the question too, and on a hybrid it then aborts.
+        yield player.send(Request(prompt, probe.new_tokens, probe.scored), n_cache_reuse=0)
 
 
 def filled(server: Server, prompts: Prompts) -> Prompts:
