@@ -17,7 +17,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from vestige.fuzzing.options import Options, opened
+from vestige.fuzzing.opening import opened
+from vestige.fuzzing.options import Options
 from vestige.fuzzing.search import Search
 from vestige.fuzzing.shrinking import shrink
 

@@ -5,7 +5,8 @@ from functools import cache
 import tiny
 import torch
 
-from vestige.fuzzing.options import Options, opened
+from vestige.fuzzing.opening import opened
+from vestige.fuzzing.options import Options
 from vestige.fuzzing.search import Search
 
 

@@ -18,7 +18,8 @@ from fuzz_runs import small_hybrid
 
 from vestige.fuzzing.manager.ledger import Ledger, Rules
 from vestige.fuzzing.manager.steps import ARGUMENTS, appending
-from vestige.fuzzing.options import Options, opened
+from vestige.fuzzing.opening import opened
+from vestige.fuzzing.options import Options
 from vestige.fuzzing.script import Script, Step
 
 SCRIPT = Script(dialect="manager", steps=[appending("append", {0: range(3)}), Step(op="forget")])

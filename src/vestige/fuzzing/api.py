@@ -14,7 +14,8 @@ from vestige import __version__
 from vestige.auditing.run import progress_bar
 from vestige.errors import VestigeError
 from vestige.fuzzing import folder, report
-from vestige.fuzzing.options import Options, checked, opened
+from vestige.fuzzing.opening import opened
+from vestige.fuzzing.options import Options, checked
 from vestige.fuzzing.records import FuzzSummary
 from vestige.fuzzing.script import Script, read_script
 from vestige.fuzzing.search import Findings, Search

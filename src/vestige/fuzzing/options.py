@@ -1,7 +1,5 @@
-"""The settings of a fuzzing run, and the target that they name."""
+"""The settings of a fuzzing run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vestige import limits
 from vestige.errors import VestigeError
 from vestige.files import explain
-from vestige.fuzzing.manager.loading import manager_target
-from vestige.fuzzing.server.opening import server_target
-from vestige.fuzzing.target import Target
-
-_SERVER_ONLY = ("tokenizer", "dedicated", "server_kind", "slot_dir", "request_fields", "server_timeout")
 
 
 class Options(BaseModel):
@@ -51,22 +44,3 @@ def checked(given: dict[str, Any]) -> Options:
         return Options.model_validate({name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         raise VestigeError(explain(error, Options)) from error
-
-
-@contextmanager
-def opened(options: Options, given: Any = None, model: Any = None) -> Iterator[Target]:
-    """`given` and `model` are objects that stand in for the names in `options`."""
-    if isinstance(given, Target):
-        yield given
-    elif options.server:
-        if given is not None or model is not None or options.target:
-            raise VestigeError("give a server, or a target and its model, not both")
-        with server_target(options.model_dump(exclude_none=True)) as server:
-            yield server
-    elif name := next((name for name in _SERVER_ONLY if getattr(options, name)), None):
-        raise VestigeError(f"{name} needs a server")
-    elif given is None and not options.target:
-        raise VestigeError("name what to fuzz: FILE.py:CLASS, context, llama.cpp, or --server URL")
-    else:
-        with manager_target(options, given, model) as target:
-            yield target

@@ -10,7 +10,8 @@ from typing import Any
 from vestige.auditing.workers import ray_session, shares
 from vestige.errors import VestigeError
 from vestige.fuzzing.manager.loading import model_settings
-from vestige.fuzzing.options import Options, opened
+from vestige.fuzzing.opening import opened
+from vestige.fuzzing.options import Options
 from vestige.fuzzing.search import Findings, Search
 
 _SCRIPTS_AT_A_TIME = 4

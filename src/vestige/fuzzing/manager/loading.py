@@ -4,25 +4,23 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vestige.core.backend import BACKENDS
 from vestige.core.function import names_in
 from vestige.errors import VestigeError, unknown
+from vestige.fuzzing.options import Options
 from vestige.fuzzing.records import About
 from vestige.fuzzing.target import Target
 from vestige.store.settings import Settings, stored_arm_name
 from vestige.store.withheld import without_folder
 from vestige.study.study import make_study
 
-if TYPE_CHECKING:
-    from vestige.fuzzing.options import Options
-
 CONTEXT, LLAMA_CPP = "context", "llama.cpp"
 _OF_THE_MODEL = {"model", "backend", "dtype", "device", "device_map", "revision", "trust_remote_code"}
 
 
-def model_settings(options: "Options") -> Settings:
+def model_settings(options: Options) -> Settings:
     return make_study(None, options.model_dump(include=_OF_THE_MODEL))
 
 
@@ -42,7 +40,7 @@ def _class_named(name: str) -> Any:
 
 
 @contextmanager
-def manager_target(options: "Options", kind: Any, model: Any) -> Iterator[Target]:
+def manager_target(options: Options, kind: Any, model: Any) -> Iterator[Target]:
     settings, built_in = model_settings(options), (options.target or "").lower()
     is_context, is_library = built_in == CONTEXT, built_in == LLAMA_CPP
     if is_library and settings.backend != LLAMA_CPP:
