@@ -36,7 +36,9 @@ def test_a_fault_is_shrunk_and_named(manager, check, steps, words):
         exec(group.fault.code, {manager.__name__: mended, "model": small_hybrid()})
 
 
-@pytest.mark.parametrize("manager", [wrong.SharedTableTakesLaterState, wrong.UndoLogOnTheClass], ids=name)
+@pytest.mark.parametrize(
+    "manager", [wrong.SharedTableTakesLaterState, wrong.UndoLogOnTheClass, wrong.CountsErasedTokens], ids=name
+)
 def test_state_that_outlives_the_manager_hides_no_fault(manager):
     assert searched(manager, shrink=False).groups
 

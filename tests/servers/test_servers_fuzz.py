@@ -125,6 +125,7 @@ def test_a_trace_of_the_request_before_is_found_by_twins():
     [
         ({"owner": "someone", "lists_tokens": False}, "no log-probabilities"),
         ({"block": 10_000}, "no request that reused"),
+        ({"fault": "lossy hit", "block": 1}, "may be a lossy cache"),
         ({"noise": 1.0}, "rounding moves scores"),
     ],
 )

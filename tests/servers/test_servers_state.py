@@ -92,3 +92,9 @@ def test_intact_comes_from_warm_against_cold(owner, fault, intact):
     assert summary.findings.intact == intact
     assert (summary.headline == "THE CACHE CHANGES ANSWERS") == bool(fault)
     assert summary.model_copy(update={"verdict": "bounded", "retained_ok": True}).meets("bounded") != bool(fault)
+
+
+def test_a_fault_that_spoils_cold_answers_too_is_never_intact():
+    with serving("vllm", "survivor") as server:
+        summary = audit(server, 3, probes="direct", max_new_tokens=4, scenario="next-request").summary
+    assert summary.findings.intact != "yes"

@@ -175,6 +175,9 @@ def _differs_from_cold(own: list[CellRows], scenario: str) -> Finding | None:
         return _finding("yes", "cold-gaps", *sizes)
     if not all(measured("is_cold")):
         return _finding("unknown", "never-cold")
+    # A fault that spoils cold answers too would otherwise widen its own allowance.
+    if noise > _BATCH_ROUNDING_NATS or max(measured("repeat"), default=0.0) > rounding:
+        return _finding("unknown", "cold-answers-differ", *sizes)
     if max(gaps) > min(max(_SAME_NATS, 3 * noise), _BATCH_ROUNDING_NATS):
         return _finding("unknown", "cold-gaps-unclear", *sizes)
     if _held(rows) < EXERCISED_SHARE * len(rows):

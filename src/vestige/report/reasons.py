@@ -57,6 +57,7 @@ _SENTENCES = {
     "at once or after the chat was cut back: the server keeps state that is not in the slot's file",
     "cold-gaps": _COLD_GAPS,
     "cold-gaps-unclear": _COLD_GAPS + ": too much to call the same, and too little to rule out rounding",
+    "cold-answers-differ": _COLD_GAPS + ". Cold answers should agree better than that: run vestige fuzz --server",
     "never-cold": "the server has no way to answer a prompt without its cache",
     "slots-blind": "saved slots were the same even with the span left in, so they show nothing",
     "slots-off-path": "twins left the same saved slots, but too few took the path under audit",

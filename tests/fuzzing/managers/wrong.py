@@ -296,6 +296,15 @@ class UndoLogOnTheClass(Plain):
 
 
 @wrong(KEPT)
+class CountsErasedTokens(Plain):
+    counts = torch.zeros(2048, dtype=torch.int32)
+
+    def erase(self, seq, start, stop):
+        self.counts[self.tokens[seq][start:stop]] += 1
+        super().erase(seq, start, stop)
+
+
+@wrong(KEPT)
 class OffloadedCopyStays(Offloading):
     def forget(self, seq):
         Plain.forget(self, seq)

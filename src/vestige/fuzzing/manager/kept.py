@@ -32,6 +32,7 @@ Piece = tuple[str, int]
 
 LARGE_BYTES = 1024
 _LONGEST_IN_WINDOWS, _WINDOW = 2**14, 4
+_LONGEST_STAMP, _MOST_CHANGES = 256, 4096
 _CLOCK_SLACK_SECONDS = 2
 _UNPACKERS: dict[bytes, Callable[[bytes], bytes]] = {
     b"\x1f\x8b": gzip.decompress,
@@ -115,6 +116,7 @@ class Stocktaker:
         self._skip, self._split = skip, split
         self._since = time.time() - _CLOCK_SLACK_SECONDS
         self._is_first, self._old_files = True, set[tuple[Path, int]]()
+        self._when_new: dict[str, bytes] = {}
 
     def of(self, own: Iterable[tuple[str, object]], stores: Iterable[tuple[str, object]]) -> Stock:
         self._stock, self._memories, self._paths = Stock(), set[object](), set[Path]()
@@ -160,6 +162,16 @@ class Stocktaker:
         self._stock.pieces.update(pieces)
         sizes = (len(part) if size is None else size for part in parts)
         self._stock.sizes.update(zip(pieces, sizes, strict=True))
+        self._add_changes(label, data)
+
+    def _add_changes(self, label: str, data: bytes) -> None:
+        """A table of counts that outlives the manager grows in a repeat too, but only at the same places."""
+        if self._is_first:
+            self._when_new[label] = data
+        elif len(data) == len(old := self._when_new.get(label, b"")) > _LONGEST_STAMP:
+            changed = np.flatnonzero(np.frombuffer(data, np.uint8) != np.frombuffer(old, np.uint8)) // _WINDOW
+            places = np.unique(changed)[:_MOST_CHANGES].tolist()
+            self._stock.pieces.update((f"the places that changed in {label}", place) for place in places)
 
     def _add_memory(self, label: str, tensor: Tensor) -> None:
         """All of its storage, and once, however many views of a pool there are."""

@@ -24,6 +24,8 @@ class Noise:
     """Between two plays whose requests have the same lengths and order."""
     signal: float = 0.0
     """How far scores move when all but the end of a prompt is other text."""
+    of_hits_alone: float = 0.0
+    """How far hits move scores, where nothing else rounds nearly as much. That may be a fault in every hit."""
 
     def is_gross(self, gap: float, tolerance: float) -> bool:
         """Whether no outlier of rounding could explain it."""
@@ -93,7 +95,8 @@ def measured(alone: Play, together: Play) -> Noise:
     tolerance = max(_LEAST, _MARGIN * max(repeat, warm, found["decoded"]))
     batch = level("batch", _BATCH_CEILING if found["batch"] else _LOW_CEILING)
     in_batches = max(tolerance, _MARGIN * batch, min(_LEAST_IN_BATCHES, signal / 4))
-    return Noise(tolerance, in_batches, min(tolerance, max(_LEAST_FOR_TWINS, 4 * repeat)), signal)
+    is_lone = bool(samples["decoded"]) and warm > max(_LEAST, 10 * max(repeat, found["decoded"]))
+    return Noise(tolerance, in_batches, min(tolerance, max(_LEAST_FOR_TWINS, 4 * repeat)), signal, warm * is_lone)
 
 
 def tolerance_of(plays: list[Play]) -> float:

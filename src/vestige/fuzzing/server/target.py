@@ -1,5 +1,6 @@
 """`ServerTarget`: confirms what the checks suspect, within a budget of requests."""
 
+import math
 import random
 import time
 from collections import Counter
@@ -139,7 +140,8 @@ class ServerTarget(Target):
             if shown := confirmed(trial, found):
                 outcome.fault = self._fault(*shown)
             else:
-                self._unconfirmed["error" if is_error else "gross" if self.bench.is_gross(found) else "small"] += 1
+                is_large = self.bench.is_gross(found) or math.inf > found.gap > 10 * found.tolerance
+                self._unconfirmed["error" if is_error else "gross" if is_large else "small"] += 1
         if not outcome.fault and (damage := damage or self._lasting_damage(trial, None)):
             self._is_down = True
             outcome.fault = self._fault(*trial.cut(damage) if is_error else (script, damage))
@@ -197,6 +199,8 @@ class ServerTarget(Target):
             "the server gives no log-probabilities, and greedy text shows only gross faults": not has_scores,
             "the server failed while its rounding was being measured": not self._is_calibrated,
             f"rounding moves scores by up to {noise.alone:.2g} nats, and a wrong state by {noise.signal:.2g}": is_blind,
+            f"cache hits move scores by {noise.of_hits_alone:.2g} nats, and repeats and decoding hardly at all: "
+            "that may be a lossy cache and not rounding": noise.of_hits_alone > 0,
             "no request that reused a prompt could be compared with a cold one": never_hit,
             f"{lost['gross']} differences were too large for rounding, and did not come back": lost["gross"] > 1,
             f"{lost['error']} scripts ended in an error that did not come back": lost["error"] > 3,
@@ -224,6 +228,8 @@ class ServerTarget(Target):
         if not adapter.goes_cold and not features.evicting[0]:
             how = "" if "flood" not in lacking else "; --dedicated tries to empty it"
             lacking["cold answers after a chat's first turn"] = f"the server has no way to bypass its cache{how}"
+        if adapter.gives_scores and noise.in_batches > 2 * noise.alone:
+            lacking[f"a leak of under {noise.in_batches:.2g} nats within a batch"] = "batching moves scores as much"
         tolerance = f"{noise.alone:.2g} nats alone and {noise.in_batches:.2g} in batches"
         return About(
             target=adapter.engine or "server",
