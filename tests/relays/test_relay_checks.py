@@ -27,7 +27,7 @@ def failures(function, receiver=None, shapes=SHAPES, repeated=(), family=FAMILY)
     return [(failure.finding, failure.shape, failure.causes) for failure in sweep.failures]
 
 
-@pytest.mark.parametrize("relay", [*hand_offs.RIGHT, hand_offs.remembered_opening(), built_in("clean")])
+@pytest.mark.parametrize("relay", [*hand_offs.RIGHT, *(make() for make in hand_offs.REMEMBERING), built_in("clean")])
 def test_a_right_relay_passes(relay):
     assert failures(relay) == []
 
@@ -42,6 +42,14 @@ def test_latent_steps_pass_when_called_for_one_chat_after_another(family):
 def test_a_leak_is_found_wherever_it_rides(relay):
     ((finding, _, causes),) = failures(relay, build(FAMILY, VOCABULARY, seed=1), [(6, 3, 9)])
     assert finding == "gone" and causes[0].code.startswith("twins-")
+
+
+@pytest.mark.parametrize(
+    "make", [hand_offs.latent_step_remembered_by_length, hand_offs.prompt_that_quotes_the_first_span]
+)
+def test_a_relay_that_keeps_an_earlier_span_is_refused(make):
+    with pytest.raises(VestigeError, match="from an earlier chat's private span"):
+        failures(make())
 
 
 @pytest.mark.parametrize("relay", hand_offs.LOSSY)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby, pairwise, product
 
 from torch import Tensor
@@ -18,10 +18,11 @@ from vestige.engine.protocol import Engine
 from vestige.engine.runner import Runner
 from vestige.errors import RedactionError
 from vestige.relays.calls import LATENT, Call, read_embedding
+from vestige.relays.first_call import first_calls
 from vestige.relays.hand_off import Relay, RelayTrace
 from vestige.store.records import FreshComparison
 
-_TRIAL_SHAPES = ((7, 3, 6), (9, 5, 11))
+_TRIAL_SHAPES = ((7, 3, 6), (7, 3, 6), (9, 5, 11))
 _TRIAL_DRAW = -200
 _LAST_CALLS = 3
 """The last call into the cache that is handed over is among this many last calls, or is known by its cache."""
@@ -36,6 +37,10 @@ class Additions:
     after: list[int]
     opener: Engine
     """The model that reads `before`."""
+    lead: int = 0
+    """1 if the text's first token, such as BOS, stays in front of `before`."""
+    rows: list[Tensor | None] = field(default_factory=list, compare=False)
+    """The embeddings that were fed up to the end of `before`, for a relay that feeds them only once."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ def _histories(trace: Trace) -> Iterator[list[Call]]:
 
 def _index_of(part: list[int], tokens: list[int], start: int = 0) -> int | None:
     return next((at for at in range(start, len(tokens) - len(part) + 1) if tokens[at : at + len(part)] == part), None)
+
+
+def _without_first_token(passage: Passage) -> Passage:
+    spans = tuple(range(span.start - 1, span.stop - 1) for span in passage.spans)
+    return Passage(passage.tokens[1:], spans, passage.question)
 
 
 def _additions_in(tokens: list[int], held: int, passage: Passage, opener: Engine) -> Iterator[Additions]:
@@ -109,14 +119,20 @@ class ArrivalCheck(FreshCheck):
         for length, calls, text in product(self._lengths(passage, left.snapshot), endings, texts):
             fed = [token for call in calls for token in call.tokens]
             if 0 <= (held := length - len(fed)) <= len(text):
-                yield from _additions_in(text[:held] + fed, held, passage, calls[0].reader)
+                tokens, opener = text[:held] + fed, calls[0].reader
+                rows = [None] * held + [row for call in calls for row in call.rows]
+                found = list(_additions_in(tokens, held, passage, opener))
+                if not found and tokens[:1] == text[:1]:
+                    rest = _additions_in(tokens[1:], max(0, held - 1), _without_first_token(passage), opener)
+                    found = [replace(added, lead=1) for added in rest]
+                yield from (replace(added, rows=rows[: added.lead + len(added.before)]) for added in found)
 
     def _learn(self) -> Additions | None:
         """Text that is read twice would look like a prompt, but not one of the same length at another shape."""
-        first, second = (self.maker.make(shape, _TRIAL_DRAW) for shape in _TRIAL_SHAPES)
-        left, other = self.subject.redact(first), self.subject.redact(second)
+        first, later, second = (self.maker.make(shape, _TRIAL_DRAW - at) for at, shape in enumerate(_TRIAL_SHAPES))
+        trials, other = first_calls(self.subject, first, later), self.subject.redact(second)
         fitting, lengths = list[Additions](), self._lengths(second, other.snapshot)
-        for guess in self._guesses(first, left):
+        for guess in (guess for trial in trials for guess in self._guesses(*trial)):
             held = (len(form.tokens) for form in self._with_additions(second, other, guess, []))
             if guess not in fitting and any(length in lengths for length in held):
                 fitting.append(guess)
@@ -132,13 +148,18 @@ class ArrivalCheck(FreshCheck):
         fillings: list[Placeholders | None] = [left.trace.replacement or [added.in_span] * len(passage.spans)]
         if len(set(added.in_span)) == 1:
             fillings.append([added.in_span[:1] * len(span) for span in passage.spans])
-        end, shift = len(passage.tokens), len(added.before)
+        end = len(passage.tokens)
         bare = [*plain, *(form for filling in fillings for form in forms(passage, filling))]
         found: list[Form] = []
-        for form in (*bare, Form("whole", passage.tokens, list(range(end)), end)):
+        # A span may hold the first token. The relay then puts its own there, or the first that is kept.
+        openings = [(0, added.before)]
+        if added.lead:
+            openings = [(1, added.before), *[(0, [self.maker.first, *added.before])] * (passage.spans[0].start == 0)]
+        for form, (lead, before) in product((*bare, Form("whole", passage.tokens, list(range(end)), end)), openings):
+            shift, tokens = len(before), form.tokens[:lead] + before + form.tokens[lead:] + added.after
             stop = shift + form.next_position + len(added.after)
             positions = [*range(shift), *(shift + one for one in form.positions), *range(stop - len(added.after), stop)]
-            new = Form(form.name, added.before + form.tokens + added.after, positions, stop)
+            new = Form(form.name, tokens, positions, stop)
             if new not in found and (self.sender.info.skips_positions or not new.has_gap):
                 found.append(new)
         return found
@@ -149,19 +170,16 @@ class ArrivalCheck(FreshCheck):
         def matching(history: list[Call]) -> tuple[int, list[Call]]:
             start, calls = len(form.tokens), list[Call]()
             for call in reversed(history):
-                if form.tokens[max(0, start - len(call.tokens)) : start] != call.tokens:
+                if not call.reads(form.tokens[max(0, start - len(call.tokens)) : start]):
                     break
                 start, calls = start - len(call.tokens), [call, *calls]
             return start, calls
 
         start, calls = min(map(matching, _histories(left.trace)), key=lambda found: found[0])
-        readers = [added.opener if index < len(added.before) else self.sender for index in range(start)]
-        latents: dict[int, Tensor] = {}
-        for call in calls:
-            if call.embeddings is not None:
-                steps = (at for at, token in enumerate(call.tokens) if token == LATENT)
-                latents |= {len(readers) + at: call.embeddings[at] for at in steps}
-            readers += [call.reader] * len(call.tokens)
+        readers = [added.opener if index < added.lead + len(added.before) else self.sender for index in range(start)]
+        readers += [call.reader for call in calls for _ in call.tokens]
+        rows = [*(added.rows + [None] * start)[:start], *(row for call in calls for row in call.rows)]
+        latents = {at: row for at, row in enumerate(rows) if form.tokens[at] == LATENT and row is not None}
         return RelayedForm(form.name, form.tokens, form.positions, form.next_position, readers, latents)
 
     def _forms(self, passage: Passage, left: Redacted) -> list[Form]:

@@ -25,6 +25,16 @@ class Call:
     cache: int = 0
     """The `id` of the cache that it went into, where that is known."""
 
+    @property
+    def rows(self) -> list[Tensor | None]:
+        return [None] * len(self.tokens) if self.embeddings is None else list(self.embeddings)
+
+    def reads(self, tokens: list[int]) -> bool:
+        """A latent step may be any embedding, and so a token's too."""
+        wild = None if self.embeddings is None else LATENT
+        pairs = zip(tokens, self.tokens, strict=False)
+        return len(tokens) == len(self.tokens) and all(token in (own, wild) for token, own in pairs)
+
 
 def _decoder_of(engine: Engine) -> Any:
     """The module that every way of calling a transformers model ends in. None under another engine."""
@@ -40,8 +50,8 @@ def _checksums(embeddings: Tensor) -> list[int]:
 
 
 class Recorder:
-    def __init__(self, engines: list[Engine]) -> None:
-        self._engines, self._calls = engines, list[Call]()
+    def __init__(self, engines: list[Engine], tokens_by_checksum: dict[int, int]) -> None:
+        self._engines, self._tokens, self._calls = engines, tokens_by_checksum, list[Call]()
         self._embedded: list[tuple[Tensor, Tensor]] = []
 
     def _on_decoder(self, engine: Engine, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -73,12 +83,13 @@ class Recorder:
         readers = {call.reader for call in self._calls if call.embeddings is not None}
         if not readers:
             return self._calls
-        known, tokens = list(self._embedded), dict[int, int]()
+        known, tokens = list(self._embedded), self._tokens
         for reader in readers:
             ids = torch.tensor(sorted(set(text)), device=reader.info.device)
             known.append((ids, reader.model.get_input_embeddings()(ids)))
         for ids, embedded in known:
-            tokens |= zip(_checksums(embedded), ids.tolist(), strict=True)
+            is_finite = embedded.isfinite().all(1)
+            tokens |= zip(_checksums(embedded[is_finite]), ids[is_finite.to(ids.device)].tolist(), strict=True)
         return [
             call
             if call.embeddings is None

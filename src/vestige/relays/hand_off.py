@@ -14,7 +14,7 @@ from vestige.core.function import UserFunction
 from vestige.core.rendered import Passage
 from vestige.core.state import Trace
 from vestige.engine.prefill import EnginePrefill
-from vestige.engine.reachable import Walk
+from vestige.engine.reachable import Walk, is_scalar
 from vestige.engine.redaction import LiveCache
 from vestige.engine.request import Request
 from vestige.engine.runner import Runner
@@ -22,6 +22,8 @@ from vestige.engine.storage import has_memory, remainder, whole_storage
 from vestige.relays.calls import Call, Recorder
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_REPLACEABLE = ("receiver", "saved")
+"""What a relay puts in place of these is attached to `request` as much as a new attribute is."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,18 @@ def _attachments(model: Any) -> dict[str, object]:
 
 
 def _version(value: object) -> object:
-    """Changes with most edits in place."""
-    if isinstance(value, torch.Tensor) and not value.is_inference():
-        return value._version
-    return len(value) if isinstance(value, list | dict | set) else None
+    """Changes with a tensor's edits in place, but for those through `.data`."""
+    return (value.data_ptr(), value.is_inference() or value._version) if has_memory(value) else None
+
+
+def _contents(attachments: dict[str, object], skip: list[object]) -> dict[str, object]:
+    """Changes with an edit at any depth, such as in the model's config. No tensor's memory is read."""
+    walk = Walk(skip)
+    return {
+        name: _version(value) or [(found.content, _version(found.value)) for found in walk.of(name, value)]
+        for name, value in attachments.items()
+        if not is_scalar(value)
+    }
 
 
 def _is_other_array(value: object) -> bool:
@@ -82,6 +92,8 @@ class Relay:
         self.engines = list(dict.fromkeys([sender.engine, receiver.engine]))
         self.attached: set[str] = set()
         """What the relay has ever put or changed on the receiving model."""
+        self.tokens_by_checksum: dict[int, int] = {}
+        """The embeddings that were met so far. A relay may embed its prompt only once."""
         self.arm = Arm(function.name, "a relay", self._handed_over, has_own_state=True)
 
     def _handed_over(self, prefill: Prefill) -> Contexts:
@@ -100,8 +112,16 @@ class _HandOff(LiveCache):
 
     def _request(self, tokens: list[int], passage: Passage, saved: Any = None) -> Request:
         self._last_request = request = super()._request(tokens, passage, saved)
-        request.receiver, self._given = self.relay.receiver.engine.model, set(vars(request))
+        request.receiver = self.relay.receiver.engine.model
+        self._given = dict(vars(request))
         return request
+
+    def _on_the_request(self) -> dict[str, object]:
+        return {
+            f"request.{name}": value
+            for name, value in vars(self._last_request).items()
+            if name not in self._given or (name in _REPLACEABLE and value is not self._given[name])
+        }
 
     def _call(self, function: Any, request: Request) -> Any:
         with self._recorder.recording():
@@ -110,18 +130,19 @@ class _HandOff(LiveCache):
     @torch.no_grad()
     def redact(self, passage: Passage, held: int) -> Contexts:
         relay, model = self.relay, self.relay.receiver.engine.model
-        self._recorder, skip = Recorder(relay.engines), self._not_state + [module for _, module in _modules(model)]
-        before = {name: (value, _version(value)) for name, value in _attachments(model).items()}
+        self._recorder = Recorder(relay.engines, relay.tokens_by_checksum)
+        skip, before = self._not_state + [module for _, module in _modules(model)], _attachments(model)
+        held_before = _contents(before, skip)
         left = super().redact(passage, held)
 
         after = _attachments(model)
+        held_after = _contents(after, skip)
         relay.attached.update(
             name
             for name, value in after.items()
-            if name not in before or before[name][0] is not value or before[name][1] != _version(value)
+            if name not in before or before[name] is not value or held_before.get(name) != held_after.get(name)
         )
-        beside = {f"request.{name}": one for name, one in vars(self._last_request).items() if name not in self._given}
-        beside |= {name: after.get(name) for name in sorted(relay.attached)}
+        beside = self._on_the_request() | {name: after.get(name) for name in sorted(relay.attached)}
         trace, fed = self.runner.trace_of(left, 0), self._recorder.calls(passage.tokens)
         trace = replace(
             trace,
