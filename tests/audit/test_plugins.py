@@ -63,7 +63,7 @@ def test_the_example_plugin_reaches_the_help_the_analysis_and_the_report():
 def test_a_probes_name_stands_in_few_source_files(name):
     sources = [path for path in (ROOT / "src").rglob("*.*") if path.suffix in (".py", ".jinja")]
     naming = [path for path in sources if f'"{name}"' in path.read_text(encoding="utf-8")]
-    if name == "retained":  # Also a setting, and a key of an item.
+    if name in ("retained", "match"):  # Also a key of an item, and a match of --find.
         naming = [path for path in naming if "importers" not in path.parts]
     assert len(naming) <= 4 and (naming or PROBES[name].comes_with)
 

@@ -49,6 +49,7 @@ def audit(redaction, model=None, **settings):
     )
 
 
+@pytest.mark.slow
 def test_a_fault_at_another_shape_is_shrunk_and_its_command_repeats_it():
     Path("own.py").write_text(OWN)
     done = vestige("audit", *QUICK, "--redaction", "own.py:skips_short_spans", "--require", "erased", "--out", "run")
@@ -93,6 +94,7 @@ def test_eviction_at_distance_0_is_not_erased_on_an_attention_only_model():
     assert result.verdict != "erased" and result.summary.sweep.failure("gone").shape == (1, 1, 1)
 
 
+@pytest.mark.slow
 def test_lost_tokens_are_counted_and_only_no_retained_waives_them():
     @parts.checkpointed
     def keeps_16(request):
@@ -137,6 +139,7 @@ def test_reused_results_are_not_gone_even_with_the_rest_waived(has_prepare):
     assert "state from an earlier call" in result.unmet
 
 
+@pytest.mark.slow
 def test_context_goes_through_the_sweep(monkeypatch):
     real = CheckpointedCache.scrub
 
@@ -216,9 +219,10 @@ def attaching(make):
 def test_a_time_is_set_aside_and_named():
     result = audit(attaching(time.time), out="run")
     assert result.passed and result.summary.sweep.set_aside == ["extra"]
-    assert "changes them too: extra" in " ".join(vestige("report", "run").out.split())
+    assert "two identical calls: extra" in " ".join(vestige("report", "run").out.split())
 
 
+@pytest.mark.slow
 def test_a_slow_clock_is_set_aside_when_it_moves():
     ticks = iter(range(10_000))
     assert audit(attaching(lambda: next(ticks) // 25)).passed
@@ -273,6 +277,7 @@ def test_a_leak_on_the_items_gives_its_place_and_shape():
 
 
 @pytest.mark.parametrize("name", ["keys_an_opening_in_any_order", "redacts_a_cache_only_once"])
+@pytest.mark.slow
 def test_the_command_repeats_a_fault_between_calls(name):
     done = vestige("audit", *QUICK, "--redaction", f"zoo.stateful:{name}", "--require", "erased", "--max-context", 24)
     command = next(line[line.index("vestige audit") :] for line in done.out.splitlines() if "--shape" in line)

@@ -175,7 +175,7 @@ def resolve(name, layout):
         Need.RECURRENT: "recurrent" in kinds,
     }
     arm = registry.arm_named(name)
-    arm.require_fit(name, {Need.STATE, Need.SPLICING, *filter(has.get, has)})
+    arm.require_fit(name, {Need.STATE, Need.TENSORS, Need.SPLICING, *filter(has.get, has)})
     return arm.expand(name, registry.Layers(list(layout.attention_layers), list(layout.linear_layers), list))
 
 
