@@ -42,7 +42,10 @@ PLACEHOLDER = random_ids(3, 13)
 
 
 def engine_for(model):
-    batched = BatchedModel(LoadedModel(model))
+    return with_runner(BatchedModel(LoadedModel(model)))
+
+
+def with_runner(batched):
     batched.runner = runner_around(batched)
     tokenizer = SimpleNamespace(encode=lambda text, add_special_tokens: PLACEHOLDER)
     batched.runner.renderer = SimpleNamespace(tokenizer=tokenizer)

@@ -3,7 +3,7 @@
 import re
 
 import torch
-from batched_arms import PLACEHOLDER, check_arms, check_greedy_answers, check_request_helpers
+from batched_arms import check_arms, check_greedy_answers, check_request_helpers, with_runner
 from model_table import PASSED, REFUSED
 from safetensors.torch import save_file
 from shrinking import tiny_config
@@ -59,8 +59,7 @@ def outcome_of(model_type, folder):
     if failed := [check.name for check in setup.gates if not check.passed]:
         return f"{REFUSED}self-checks fail: {', '.join(failed)}"
 
-    engine = backend.batched
-    engine.tokenizer = type("Tokenizer", (), {"encode": staticmethod(lambda text, **options: PLACEHOLDER)})
+    engine = with_runner(backend.batched)
     check_arms(engine)
     check_greedy_answers(engine)
     check_request_helpers(engine)

@@ -114,7 +114,7 @@ def test_scripts_fit_any_manager_and_any_limit(lacking):
         assert all(held.next_position <= rules.max_context for state in ledger.history for held in state.values())
 
 
-@pytest.mark.engines
+@pytest.mark.exhaustive
 def test_two_workers_find_what_one_process_does(model):
     isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not (find_spec("ray") and shutil.which("unshare") and subprocess.run([*isolated, "true"]).returncode == 0):

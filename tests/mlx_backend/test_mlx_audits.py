@@ -67,7 +67,7 @@ def test_the_command_for_a_failing_shape_repeats_it():
     ran = vestige("audit", "--model", saved("qwen3"), *options, *FEW)
     assert "--shape" in ran.out, ran.out + ran.err
     command = shlex.split(next(line for line in ran.out.splitlines() if "--shape" in line))
-    assert {"mlx", "--max-kv-size", "1,3,0"} <= set(command)
+    assert {"mlx", "--max-kv-size", "0,3,0"} <= set(command)
     assert vestige(*command[command.index("audit") :]).status == 3
 
 

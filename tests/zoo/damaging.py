@@ -165,7 +165,7 @@ def zeroes_one_entry_of_a_long_context(request):
 @checkpointed
 def stores_its_checkpoint_in_4_bits(request):
     after = rewind(request)
-    for layer in request.attention_layers:
+    for layer in request.attention_layers if request.span.start else ():
         for tensor in request.kv(layer):
             scale = tensor.abs().max() / 7
             tensor.copy_((tensor / scale).round() * scale)

@@ -7,8 +7,9 @@ from vestige.core.state import Remainder
 from vestige.store.records import Difference
 
 _MOST_SET_ASIDE = 8
-"""More could be a masked copy of the span. One attribute of every layer counts once."""
+"""More could be a masked copy of the span. One attribute of every layer counts once, as does a list of UUIDs."""
 _MOST_NAMED = 4
+_UUID = "UUID("
 
 Run = Callable[[bool], Remainder]
 """Makes the first of the twins again or, given True, the second."""
@@ -28,7 +29,14 @@ def _has_part_that_follows_the_span(own: str | None, twin: str | None, again: st
 
 def _form(value: str | None) -> str:
     """Text without its words. Where that changes, a name that held a time may have begun to hold more."""
+    if value and value.startswith(_UUID):
+        return _UUID
     return re.sub(r"[^\W_]+", "x", value) if value and value.endswith(("'", '"')) else ""
+
+
+def _family(name: str, form: str) -> str:
+    """A chat may have an id for each of its turns."""
+    return re.sub(r"\[\d+\]", "[*]", name) if form == _UUID else in_any_layer(name)
 
 
 class SetAside:
@@ -52,7 +60,7 @@ class SetAside:
             only_the_first_call_differed = len({*values, of_twin.scalars.get(name)}) == 1
             if differs_in_a_repeat or only_the_first_call_differed:
                 found.add((name, _form(of_twin.scalars.get(name))))
-        if len({in_any_layer(name) for name, _ in self._known | found}) <= _MOST_SET_ASIDE:
+        if len({_family(*known) for known in self._known | found}) <= _MOST_SET_ASIDE:
             self._known |= found
 
     def applied(self, difference: Difference, own: Remainder, twin: Remainder, run: Run) -> Difference:
@@ -69,7 +77,7 @@ class SetAside:
                 "identical": difference.identical or (is_all and not left),
                 "storage": bool(left),
                 "attributes": list(dict.fromkeys(re.sub(r"(\[\d+\])+$", "", name) for name in left))[:_MOST_NAMED],
-                "set_aside": list(dict.fromkeys(map(in_any_layer, aside))),
+                "set_aside": list(dict.fromkeys(_family(*forms[name]) for name in aside)),
                 "uncompared": list(dict.fromkeys(map(in_any_layer, own.uncompared + twin.uncompared)))[:_MOST_NAMED],
             }
         )

@@ -148,7 +148,7 @@ def failure_text(failure: Failure) -> str:
     if len(failure.shape) > 3 and failure.causes[0].code == "raised":
         text += " A redaction that takes one span says so by using request.span."
     if failure.shape[0] == 0 and failure.causes[0].code == "raised":
-        text += " No text comes before this span, and a model cannot be called on no tokens: request.read allows that."
+        text += " No text comes before this span, so a checkpoint is empty. Unlike the model, request.read accepts []."
     passing = f" It passes at {' and at '.join(map(written, failure.passes_at))}." if failure.passes_at else ""
     return " ".join(filter(None, (text, drift_text(failure.drift), passing.strip())))
 
