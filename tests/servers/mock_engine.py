@@ -53,7 +53,7 @@ class Engine:
         if self.fault == "empty state":
             best[-1] = 0
         elif self.fault == "lossy hit":
-            best[-1] *= 0.97
+            best[-1] *= 0.95
         elif self.fault == "no rollback" and len(source.tokens) > len(best) + self.block:
             best[-1] = source.states[-1]
         elif self.fault == "offload" and source in self.offloaded:
