@@ -40,7 +40,8 @@ def _level(samples: list[float], ceiling: float) -> float:
     """About the largest of the usual ones. If many are above the ceiling, they show a fault and not rounding."""
     plausible = sorted(sample for sample in samples if sample <= ceiling)
     rounded = [sample for sample in plausible if sample > 1e-4]
-    if not rounded or len(plausible) < 0.7 * len(samples):
+    # Requests that hit nothing differ by 0, and must not outvote those that show a fault.
+    if not rounded or len(rounded) < 0.7 * sum(sample > 1e-4 for sample in samples):
         return 0.0
     return min(rounded[-2:][0], 3 * median_high(rounded))
 
@@ -95,7 +96,7 @@ def measured(alone: Play, together: Play) -> Noise:
     tolerance = max(_LEAST, _MARGIN * max(repeat, warm, found["decoded"]))
     batch = level("batch", _BATCH_CEILING if found["batch"] else _LOW_CEILING)
     in_batches = max(tolerance, _MARGIN * batch, min(_LEAST_IN_BATCHES, signal / 4))
-    is_lone = bool(samples["decoded"]) and warm > max(_LEAST, 10 * max(repeat, found["decoded"]))
+    is_lone = warm > max(_LEAST if samples["decoded"] else _BATCH_CEILING, 10 * max(repeat, found["decoded"]))
     return Noise(tolerance, in_batches, min(tolerance, max(_LEAST_FOR_TWINS, 4 * repeat)), signal, warm * is_lone)
 
 
