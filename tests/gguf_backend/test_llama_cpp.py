@@ -149,6 +149,12 @@ def test_evicting_without_the_parser_leaves_what_evicting_with_it_does(monkeypat
     torch.testing.assert_close(asked(engine_of("granitehybrid")), expected, atol=1e-4, rtol=0)
 
 
+def test_without_the_parser_dropping_from_one_layer_is_not_taken_for_dropping_from_all(monkeypatch):
+    monkeypatch.setattr(sequence, "learn", lambda *given: None)
+    found = failures(engine_of("llama"), lambda request: request.drop_rows(request.spans, [0]), [(5, 9, 0)])
+    assert "takes no `layers`" in found["gone"]["raised"]
+
+
 def test_a_context_on_a_llama_holds_no_erased_token():
     model = llama.Llama(file_of("qwen35"), n_ctx=512, n_threads=1, n_threads_batch=1, verbose=False)
 

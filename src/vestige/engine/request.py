@@ -131,6 +131,8 @@ class Request:
         """Remove the KV entries of these indices or ranges, into fresh storage. Positions keep their gap."""
         unwanted = set(token_list(tokens))
         if self._engine.info.has_unsplit_kv:
+            if layers is not None:
+                raise VestigeError("this engine's state cannot be split by layer, so `drop_rows` takes no `layers`")
             for start in sorted((index for index in unwanted if index - 1 not in unwanted), reverse=True):
                 stop = next(index for index in count(start) if index not in unwanted)
                 self._editor.drop_positions(self.cache, range(start, stop))
