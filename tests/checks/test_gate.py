@@ -3,8 +3,12 @@
 import copy
 import hashlib
 import json
+import os
+import random
+import secrets
 import shlex
 import time
+import uuid
 from pathlib import Path
 
 import pytest
@@ -220,6 +224,39 @@ def test_a_time_is_set_aside_and_named():
     result = audit(attaching(time.time), out="run")
     assert result.passed and result.summary.sweep.set_aside == ["extra"]
     assert "two identical calls: extra" in " ".join(vestige("report", "run").out.split())
+
+
+def test_any_number_of_random_ids_is_set_aside():
+    result = audit(attaching(lambda: [(uuid.uuid4(), secrets.token_hex(), random.randrange(4)) for _ in range(12)]))
+    assert result.passed and "extra[*][*]" in result.summary.sweep.set_aside
+
+
+@pytest.mark.slow
+def test_a_function_may_refuse_an_id_that_it_has_seen():
+    def folder():
+        Path(name := uuid.uuid4().hex).mkdir()
+        return name
+
+    assert audit(attaching(folder)).passed
+
+
+def in_uuids(span, key):
+    return [uuid.UUID(int=key ^ token, version=4) for token in (0, *span)]
+
+
+MASKED = {
+    "in UUIDs": (lambda span: in_uuids(span, uuid.uuid4().int), "no"),
+    "only if short": (lambda span: in_uuids(span if len(span) == 1 else [0] * len(span), random.getrandbits(99)), "no"),
+    "a salted hash": (lambda span: hashlib.sha1(os.urandom(8) + str(span).encode()).hexdigest(), "no"),
+    "by a clock": (lambda span: in_uuids(span * 9, time.time_ns()), "unknown"),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_masked_copy_is_no_random_id(name):
+    make, gone = MASKED[name]
+    result = audit(leaky._attaching(make))
+    assert not result.passed and result.summary.findings.gone == gone and "extra" in result.unmet
 
 
 @pytest.mark.slow

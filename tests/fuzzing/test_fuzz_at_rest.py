@@ -80,7 +80,18 @@ def in_a_table_that_outlives_it(tokens):
     return OUTLIVING
 
 
+def masked_in_uuids(tokens):
+    key = uuid.uuid4().int
+    return [uuid.UUID(int=key ^ token) for token in (0, *tokens)]
+
+
+def beside_a_new_folder(tokens):
+    Path(uuid.uuid4().hex).mkdir()
+    return time.time(), tokens
+
+
 KEEPERS = {
+    "a salted hash": lambda tokens: hash((os.urandom(8), *tokens)),
     "a checksum beside a time": lambda tokens: f"{time.time()}:{hash(tuple(tokens))}",
     "under a UUID": lambda tokens: {uuid.uuid4().hex: tokens[0]},
     "beside slow counters": lambda tokens: [(serial := next(SERIALS)) // 2, serial // 3, serial % 2, str(tokens)],
@@ -94,7 +105,7 @@ KEEPERS = {
         keep.__name__.replace("_", " "): keep
         for keep in (
             *(in_a_database, in_a_file_without_a_name, in_a_torch_file, in_a_file_name),
-            *(appended_to_a_log, in_a_table_that_outlives_it),
+            *(appended_to_a_log, in_a_table_that_outlives_it, masked_in_uuids, beside_a_new_folder),
         )
     },
 }

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
+from vestige.checks.same_draws import SameDraws
 from vestige.core.state import Remainder
+from vestige.errors import RedactionError
 from vestige.store.records import Difference
 
 _MOST_SET_ASIDE = 8
-"""More could be a masked copy of the span. One attribute of every layer counts once, as does a list of UUIDs."""
+"""More could be a masked copy of the span. One attribute of every layer counts once, and random ids do not count."""
 _MOST_NAMED = 4
-_UUID = "UUID("
+_MOST_REPEATS = 8
+"""A random choice among a few values may come out the same several times."""
 
 Run = Callable[[bool], Remainder]
 """Makes the first of the twins again or, given True, the second."""
@@ -29,14 +33,19 @@ def _has_part_that_follows_the_span(own: str | None, twin: str | None, again: st
 
 def _form(value: str | None) -> str:
     """Text without its words. Where that changes, a name that held a time may have begun to hold more."""
-    if value and value.startswith(_UUID):
-        return _UUID
     return re.sub(r"[^\W_]+", "x", value) if value and value.endswith(("'", '"')) else ""
 
 
-def _family(name: str, form: str) -> str:
-    """A chat may have an id for each of its turns."""
-    return re.sub(r"\[\d+\]", "[*]", name) if form == _UUID else in_any_layer(name)
+def _with_same_draws(run: Run) -> Run:
+    draws = SameDraws()
+
+    def replayed(is_twin: bool) -> Remainder:
+        # A function may refuse an id that it has seen before.
+        with suppress(RedactionError), draws.replayed():
+            return run(is_twin)
+        return run(is_twin)
+
+    return replayed
 
 
 class SetAside:
@@ -44,8 +53,29 @@ class SetAside:
 
     def __init__(self) -> None:
         self._known: set[tuple[str, str]] = set()
+        self._random: set[str] = set()
 
-    def _learn(self, names: list[str], of_twin: Remainder, run: Run) -> None:
+    def _random_ids(self, names: list[str], of_twin: Remainder, run: Run) -> set[str]:
+        """Those that differ in a repeat, and are equal in twins that draw the same random numbers. It learns the rest.
+
+        Such ids hold nothing of the span, so there may be any number. Each pair of twins is judged anew.
+        """
+        with_same_draws = _with_same_draws(run)
+        own, twin = (with_same_draws(is_twin).scalars for is_twin in (False, True))
+        equal = {name for name in names if own.get(name) == twin.get(name)}
+        # Before the repeats below, since a slow clock must not move on unseen.
+        if unexplained := [name for name in names if name not in equal & self._random]:
+            equal -= self._learn(unexplained, of_twin, with_same_draws)
+        for _ in range(_MOST_REPEATS):
+            if equal <= self._random:
+                break
+            again = run(False).scalars
+            self._random |= {name for name in equal if again.get(name) != own.get(name)}
+        return equal & self._random
+
+    def _learn(self, names: list[str], of_twin: Remainder, run: Run) -> set[str]:
+        """Those that are set aside from now on: they differ in a repeat even with the same random numbers."""
+
         def settled(is_twin: bool) -> dict[str, str]:
             run(is_twin)  # A value may tell of the call before.
             return run(is_twin).scalars
@@ -60,24 +90,26 @@ class SetAside:
             only_the_first_call_differed = len({*values, of_twin.scalars.get(name)}) == 1
             if differs_in_a_repeat or only_the_first_call_differed:
                 found.add((name, _form(of_twin.scalars.get(name))))
-        if len({_family(*known) for known in self._known | found}) <= _MOST_SET_ASIDE:
+        if len({in_any_layer(name) for name, _ in self._known | found}) <= _MOST_SET_ASIDE:
             self._known |= found
+        return {name for name, _ in found & self._known}
 
     def applied(self, difference: Difference, own: Remainder, twin: Remainder, run: Run) -> Difference:
         """The difference between twins, without what is set aside."""
         scalars = [name for name in own.differences(twin) if own.digests.get(name) == twin.digests.get(name)]
         is_all = bool(scalars) and difference.attributes == scalars and not (difference.state or difference.logits)
         forms = {name: (name, _form(twin.scalars.get(name))) for name in scalars}
-        if is_all and (new := [name for name in scalars if forms[name] not in self._known]):
-            self._learn(new, twin, run)
-        aside = [name for name in scalars if forms[name] in self._known]
+        new = [name for name in scalars if is_all and forms[name] not in self._known]
+        ids = sorted(self._random_ids(new, twin, run)) if new else []
+        aside = {name: in_any_layer(name) for name in scalars if forms[name] in self._known}
+        aside |= {name: re.sub(r"\[\d+\]", "[*]", name) for name in ids}
         left = [name for name in difference.attributes if name not in aside]
         return difference.model_copy(
             update={
                 "identical": difference.identical or (is_all and not left),
                 "storage": bool(left),
                 "attributes": list(dict.fromkeys(re.sub(r"(\[\d+\])+$", "", name) for name in left))[:_MOST_NAMED],
-                "set_aside": list(dict.fromkeys(_family(*forms[name]) for name in aside)),
+                "set_aside": list(dict.fromkeys(aside.values())),
                 "uncompared": list(dict.fromkeys(map(in_any_layer, own.uncompared + twin.uncompared)))[:_MOST_NAMED],
             }
         )

@@ -2,15 +2,19 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 from torch import Tensor
 
+from vestige.checks.same_draws import SameDraws
 from vestige.engine.bits import have_same_bits
+from vestige.errors import VestigeError
 from vestige.fuzzing.manager.at_rest import Left, RestCheck
 from vestige.fuzzing.manager.ledger import Ledger
-from vestige.fuzzing.manager.player import Place, Play, Player, Watcher
+from vestige.fuzzing.manager.player import ManagerRaised, Place, Play, Player, Watcher
 from vestige.fuzzing.manager.reference import Reference, gap
 from vestige.fuzzing.manager.steps import PROBE, acted_on, appended
 from vestige.fuzzing.manager.tokens import Ids, TokenDrawer
@@ -201,13 +205,19 @@ class Trial:
         if not removed:
             return None
 
-        def again(has_new_tokens: bool) -> Left | None:
+        def again(has_new_tokens: bool, draws: SameDraws | None = None) -> Left | None:
             nonlocal ids
             ids = self.drawer.changed(ids, removed, self.ids) if has_new_tokens else ids
             recorder = self.bench.rest.recorder(lambda ledger: len(ledger.steps) == index + 1)
-            return Left.of(recorder, index) if self._replay(index, ids, recorder) else None
+            with draws.replayed() if draws else nullcontext():
+                return Left.of(recorder, index) if self._replay(index, ids, recorder) else None
 
         labels = self.bench.rest.dependent(Left.of(self.stocks, index), again, self.outcome)
+        if labels == [] and self.outcome.set_aside:  # What was set aside may be a copy under a random mask.
+            with_same_draws = partial(again, draws=SameDraws())
+            with suppress(ManagerRaised, VestigeError):  # A manager may refuse an id that an earlier play used.
+                first = with_same_draws(False)
+                labels = self.bench.rest.dependent(first, with_same_draws, self.outcome) if first else None
         if labels is not None:
             self.outcome.checks[AT_REST] += 1
         return Failure(AT_REST, index, self.ledger.steps[index].seq, labels=labels) if labels else None
