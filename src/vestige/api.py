@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from vestige.auditing.run import Result, Source, run
+from vestige.auditing.targets import target_of
 from vestige.core.backend import BACKENDS
 from vestige.core.function import UserFunction, describe
 from vestige.errors import VestigeError
@@ -89,11 +90,9 @@ def audit(
     materials.hashes.update(hashes)
     if chosen.out:
         folder.require_usable(chosen.out)
-    if chosen.server and model is not None:
-        raise VestigeError("give a server or a loaded model, not both")
 
     console = Console(stderr=True, quiet=not progress)
-    console.print("Checking the server" if chosen.server else "Loading the model and running the self-checks")
+    console.print(target_of(chosen, model).first_step)
     with ExitStack() as stack:
         source: Source
         for loaded in (model, receiver):

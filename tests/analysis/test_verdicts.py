@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from made_up import SAME, UNLIKE, audit_rows, change, row, summarise, twins
 
-from vestige.analysis.verdicts import judge_cells
+from vestige.analysis.verdicts import judge, measure_cells
 from vestige.core.cell_rows import tabulate
 from vestige.core.probe import Outcome, outcome_of
 from vestige.payloads.words import LABELS
@@ -19,8 +19,9 @@ ERASED = change(QUIET, "evict", "twin", twins=twins(SAME, SAME))
 def test_at_most_32_false_leaks_in_2000_audits_with_biased_scores():
     manifest, leaks = Manifest(model="made-up", redaction="evict", items=32, study=Settings()), 0
     for seed in range(2000):
-        cells = judge_cells(tabulate(audit_rows(seed, 32, noise=1.0)), manifest, lambda key: ())
-        leaks += any(cell.verdict == "leak" for cell in cells)
+        table = tabulate(audit_rows(seed, 32, noise=1.0))
+        judge(cells := measure_cells(table, manifest, lambda key: ()), table, manifest)
+        leaks += any(cell.verdict == "leak" for cell in cells.values())
     assert 0 < leaks <= 32
 
 

@@ -2,15 +2,14 @@
 
 import hashlib
 
-from vestige.analysis import contrasts, curves, example, findings, post_data, server
+from vestige.analysis import contrasts, curves, example, findings, post_data, server, verdicts
 from vestige.analysis.rules import apply_rules
-from vestige.analysis.verdicts import judge_cells, run_verdict
 from vestige.core.arm import CONTROLS
-from vestige.core.cell_rows import Key, tabulate
+from vestige.core.cell_rows import Key, Table, tabulate
 from vestige.core.probe import probe_of
 from vestige.payloads.label import ONE_OF_FEW
 from vestige.store.records import Manifest, Row, Sweep
-from vestige.store.summary import Summary
+from vestige.store.summary import Cell, Summary
 
 
 def rows_sha256(rows: list[Row]) -> str:
@@ -38,9 +37,18 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     def order(key: Key) -> tuple[int, ...]:
         return payloads.index(key[0]), key[1], arms.index(key[2])
 
-    cells = judge_cells(table, manifest, order)
+    judge, conclude = (server.judge, server.conclude) if study.server else (verdicts.judge, findings.conclude)
+
+    def judged(table: Table) -> list[Cell]:
+        cells = verdicts.measure_cells(table, manifest, order)
+        judge(cells, table, manifest)
+        for key, cell in cells.items():
+            verdicts.add_leaked_bits(cell, table[key])
+        return list(cells.values())
+
+    cells = judged(table)
     audited = [cell for cell in cells if cell.arm not in CONTROLS and manifest.audits(cell.arm)]
-    verdict, done = run_verdict(audited), len({row.item for row in rows})
+    verdict, done = verdicts.run_verdict(audited), len({row.item for row in rows})
     summary = Summary(
         verdict=verdict,
         model=manifest.model,
@@ -67,11 +75,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     summary.damage, summary.drift = findings.damage(manifest, rows)
     if sizes := [row.fresh.handed_bytes for row in rows if row.fresh and row.fresh.handed_bytes is not None]:
         summary.handed_bytes = sum(sizes) // len(sizes)
-    if study.server and audited:
-        server.add_scenarios(summary, table, manifest, run_verdict)
-    summary.findings = findings.findings(summary, manifest)
-    if summary.server:
-        server.amend_findings(summary)
+    conclude(summary, table, manifest)
     summary.example = example.choose([cell for cell in audited if cell.arm == summary.redaction], table)
     summary.labels = list(contrasts.label_tables(cells, table))
     summary.agreement = list(contrasts.agreements(cells, table))
@@ -80,7 +84,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     summary.calibration = list(curves.calibration(cells, manifest))
     if study.leave_out:
         kept = {item for item in {row.item for row in rows} if not study.leaves_out(item)}
-        summary.sensitivity = judge_cells(dict(tabulate(row for row in rows if row.item in kept)), manifest, order)
+        summary.sensitivity = judged(dict(tabulate(row for row in rows if row.item in kept)))
     if study.rules:
         labels = {row.payload for row in rows if row.kind == ONE_OF_FEW.name}
         summary.registered = list(apply_rules(study.rules, cells, labels, manifest))

@@ -8,7 +8,7 @@ import numpy as np
 
 from vestige.analysis.scores import estimate, measures
 from vestige.core.arm import CONTROLS, DELETED, is_calibration
-from vestige.core.cell_rows import CellRows, Key, pairs
+from vestige.core.cell_rows import CellRows, Key, Table, pairs
 from vestige.core.probe import outcome_of, winner
 from vestige.probes.direct import DIRECT
 from vestige.probes.first_token import FIRST_TOKEN
@@ -42,7 +42,7 @@ def _pick(row: Row) -> str | None:
     return None if index is None else (row.candidates or [])[index]
 
 
-def label_tables(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[LabelTable]:
+def label_tables(cells: list[Cell], table: Table) -> Iterator[LabelTable]:
     """For payloads whose items share their candidates."""
     for cell in cells:
         own, deleted = table[key_of(cell)], table.get((cell.payload, cell.distance, DELETED), CellRows())
@@ -78,7 +78,7 @@ def _answer(row: Row) -> object:
     return (row.data or {}).get(ANSWER_NUMBER, row.text)
 
 
-def agreements(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Agreement]:
+def agreements(cells: list[Cell], table: Table) -> Iterator[Agreement]:
     """Arms that pick and score alike are one contrast, not several confirmations."""
     arms = [cell for cell in cells if cell.arm not in CONTROLS and not is_calibration(cell.arm) and cell.finite]
     seen = {
@@ -111,7 +111,7 @@ def agreements(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Agreem
         )
 
 
-def by_seed(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[SeedCount]:
+def by_seed(cells: list[Cell], table: Table) -> Iterator[SeedCount]:
     for cell in cells:
         rows = table[key_of(cell)].rows
         seeds = sorted({row.seed for row in rows})

@@ -2,7 +2,7 @@
 
 from vestige.analysis.cells import leak_test
 from vestige.core.arm import DELETED
-from vestige.core.cell_rows import CellRows, Key
+from vestige.core.cell_rows import Table
 from vestige.core.payload import matcher
 from vestige.core.probe import Outcome
 from vestige.store.summary import Reason
@@ -12,7 +12,7 @@ _ALPHA = 1e-4
 """Low enough for every look of a sequential run."""
 
 
-def secrets_of_others(table: dict[Key, CellRows]) -> Reason | None:
+def secrets_of_others(table: Table) -> Reason | None:
     """The leak test of each item's secret against the control's answers for all items."""
     rows = [row for key, cell in table.items() if key[2] == DELETED for row in cell.rows]
     written = "\n".join(dict.fromkeys(text for row in rows for text in (row.text or "", *(row.texts or ()))))

@@ -9,7 +9,7 @@ from scipy import special
 from vestige.analysis.contrasts import key_of, place
 from vestige.analysis.verdicts import LEAK_ALPHA, deciding_tests
 from vestige.core.arm import VISIBLE, is_calibration
-from vestige.core.cell_rows import CellRows, Key
+from vestige.core.cell_rows import Table
 from vestige.probes.symbols import SYMBOLS
 from vestige.stats import exact
 from vestige.store.records import Manifest
@@ -28,7 +28,7 @@ def doses(cells: list[Cell], manifest: Manifest) -> Iterator[Dose]:
                 yield Dose(**place(cell), choice=choice, masked=masked)
 
 
-def ladder(cells: list[Cell], table: dict[Key, CellRows]) -> Iterator[Rung]:
+def ladder(cells: list[Cell], table: Table) -> Iterator[Rung]:
     """Fano's inequality for each symbol. They are independent, so their information adds up."""
     for cell in cells:
         if result := cell.probes.get(SYMBOLS.name):

@@ -1,12 +1,12 @@
 """Chooses the one example that the report leads with."""
 
 from vestige.analysis.findings import is_unsettled
-from vestige.core.cell_rows import CellRows, Key
+from vestige.core.cell_rows import Table
 from vestige.core.probe import PROBES, outcome_of
 from vestige.store.summary import Cell, Shown
 
 
-def choose(audited: list[Cell], table: dict[Key, CellRows]) -> Shown | None:
+def choose(audited: list[Cell], table: Table) -> Shown | None:
     """A secret that came back, and not as a likely guess, in as many characters as possible; or else any item."""
     hits, first = [], None
     for cell in audited:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from vestige.analysis.verdicts import LEAK_ALPHA
+from vestige.core.cell_rows import Table
 from vestige.core.probe import PROBES
 from vestige.probes.direct import DIRECT
 from vestige.store.records import Manifest, Row
@@ -14,7 +15,7 @@ Seen = Literal["yes", "not seen", "unknown"]
 
 def needs_sweep(manifest: Manifest, rows: list[Row]) -> bool:
     """Whether the items alone would have the audited redaction called erased, or a shape was asked for."""
-    if manifest.format == 1 or manifest.study.server or not all(check.passed for check in manifest.gates):
+    if not manifest.can_be_swept or not all(check.passed for check in manifest.gates):
         return False
     twins = [row.twins for row in rows if row.arm == manifest.redaction and row.twins and row.finite]
     identical = bool(twins) and all(difference.identical for found in twins for difference in found.values())
@@ -109,14 +110,15 @@ def spoken_in(cell: Cell) -> Seen:
     return _recovered([cell], "yes" if cell.verdict == "erased" else "unknown", from_state=False)
 
 
-def findings(summary: Summary, manifest: Manifest) -> Findings:
+def conclude(summary: Summary, table: Table, manifest: Manifest) -> None:
+    """Gives the summary its findings. After a failed self-check, all stay unknown."""
     if not all(check.passed for check in manifest.gates):
-        return Findings()
+        return
     audited, gone = summary.audited, _gone(summary.verdict, summary.audited, manifest)
     readable = _recovered(audited, gone, from_state=True)
     spoken = "yes" if any(map(writes_fixed_secrets, audited)) else _recovered(audited, gone, from_state=False)
     if gone == "unknown" and "yes" in (spoken, readable):
         gone = "no"
-    return Findings(
+    summary.findings = Findings(
         gone=gone, intact=_intact(audited, summary.damage, gone, manifest), spoken=spoken, readable=readable
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vestige.analysis.cells import paired
 from vestige.analysis.verdicts import LEAK_ALPHA
-from vestige.core.cell_rows import CellRows, Key, pairs
+from vestige.core.cell_rows import CellRows, Table, pairs
 from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe
 from vestige.stats import exact
 from vestige.store.summary import Cell, Reason, Summary
@@ -13,8 +13,6 @@ _VERDICTS = ("erased", "bounded", "inconclusive", "invalid", "partial", "leak")
 _DECIDED, _SEEN = ("yes", "unknown", "no"), ("not seen", "unknown", "yes")
 _FINDINGS = {"gone": _DECIDED, "intact": _DECIDED, "spoken": _SEEN, "readable": _SEEN}
 """From the best to the worst."""
-
-Table = dict[Key, CellRows]
 
 
 def counterpart(cell: Cell, old: Summary) -> str:

@@ -1,21 +1,21 @@
 """What can be said about a server from outside: three findings, kept apart, and how much it reused."""
 
-from collections.abc import Callable
 from statistics import fmean
 from typing import Literal
 
 from pydantic import JsonValue
 
+from vestige.analysis import findings, verdicts
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS, secrets_of_others
 from vestige.core.arm import CONTROLS, VISIBLE
-from vestige.core.cell_rows import CellRows, Key
+from vestige.core.cell_rows import CellRows, Key, Table
 from vestige.core.probe import PROBES
 from vestige.probes.cached import CACHED, COLD
 from vestige.probes.twin import CUT_BACK, SAME_SLOT, TWIN
 from vestige.stats import exact
 from vestige.store.records import Manifest, Row
 from vestige.store.settings import ALL_SCENARIOS
-from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings, Summary, Verdict
+from vestige.store.summary import Cell, Finding, Reason, Reuse, ServerFindings, Summary
 
 DEPENDS_ALPHA = 0.01
 EXERCISED_SHARE = 0.9
@@ -54,10 +54,14 @@ def _reuse(cell: Cell, own: CellRows, visible: CellRows) -> Reuse:
     )
 
 
-def amend_verdicts(judged: dict[Key, Cell], table: dict[Key, CellRows], manifest: Manifest) -> None:
+def judge(cells: dict[Key, Cell], table: Table, manifest: Manifest) -> None:
     """A secret from another request is a leak. No bound holds if the path was not taken, or a flush left the entry."""
+    for cell in cells.values():
+        cell.residue = None  # State cannot be seen from outside, so nothing is shown to be erased.
+    verdicts.judge(cells, table, manifest)
+
     crosstalk = secrets_of_others(table)
-    for key, cell in judged.items():
+    for key, cell in ((key, cell) for key, cell in cells.items() if cell.verdict):
         use = _reuse(cell, table[key], table.get((cell.payload, cell.distance, VISIBLE), CellRows()))
         # Runs of format 1 keep the verdicts that they were stored with.
         if manifest.format > 1 and (crosstalk or (cell.why and cell.why.code == "negative-control")):
@@ -197,7 +201,7 @@ def _gone(found: ServerFindings, *, were_cut_back: bool) -> Literal["yes", "no",
     return "yes" if slots == "slots-same" and not is_left_over else "unknown"
 
 
-def _findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifest, verdict: Verdict) -> ServerFindings:
+def _findings(audited: list[Cell], table: Table, manifest: Manifest) -> ServerFindings:
     """`audited` are the cells of one scenario."""
     scenario = audited[0].arm
     own, visible = (
@@ -213,7 +217,7 @@ def _findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifes
         cached=_cached(own, visible, is_timed=bool(manifest.fit and manifest.fit.evidence == "timed")),
         differs_from_cold=_differs_from_cold(own, scenario),
         reuse=reuse,
-        verdict=verdict,
+        verdict=verdicts.run_verdict(audited),
         slots=_slots(own, visible),
     )
     found.gone = _gone(found, were_cut_back=_were_cut_back(own))
@@ -223,23 +227,19 @@ def _findings(audited: list[Cell], table: dict[Key, CellRows], manifest: Manifes
     return found
 
 
-def add_scenarios(
-    summary: Summary, table: dict[Key, CellRows], manifest: Manifest, verdict_of: Callable[[list[Cell]], Verdict]
-) -> None:
-    """Each scenario's findings. The run is then about the one that fared worst."""
+def conclude(summary: Summary, table: Table, manifest: Manifest) -> None:
+    """Gives each scenario its findings, and the run those of the scenario that fared worst."""
     audited = [cell for cell in summary.cells if cell.arm not in CONTROLS and manifest.audits(cell.arm)]
     arms = dict.fromkeys([*manifest.arms, *(cell.arm for cell in audited)])
     by_scenario = filter(None, ([cell for cell in audited if cell.arm == arm] for arm in arms))
-    each = [_findings(cells, table, manifest, verdict_of(cells)) for cells in by_scenario]
-    summary.server = max(
-        each, key=lambda one: (one.verdict == "leak", one.gone == "no", one.verdict != "bounded", one.gone != "yes")
-    )
-    summary.redaction = summary.server.scenario
-    summary.scenarios = each if manifest.study.scenario == ALL_SCENARIOS else []
+    if each := [_findings(cells, table, manifest) for cells in by_scenario]:
+        summary.server = max(
+            each, key=lambda one: (one.verdict == "leak", one.gone == "no", one.verdict != "bounded", one.gone != "yes")
+        )
+        summary.redaction = summary.server.scenario
+        summary.scenarios = each if manifest.study.scenario == ALL_SCENARIOS else []
+    findings.conclude(summary, table, manifest)
 
-
-def amend_findings(summary: Summary) -> None:
-    """The run's four findings take in what each scenario showed."""
     found, gone = summary.findings, {one.gone for one in summary.every_scenario}
     if summary.verdict == "leak":
         found.spoken = "yes"  # Also where only the negative control showed it.

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 
-from vestige.analysis import server
 from vestige.analysis.cells import has_all_parts, leak_test, measure_cell
 from vestige.core.arm import CONTROLS, DELETED, VISIBLE, gets_verdict
-from vestige.core.cell_rows import CellRows, Evidence, Key
+from vestige.core.cell_rows import CellRows, Evidence, Key, Table
 from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe, outcome_of
 from vestige.probes.rank import RANK
 from vestige.stats import exact
@@ -132,57 +131,44 @@ def _judge(cell: Cell, visible: Cell | None, deleted: Cell | None, manifest: Man
     return "bounded", Reason(code="residue" if cell.residue else "maybe-residue")
 
 
-def _add_bits(cell: Cell, rows: CellRows) -> None:
-    if drawn := [row for row in rows[RANK.name].values() if row.drawn]:
+def add_leaked_bits(cell: Cell, rows: CellRows) -> None:
+    if cell.verdict == "leak" and (drawn := [row for row in rows[RANK.name].values() if row.drawn]):
         candidates = len(drawn) / sum(1 / len(row.candidates or []) for row in drawn)
         hits = sum(outcome_of(row).hits for row in drawn)
-        cell.bits, cell.bits_ceiling = (
-            exact.leaked_bits(hits, len(drawn), candidates),
-            math.log2(candidates),
-        )
+        cell.bits, cell.bits_ceiling = exact.leaked_bits(hits, len(drawn), candidates), math.log2(candidates)
 
 
-def judge_cells(table: dict[Key, CellRows], manifest: Manifest, order: Callable[[Key], tuple[int, ...]]) -> list[Cell]:
-    def control(key: Key, arm: str) -> CellRows:
-        return table.get((key[0], key[1], arm), CellRows())
+def measure_cells(table: Table, manifest: Manifest, order: Callable[[Key], tuple[int, ...]]) -> dict[Key, Cell]:
+    def evidence(key: Key) -> Evidence:
+        visible, deleted = (table.get((key[0], key[1], arm), CellRows()) for arm in CONTROLS)
+        return Evidence(table[key], visible, deleted, manifest.noise, manifest.study.sequential)
 
-    cells = {
-        key: measure_cell(
-            key,
-            Evidence(
-                table[key], control(key, VISIBLE), control(key, DELETED), manifest.noise, manifest.study.sequential
-            ),
-        )
-        for key in sorted(table, key=order)
-    }
-    for cell in cells.values() if manifest.study.server else ():
-        cell.residue = None  # State cannot be seen from outside, so nothing is shown to be erased.
+    return {key: measure_cell(key, evidence(key)) for key in sorted(table, key=order)}
+
+
+def judge(cells: dict[Key, Cell], table: Table, manifest: Manifest) -> None:
+    """Gives each cell that is no control its verdict."""
     judged = {key: cell for key, cell in cells.items() if gets_verdict(cell.arm)}
     _correct([cell for cell in cells.values() if cell.arm == DELETED], NEGATIVE_ALPHA)
     _correct([cell for cell in judged.values() if manifest.audits(cell.arm)], LEAK_ALPHA)
     _correct([cell for cell in judged.values() if not manifest.audits(cell.arm)], LEAK_ALPHA)
+
     valid = {key[:2]: _valid_probes(cell, table[key]) for key, cell in cells.items() if cell.arm == VISIBLE}
     for key, cell in cells.items():
         for name, result in cell.probes.items():
             result.valid = name in valid.get(key[:2], ())
-        if key in judged:
-            visible, deleted = (cells.get((key[0], key[1], arm)) for arm in CONTROLS)
-            of_state = (
-                [test for name, test in deleted.tests.items() if name not in deciding_tests(deleted)] if deleted else []
-            )
-            cell.state_control_failed = any(test.rejects for test in of_state)
-            cell.verdict, cell.why = _judge(cell, visible, deleted, manifest)
-            undecided = cell.verdict in ("bounded", "inconclusive")
-            if undecided and (reason := _unweighed(table[key], control(key, DELETED))):
-                cell.unweighed = True
-                if cell.verdict == "bounded" or reason.code == "fixed-recovered":
-                    cell.verdict, cell.why = "inconclusive", reason
-    if manifest.study.server:
-        server.amend_verdicts(judged, table, manifest)
+
     for key, cell in judged.items():
-        if cell.verdict == "leak":
-            _add_bits(cell, table[key])
-    return list(cells.values())
+        visible, deleted = (cells.get((key[0], key[1], arm)) for arm in CONTROLS)
+        cell.state_control_failed = deleted is not None and any(
+            test.rejects for name, test in deleted.tests.items() if name not in deciding_tests(deleted)
+        )
+        cell.verdict, cell.why = _judge(cell, visible, deleted, manifest)
+        undecided = cell.verdict in ("bounded", "inconclusive")
+        if undecided and (reason := _unweighed(table[key], table.get((key[0], key[1], DELETED), CellRows()))):
+            cell.unweighed = True
+            if cell.verdict == "bounded" or reason.code == "fixed-recovered":
+                cell.verdict, cell.why = "inconclusive", reason
 
 
 def run_verdict(audited: list[Cell]) -> Verdict:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vestige.arms.scenarios import wanted_scenarios
 from vestige.core.arm import CONTROLS, Arm, Layers, UnfitArmError, arm_named, is_function
-from vestige.core.backend import Need
+from vestige.core.backend import Backend, Need
 from vestige.core.function import UserFunction
 from vestige.core.probe import PROBES, Probe
 from vestige.errors import VestigeError
@@ -71,14 +71,13 @@ def named_probes(settings: Settings) -> list[Probe]:
     ]
 
 
-def choose_probes(settings: Settings, abilities: Collection[Need]) -> list[Probe]:
+def choose_probes(settings: Settings, backend: Backend) -> list[Probe]:
     """One that had to be asked for is refused if it cannot run. The others are skipped, and the report says so."""
     chosen = []
     for probe in named_probes(settings):
-        missing = [need for need in probe.needs if need not in abilities]
+        missing = [need for need in probe.needs if need not in backend.abilities]
         if missing and probe.runs == "if named" and not probe.comes_with:
-            where = "a server" if Need.SERVER in abilities else "this backend"
-            raise VestigeError(f"the {probe.name} probe does not apply to {where}: it needs {missing[0]}")
+            raise VestigeError(f"the {probe.name} probe does not apply to {backend.noun}: it needs {missing[0]}")
         if not missing:
             chosen.append(probe)
     return chosen

@@ -12,11 +12,11 @@ from vestige import __version__
 from vestige.arms.scrubber import Scrubber
 from vestige.auditing import choice, item_notes
 from vestige.auditing.importance import rank_layers
-from vestige.auditing.opening import opener
 from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
+from vestige.auditing.targets import target_of
 from vestige.checks.subject import Subject
 from vestige.core.arm import Layers
 from vestige.core.backend import BACKENDS, Contexts, Need, Prefill, Reply, Workload
@@ -62,12 +62,13 @@ class Pipeline:
         self.renderer = Renderer(load_tokenizer(settings) if tokenizer is None else tokenizer)
         self.renderer.template.skip_reasoning()
         self.item_renderer = ItemRenderer(self.renderer, materials.filler)
-        limit, open_backend = opener(settings, self.renderer, model)
+        target = target_of(settings, model)
+        limit = target.context_limit()
         self._require_text_fits(limit)
         self._render_items()
         self._require_items_fit(limit)
         self._opened = ExitStack()
-        self.backend = self._opened.enter_context(closing(open_backend()))
+        self.backend = self._opened.enter_context(closing(target.open(self.renderer)))
         try:
             self.receiver = self._receiver_of(self.backend, receiver)
             self._is_receiver_loaded, self._functions = receiver is not None, functions
@@ -159,7 +160,7 @@ class Pipeline:
         self._attention_layers = setup.attention_layers
         layers = Layers(setup.attention_layers, setup.linear_layers, lambda: self._layer_order)
         self.arms, origins, skipped = choice.choose_arms(settings, own_arms, backend.abilities, layers)
-        self.probes = choice.choose_probes(settings, backend.abilities)
+        self.probes = choice.choose_probes(settings, backend)
         audited = stored_arm_name(settings.audited_arm)
         self.audited = next((arm for arm, name in origins.items() if name == audited), audited)
         self._subjects: dict[str, Subject] = {}
@@ -303,7 +304,7 @@ class Pipeline:
                     raise
                 rows = None
             except VestigeError as error:
-                if Need.SERVER in self.backend.abilities:
+                if self.backend.errors_may_pass:
                     raise VestigeError(f"{error}. The same command resumes the run") from error
                 raise
             if rows is None:  # Outside the handler, whose traceback holds the batch's tensors.

@@ -162,6 +162,10 @@ class Backend(ABC):
     """Known once it has started."""
     is_batched = True
     """False where every context costs a request of its own."""
+    errors_may_pass = False
+    """Whether a run that has failed is worth resuming as it is, as after a lost connection."""
+    noun = "this backend"
+    """What messages call it."""
 
     def __init__(self, settings: Settings, renderer: Renderer) -> None:
         self.settings, self.renderer = settings, renderer

@@ -36,6 +36,9 @@ class CellRows:
         return all(map(_is_finite, self.rows))
 
 
+Table = dict[Key, CellRows]
+
+
 @dataclass(frozen=True)
 class Evidence:
     """One cell's rows, with those of its two controls."""

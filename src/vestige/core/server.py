@@ -21,7 +21,7 @@ def after_scenario(scenario: str, prefill: Prefill) -> list[ServerContext]:
 
 
 class ServerBackend(Backend):
-    is_batched = False
+    is_batched, errors_may_pass, noun = False, True, "a server"
 
     @abstractmethod
     def still_cached(self, context: ServerContext) -> Reply:

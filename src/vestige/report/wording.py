@@ -70,7 +70,7 @@ def advice(summary: Summary, manifest: Manifest) -> list[str]:
         lines.append("Fix the redaction, and run the audit again.")
     elif summary.findings.gone == "no" and manifest.study.relay:
         lines.append(relays.ADVICE)
-    elif summary.findings.gone == "no" and not manifest.study.server:
+    elif summary.findings.gone == "no" and not summary.server:
         lines.append(
             "To erase exactly, restore the state from before the span and prefill the rest again. "
             "vestige.Context does that; audit it with --redaction replay."

@@ -253,6 +253,11 @@ class Manifest(Setup):
     stopped_at: int | None = None
     """The number of items at which a sequential run had its answer."""
 
+    @property
+    def can_be_swept(self) -> bool:
+        """The shape sweep came with format 2, and needs access to the cache."""
+        return self.format > 1 and not self.study.server
+
     def audits(self, arm: str) -> bool:
         """Whether the run's verdict is about `arm`, which is no control."""
         return arm == self.redaction or self.study.scenario == ALL_SCENARIOS
