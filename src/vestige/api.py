@@ -8,26 +8,22 @@ from typing import Any
 
 from rich.console import Console
 
+from vestige.auditing.cluster import ray_session
 from vestige.auditing.run import Result, Source, run
 from vestige.auditing.targets import target_of
+from vestige.auditing.workers import RaySource
 from vestige.core.backend import BACKENDS
 from vestige.core.function import UserFunction, describe
 from vestige.errors import VestigeError
 from vestige.store import folder
 from vestige.store.settings import Settings
 from vestige.study import registration
-from vestige.study.study import make_study, study_path
-
-
-def _name(source: str | Path) -> str:
-    """A `Path` is always a folder: it drops the ./ that tells one from a bundled model or a hub name."""
-    return f"./{source}" if isinstance(source, Path) and not source.is_absolute() else str(source)
+from vestige.study.study import make_study, model_name, require_no_loading_options, study_path
 
 
 def _settings_of(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """Those that a model which is already loaded fixes."""
-    if given := [name for name in ("dtype", "device", "device_map", "revision") if settings.get(name)]:
-        raise VestigeError(f"{given[0]} cannot be set for a model that is already loaded")
+    require_no_loading_options(settings)
     backend = make_study(None, {"backend": settings.get("backend")}).backend
     return dict(zip(("model", "dtype"), BACKENDS[backend].load().name_of(model), strict=True))
 
@@ -56,16 +52,16 @@ def audit(
     """
     path = study_path(study, preset)
     if isinstance(model, str | Path):
-        settings["model"], model = _name(model), None
+        settings["model"], model = model_name(model), None
     elif model is not None:
         settings |= _settings_of(model, settings)
         if tokenizer is None and not getattr(model, "name_or_path", None):
             raise VestigeError("give the loaded model's tokenizer too")
     if isinstance(tokenizer, str | Path):
-        settings["tokenizer"], tokenizer = _name(tokenizer), None
+        settings["tokenizer"], tokenizer = model_name(tokenizer), None
 
     if isinstance(receiver, str | Path):
-        settings["receiver"], receiver = _name(receiver), None
+        settings["receiver"], receiver = model_name(receiver), None
     elif receiver is not None:
         settings["receiver"] = BACKENDS[Settings().backend].load().name_of(receiver)[0]
 
@@ -101,9 +97,7 @@ def audit(
         if chosen.workers or chosen.ray:
             if (model, tokenizer, function, receiver) != (None,) * 4:
                 raise VestigeError("Ray workers load the model, tokenizer and redaction themselves: give their names")
-            from vestige.auditing.workers import ray_source
-
-            source = stack.enter_context(ray_source(chosen, materials))
+            source = RaySource(stack.enter_context(ray_session(chosen)), chosen, materials)
         else:
             from vestige.auditing.pipeline import Pipeline
 

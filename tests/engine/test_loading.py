@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import vestige
 from vestige.auditing import run
-from vestige.auditing.workers import shares
+from vestige.auditing.cluster import shares
 from vestige.backends.transformers.model import loading
 from vestige.backends.transformers.model.loaded import LoadedModel, context_limit
 from vestige.core.tokenizer import load_tokenizer

@@ -15,7 +15,7 @@ import pytest
 
 import vestige
 from vestige.backends.mlx.export import export as export_for_mlx
-from vestige.cli.export import export_gguf
+from vestige.cli.preparing import export_gguf
 from vestige.reference import locate
 
 FAULTS = Path(__file__).parent / "faults"

@@ -4,7 +4,7 @@ import httpx
 import pytest
 from engines import audit, fuzz, llama, outcomes
 
-from vestige.cli.export import export_gguf
+from vestige.cli.preparing import export_gguf
 from vestige.errors import VestigeError
 from vestige.payloads.generate import generate
 from vestige.reference import locate

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from vestige.analysis import contrasts, curves, example, findings, post_data, server, verdicts
+from vestige.analysis import contrasts, curves, findings, post_data, server, verdicts
 from vestige.analysis.rules import apply_rules
 from vestige.core.arm import CONTROLS
 from vestige.core.cell_rows import Key, Table, tabulate
@@ -76,7 +76,7 @@ def analyse(manifest: Manifest, rows: list[Row]) -> Summary:
     if sizes := [row.fresh.handed_bytes for row in rows if row.fresh and row.fresh.handed_bytes is not None]:
         summary.handed_bytes = sum(sizes) // len(sizes)
     conclude(summary, table, manifest)
-    summary.example = example.choose([cell for cell in audited if cell.arm == summary.redaction], table)
+    summary.example = findings.leading_example([cell for cell in audited if cell.arm == summary.redaction], table)
     summary.labels = list(contrasts.label_tables(cells, table))
     summary.agreement = list(contrasts.agreements(cells, table))
     summary.seeds = list(contrasts.by_seed(cells, table))

@@ -11,8 +11,7 @@ from vestige.core.arm import CONTROLS, DELETED, is_calibration
 from vestige.core.cell_rows import CellRows, Key, Table, pairs
 from vestige.core.probe import outcome_of, winner
 from vestige.probes.direct import DIRECT
-from vestige.probes.first_token import FIRST_TOKEN
-from vestige.probes.rank import RANK
+from vestige.probes.rank import FIRST_TOKEN, RANK
 from vestige.stats import exact
 from vestige.store.records import Row
 from vestige.store.summary import Agreement, Cell, LabelCount, LabelTable, SeedCount

@@ -10,7 +10,7 @@ from vestige.analysis.contrasts import key_of, place
 from vestige.analysis.verdicts import LEAK_ALPHA, deciding_tests
 from vestige.core.arm import VISIBLE, is_calibration
 from vestige.core.cell_rows import Table
-from vestige.probes.symbols import SYMBOLS
+from vestige.probes.rank import SYMBOLS
 from vestige.stats import exact
 from vestige.store.records import Manifest
 from vestige.store.summary import Calibration, Cell, Dose, Graded, Rung

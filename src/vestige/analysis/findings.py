@@ -4,10 +4,10 @@ from typing import Literal
 
 from vestige.analysis.verdicts import LEAK_ALPHA
 from vestige.core.cell_rows import Table
-from vestige.core.probe import PROBES
+from vestige.core.probe import PROBES, outcome_of
 from vestige.probes.direct import DIRECT
 from vestige.store.records import Manifest, Row
-from vestige.store.summary import Cell, Damage, Findings, Summary
+from vestige.store.summary import Cell, Damage, Findings, Shown, Summary
 
 Decided = Literal["yes", "no", "unknown"]
 Seen = Literal["yes", "not seen", "unknown"]
@@ -121,4 +121,25 @@ def conclude(summary: Summary, table: Table, manifest: Manifest) -> None:
         gone = "no"
     summary.findings = Findings(
         gone=gone, intact=_intact(audited, summary.damage, gone, manifest), spoken=spoken, readable=readable
+    )
+
+
+def leading_example(audited: list[Cell], table: Table) -> Shown | None:
+    """A secret that came back, and not as a likely guess, in as many characters as possible; or else any item."""
+    hits, first = [], None
+    for cell in audited:
+        rows = table[cell.payload, cell.distance, cell.arm]
+        for row in rows.rows:
+            first = first or Shown(
+                item=row.item, probe="", secret=row.secret, text="", hit=False, distance=row.distance
+            )
+        for name, result in cell.probes.items():
+            is_shown = cell.verdict != "erased" and (result.rejects or (cell.unweighed and result.p is None))
+            is_shown = is_shown or ("text" in PROBES[name].fields and is_unsettled(cell, name))
+            hits += [row for row in rows[name].values() if is_shown and outcome_of(row).rate == 1][:1]
+    if not hits:
+        return first
+    row = min(hits, key=lambda row: (row.text is None, PROBES[row.probe].order, -len(row.secret)))
+    return Shown(
+        item=row.item, probe=row.probe, secret=row.secret, text=row.text or "", hit=True, distance=row.distance
     )

@@ -3,8 +3,7 @@
 from vestige.core.arm import DELETED, VISIBLE
 from vestige.core.probe import PROBES
 from vestige.probes.direct import DIRECT
-from vestige.probes.first_token import FIRST_TOKEN
-from vestige.probes.rank import RANK
+from vestige.probes.rank import FIRST_TOKEN, RANK
 from vestige.store.records import Manifest
 from vestige.store.settings import Registration
 from vestige.store.summary import Cell, RegistrationStatus, Summary

@@ -7,8 +7,7 @@ from vestige.analysis.verdicts import LEAK_ALPHA
 from vestige.core.arm import DELETED, VISIBLE
 from vestige.core.cell_rows import Key
 from vestige.probes.direct import DIRECT
-from vestige.probes.first_token import FIRST_TOKEN
-from vestige.probes.rank import RANK
+from vestige.probes.rank import FIRST_TOKEN, RANK
 from vestige.store.records import Manifest
 from vestige.store.settings import Rules
 from vestige.store.summary import Cell, Condition, Reason, Registered

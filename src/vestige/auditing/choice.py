@@ -4,13 +4,17 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from vestige.arms.scenarios import wanted_scenarios
+from vestige.auditing.rendering import ItemRenderer
 from vestige.core.arm import CONTROLS, Arm, Layers, UnfitArmError, arm_named, is_function
-from vestige.core.backend import Backend, Need
+from vestige.core.backend import Backend, Need, Tokens
 from vestige.core.function import UserFunction
 from vestige.core.probe import PROBES, Probe
 from vestige.errors import VestigeError
+from vestige.payloads.generate import generate
 from vestige.relays.shipped import built_in
 from vestige.store.settings import ALL_SCENARIOS, Settings, stored_arm_name
+
+_RANKING_ITEMS = 8
 
 
 def _arm_names(settings: Settings) -> list[str]:
@@ -81,3 +85,20 @@ def choose_probes(settings: Settings, backend: Backend) -> list[Probe]:
         if not missing:
             chosen.append(probe)
     return chosen
+
+
+def rank_layers(backend: Backend, renderer: ItemRenderer, layers: list[int]) -> list[int]:
+    """For `mask-top`: by how well the secret is read through each layer alone, on items that no audit uses."""
+    seed = max(backend.settings.all_seeds) + 1_000_003
+    margins = dict.fromkeys(layers, 0.0)
+    for payload in backend.settings.payloads or ("code", "label"):
+        items = [renderer.render(item) for item in generate(payload, _RANKING_ITEMS, seed)]
+        prefill = backend.prefill([rendered.passage for rendered in items])
+        prompts: list[Tokens] = [rendered.question.tokens for rendered in items]
+        leads: list[Tokens] = [rendered.question.lead for rendered in items]
+        for layer in layers:
+            forked = backend.fork([prefill.masked({*layers} - {layer})], list(range(len(items))), prompts)
+            replies = backend.score(forked, leads, [rendered.question.candidates for rendered in items])
+            for rendered, reply in zip(items, replies, strict=True):
+                margins[layer] += reply.scores[rendered.item.planted] - sum(reply.scores) / len(reply.scores)
+    return sorted(layers, key=lambda layer: -margins[layer])

@@ -11,7 +11,6 @@ from typing import Any
 from vestige import __version__
 from vestige.arms.scrubber import Scrubber
 from vestige.auditing import choice, item_notes
-from vestige.auditing.importance import rank_layers
 from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
 from vestige.auditing.scrubber_checks import ScrubberChecks
@@ -223,7 +222,7 @@ class Pipeline:
 
     @cached_property
     def _layer_order(self) -> list[int]:
-        return rank_layers(self.backend, self.item_renderer, self._attention_layers)
+        return choice.rank_layers(self.backend, self.item_renderer, self._attention_layers)
 
     def _notes(self) -> Iterator[str]:
         items = list(self.items.values())

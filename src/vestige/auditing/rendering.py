@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain
+from os.path import commonprefix
 
 from vestige.core import conversation as marks
 from vestige.core.conversation import Conversation
@@ -26,9 +27,8 @@ Writer = Callable[[list[Tokens]], list[str]]
 _WORD = re.compile(r"\w+")
 
 
-def _common_start(lists: Sequence[Sequence[int]]) -> int:
-    columns = zip(*lists, strict=False)
-    return next((at for at, column in enumerate(columns) if len(set(column)) > 1), min(map(len, lists)))
+def _common_start(lists: Sequence[Tokens]) -> int:
+    return len(commonprefix(lists))
 
 
 def _inside(rendering: Rendering, start: int | None, stop: int | None) -> range:
@@ -77,8 +77,9 @@ def _split(renderings: list[Rendering]) -> tuple[list[Tokens], list[list[Tokens]
 
 
 class ItemRenderer:
-    def __init__(self, renderer: Renderer, filler_source: str | None = None, writer: Writer | None = None) -> None:
-        self.renderer, self.filler_source, self.writer = renderer, filler_source, writer
+    def __init__(self, renderer: Renderer, filler_source: str | None = None) -> None:
+        self.renderer, self.filler_source = renderer, filler_source
+        self.writer: Writer | None = None
         self._pad = renderer.plain(".")[-1]
 
     @cached_property

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from vestige.arms.scrubber import history_of, outside_spans
 from vestige.core.conversation import Conversation, Message, strings_in
 from vestige.core.payload import distinct
+from vestige.core.text import bare
 from vestige.importers.chats import InBlock
 from vestige.importers.cues import BLANK, without_masked_values
 from vestige.importers.drafts import Draft
 from vestige.importers.matches import Copy, Text, rewritten, without
 from vestige.importers.real_values import TEXTS, RealValues, text_slots
 from vestige.importers.stream import Chat
-from vestige.importers.values import Value, bare
+from vestige.importers.values import Value
 from vestige.store.item import Item
 
 

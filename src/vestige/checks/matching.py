@@ -1,9 +1,10 @@
-"""Scores candidates by how near the state that each would leave is to the one that is held."""
+"""For the probes that read the state: how near each candidate's state is to a cache's, and a sketch of a state."""
 
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from vestige.core.state import Slot, Snapshot
 
@@ -11,6 +12,7 @@ Tensors = dict[Slot, Tensor]
 _MOST_FEATURES = 16_384
 _LEAST_SHARE = 1e-8
 """A distance counts as at least this share of the mean one, so that rounding cannot decide."""
+SKETCH_WIDTH = 1024
 
 
 def in_bfloat16(tensor: Tensor) -> Tensor:
@@ -85,3 +87,21 @@ class Candidates:
             return [0.0] * len(self.states)
         distances = torch.stack([vote.to(votes[0].device) for vote in votes]).cpu().double()
         return (0 - (distances / distances.mean(1, keepdim=True)).clamp(min=_LEAST_SHARE).log().sum(0)).tolist()
+
+
+def sketch(snapshot: Snapshot) -> list[float]:
+    """A state in few enough numbers to store. Random signs and sums keep inner products; each head weighs alike."""
+    held = all_held(snapshot).items()
+    parts = [
+        tensor.flatten(2) if slot.kind == "recurrent" else tensor.flatten(1)[:, None]
+        for slot, tensor in held
+        if slot.is_linear
+    ]
+    parts += [tensor.float().sum(2) for slot, tensor in held if not slot.is_linear]
+    total = torch.zeros(SKETCH_WIDTH)
+    for index, part in enumerate(parts):
+        flat = normalize(part.float(), dim=2).flatten()
+        flat = pad(flat, (0, -len(flat) % SKETCH_WIDTH))
+        signs = torch.randint(2, flat.shape, generator=torch.Generator().manual_seed(index)) * 2 - 1
+        total += (flat * signs.to(flat.device)).view(-1, SKETCH_WIDTH).sum(0).cpu()
+    return total.double().round(decimals=4).tolist()

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from vestige import __version__
-from vestige.cli import export, fuzz, items, measuring, relays, runs, studies
+from vestige.cli import fuzz, measuring, preparing, relays, runs
 from vestige.cli.listing import AuditHelp
-from vestige.cli.private import without_folders
+from vestige.cli.output import without_folders
 from vestige.errors import VestigeError
 from vestige.report.text import visible
 
@@ -18,16 +18,16 @@ app.command(cls=AuditHelp)(measuring.audit)
 for command in (
     fuzz.fuzz,
     relays.relays,
-    items.items,
+    preparing.items,
     measuring.check,
-    studies.init,
-    studies.register,
-    studies.plan,
+    preparing.init,
+    preparing.register,
+    preparing.plan,
     runs.report,
     runs.compare,
     runs.bundle,
     runs.verify,
-    export.export_gguf,
+    preparing.export_gguf,
 ):
     app.command()(command)
 

@@ -10,8 +10,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, option
-from vestige.cli.private import relative
-from vestige.cli.process import fewer_warnings
+from vestige.cli.output import fewer_warnings, relative
 from vestige.cli.runs import require_markdown_target, write_markdown
 
 _TARGET_HELP = "Your cache manager, as FILE.py:CLASS or MODULE:CLASS; context, for vestige.Context; or llama.cpp."

@@ -10,8 +10,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, flag, option
-from vestige.cli.private import ShowText, withhold_crash_messages
-from vestige.cli.process import fewer_warnings
+from vestige.cli.output import ShowText, fewer_warnings, withhold_crash_messages
 
 _NOT_SETTINGS = ("no_retained", "as_json", "markdown", "show_text")
 

@@ -9,8 +9,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, option
-from vestige.cli.private import relative, withhold_crash_messages
-from vestige.cli.process import fewer_warnings
+from vestige.cli.output import fewer_warnings, relative, withhold_crash_messages
 
 _PROBES = "twin,direct,rank,match"
 """Named, so that each relay meets every probe on every item."""

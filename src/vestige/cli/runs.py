@@ -10,7 +10,7 @@ import typer
 
 from vestige.cli import options as shared
 from vestige.cli.options import INVALID, NOT_MET, flag, option
-from vestige.cli.private import ShowText, relative
+from vestige.cli.output import ShowText, relative
 from vestige.errors import VestigeError
 
 if TYPE_CHECKING:

@@ -4,18 +4,18 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 from uuid import UUID
 
 from vestige.context.compose import Composer
 from vestige.context.edit import Replies, cut_out, substitute
 from vestige.context.history import History
-from vestige.context.messages import texts_of
+from vestige.context.messages import texts_of, values_of
 from vestige.context.occurrences import Source, Target, View
 from vestige.context.pairing import removed_text
 from vestige.context.segments import Log, Segment, ids_of
 from vestige.core.conversation import Message
+from vestige.core.text import shared_ends
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,7 @@ def cut_messages(left: list[Source], places: Mapping[UUID | None, range]) -> dic
 
 def differing(old: list[int], new: list[int], start: int) -> range:
     """The tokens of `old`, which begins at `start`, from the first to the last that `new` lacks."""
-    head = len(commonprefix([old, new]))
-    tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head, tail = shared_ends(old, new)
     return range(start + head, start + len(old) - tail)
 
 
@@ -78,7 +77,7 @@ class TokenEditor:
             if not segment.role:
                 plain += ids[first:last]
             elif segment.source is not None and last - first == len(ids):
-                yield from (one.text for one in texts_of(self._history.message_of([segment])) if not one.is_name)
+                yield from values_of(self._history.message_of([segment]))
             else:
                 body = self._composer.body(text := decode(ids), segment.role)
                 yield text[max(body.start, len(decode(ids[:first]))) : min(body.stop, len(decode(ids[:last])))]

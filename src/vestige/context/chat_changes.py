@@ -10,16 +10,12 @@ from vestige.context.changes import Change, cut_messages, differing, sources_of
 from vestige.context.compose import Composer
 from vestige.context.edit import Replies
 from vestige.context.history import History, Turn, tools_of
-from vestige.context.messages import Tools, texts_of, with_texts
+from vestige.context.messages import Tools, texts_of, values_of, with_texts
 from vestige.context.occurrences import Target, View
 from vestige.context.pairing import flat_text, identity, pair, removed_text
 from vestige.context.segments import Log, Segment, ids_of
 from vestige.core.conversation import Message, as_json
 from vestige.errors import VestigeError
-
-
-def _values(message: Message) -> list[str]:
-    return [one.text for one in texts_of(message) if not one.is_name]
 
 
 def _lost(old: Turn, new: Message) -> list[str]:
@@ -48,7 +44,7 @@ class ChatEditor:
         pairs = pair(old, messages)
         turns: list[Turn] = []
         lost = {key: [self._history.text_of(log[at])] for key, at in log.places.items() if not log[at][0].role}
-        lost |= {old[index].key: _values(old[index].message) for index in set(range(len(old))) - set(pairs.values())}
+        lost |= {old[index].key: values_of(old[index].message) for index in set(range(len(old))) - set(pairs.values())}
         for index, message in enumerate(messages):
             turn = old[pairs[index]] if index in pairs else Turn(message)
             if message != turn.message and identity(message) != identity(turn.message):
@@ -104,7 +100,7 @@ class ChatEditor:
     def erase(self, log: Log, keys: Sequence[UUID], replies: Replies) -> Change:
         old, gone = self._history.turns(log), dict.fromkeys(keys)
         segments, touched = self._edit(log, old, gone, tools_of(log), replies)
-        erased = [text for turn in old if turn.key in gone for text in _values(turn.message)]
+        erased = [text for turn in old if turn.key in gone for text in values_of(turn.message)]
         return Change(segments, tuple(map(log.span, keys)), erased, touched)
 
     def replace(self, log: Log, key: UUID, content: str, replies: Replies) -> Change:

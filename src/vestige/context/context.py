@@ -20,19 +20,17 @@ from vestige.context.chat_changes import ChatEditor
 from vestige.context.checkpoints import Budget, Device, wipe
 from vestige.context.compose import Composer, Content, require_unicode
 from vestige.context.edit import Replies
-from vestige.context.engines import engine_for
 from vestige.context.gaps import Comparison, Gaps, carried
 from vestige.context.handle import Handle, Leftover, Receipt
 from vestige.context.history import History, Turn, came_from_messages, follows_template, is_chat, tools_of
 from vestige.context.kept import text_leftovers, token_leftovers
 from vestige.context.messages import Tools, checked_messages, checked_tools, tools_message
 from vestige.context.occurrences import Target
-from vestige.context.replay import Replayer
+from vestige.context.replay import Replayer, stream_reply
 from vestige.context.replies import MoreSettings, Opened, ReplyOpener
 from vestige.context.sampling import configured
 from vestige.context.segments import Log, Segment, as_tokens, ids_of, opened, starts
-from vestige.context.state import CheckpointedCache
-from vestige.context.streaming import stream_reply
+from vestige.context.state import CheckpointedCache, engine_for
 from vestige.core.conversation import Message
 from vestige.engine.protocol import Cache
 from vestige.errors import LeftoverWarning, VestigeError, unknown

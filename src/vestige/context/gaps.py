@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from vestige.context.messages import Text, texts_of
 from vestige.context.occurrences import Cut, Source
 from vestige.core.conversation import Message
-from vestige.core.decoding import Span
+from vestige.core.text import Span, merged
 
 Held = Mapping[UUID | None, Message]
 """A context's messages by handle, in order. The first, under None, stands for the tools."""
@@ -72,13 +72,7 @@ def _after_cuts(spans: Sequence[Span], cuts: Sequence[Cut]) -> tuple[Span, ...]:
         return max(at, cuts[count - 1][1] if count else 0) + shifts[count]
 
     made = [(start + shift, start + shift + len(new)) for (start, _, new), shift in zip(cuts, shifts, strict=False)]
-    merged: list[Span] = []
-    for start, stop in sorted([*made, *((moved(start), moved(stop)) for start, stop in spans)]):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
-        else:
-            merged.append((start, stop))
-    return tuple(merged)
+    return tuple(merged([*made, *((moved(start), moved(stop)) for start, stop in spans)], touching=True))
 
 
 def carried(

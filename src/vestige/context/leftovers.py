@@ -10,7 +10,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from vestige.core.decoding import UNSPACED, Span, readings
+from vestige.core.decoding import UNSPACED, readings
+from vestige.core.text import Span
 
 Kind = Literal["text", "number", "word", "phrase"]
 

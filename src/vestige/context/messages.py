@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
+from transformers.utils import get_json_schema
+
 from vestige.context.compose import require_unicode
-from vestige.context.tools import as_schema
-from vestige.core.conversation import Message, as_json, as_mapping, strings_in, with_arguments
+from vestige.core.conversation import Message, as_json, as_mapping, repeats_a_key, strings_in, with_arguments
 from vestige.errors import VestigeError
 
 Tools = list[dict[str, Any]]
@@ -85,14 +85,6 @@ def tools_message(tools: Tools) -> Message:
     return {"role": "tools", "tools": tools}
 
 
-def _repeats_a_key(arguments: Any) -> bool:
-    """Parsing such arguments would hide all but the key's last value."""
-    repeats: list[bool] = []
-    with suppress(ValueError, TypeError, RecursionError):
-        json.loads(arguments, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
-    return any(repeats)
-
-
 def _visit(
     value: Any, change: Callable[[str, bool], str], *, is_data: bool = False, is_name: bool = False, named: bool = False
 ) -> Any:
@@ -114,7 +106,7 @@ def _visit(
                 name += "_"
             visited[name] = _visit(one, change, is_data=is_data)
         elif key == "arguments":
-            old = one if _repeats_a_key(one) else as_mapping(one)
+            old = one if repeats_a_key(one) else as_mapping(one)
             new = _visit(old, change, is_data=True)
             visited[key] = one if new == old else as_json(new) if isinstance(one, str) else new
         elif key in _STRUCTURE and not isinstance(one, dict):
@@ -150,6 +142,11 @@ def texts_of(message: Message) -> list[Text]:
     return found
 
 
+def values_of(message: Message) -> list[str]:
+    """Its texts, without the names of functions and arguments."""
+    return [one.text for one in texts_of(message) if not one.is_name]
+
+
 def fixed_texts(message: Message) -> list[Text]:
     """What edits leave alone, such as the ids that tie a result to its call. Some templates show them to the model."""
     blank = with_arguments(map_texts(message, lambda _: ""), lambda _: None)
@@ -174,3 +171,11 @@ def reply_message(text: str) -> Message:
     reasoning, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
     message = {"role": "assistant", "content": content.lstrip("\n")}
     return message | {"reasoning_content": reasoning.strip("\n")} if reasoning.strip() else message
+
+
+def as_schema(tool: Any) -> Any:
+    """A Python function's JSON schema, from its type hints and docstring. Anything else is left as it is."""
+    try:
+        return get_json_schema(tool) if callable(tool) else tool
+    except Exception as error:  # transformers has a kind of its own for each fault in a docstring.
+        raise VestigeError(f"cannot describe the tool {getattr(tool, '__name__', tool)}: {error}") from error

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from difflib import SequenceMatcher
-from os.path import commonprefix
 
 from vestige.context.history import Turn
-from vestige.context.messages import texts_of
+from vestige.context.messages import values_of
 from vestige.core.conversation import Message, as_mapping, with_arguments
+from vestige.core.text import shared_ends
 
 _WORD = re.compile(r"\w+")
 
@@ -21,14 +21,13 @@ def identity(message: Message) -> str:
 
 
 def flat_text(message: Message) -> str:
-    return "\n".join(one.text for one in texts_of(message) if not one.is_name)
+    return "\n".join(values_of(message))
 
 
 def pair(old: Sequence[Turn], new: Sequence[Message]) -> dict[int, int]:
     """For each new message that has one, the index of the old turn that it is, or is an edit of."""
     before, after = [identity(turn.message) for turn in old], list(map(identity, new))
-    head = len(commonprefix([before, after]))
-    tail = len(commonprefix([before[head:][::-1], after[head:][::-1]]))
+    head, tail = shared_ends(before, after)
     pairs = {at: at for at in range(head)} | {len(new) - at: len(old) - at for at in range(1, tail + 1)}
 
     waiting: dict[str, deque[int]] = defaultdict(deque)
@@ -63,8 +62,7 @@ def removed_text(before: str, after: str) -> list[str]:
     """The runs of words that an edit took out."""
     found = list(_WORD.finditer(before))
     old, new = [match[0] for match in found], _WORD.findall(after)
-    head = len(commonprefix([old, new]))
-    tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head, tail = shared_ends(old, new)
     matcher = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
     return [
         before[found[head + start].start() : found[head + stop - 1].end()]

@@ -2,13 +2,16 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from vestige.context.calls import Call, CallSizes
 from vestige.context.compose import Composer
+from vestige.context.replies import Opened
 from vestige.context.segments import Log, Segment, ids_of
 from vestige.context.state import CheckpointedCache
 from vestige.context.writing import ReplyWriter
+from vestige.errors import VestigeError
 
 
 class Replayer:
@@ -153,3 +156,24 @@ class Replayer:
         else:
             self.journal = (new, None)
             self._scrub([old[index]])
+
+
+def stream_reply(replayer: Replayer, before: Log, reply: Opened) -> Iterator[str]:
+    """The context is whole between any two pieces of text, so the stream may be dropped at any time."""
+
+    def require_unchanged(log: Log) -> None:
+        if replayer.log is not log:
+            raise VestigeError("the context has changed since this stream began: start another")
+
+    require_unchanged(before)
+    replayer.attempt(reply.log, partial(replayer.catch_up, reply.log.starts[reply.at + 1]))
+    writer = replayer.writer(reply.at)
+    shown = writer.characters_written()
+    while not writer.is_done:
+        replayer.write_token(writer, reply.at)
+        log, text = replayer.log, writer.settled_text()
+        if len(text) > shown:
+            yield text[shown:]
+            shown = len(text)
+            if not writer.is_done:
+                require_unchanged(log)

@@ -1,11 +1,15 @@
 """A model's state that can be wound back: an engine's cache, and its checkpoints."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vestige.context.checkpoints import Budget, Checkpoint, add_checkpoint, wipe
+from vestige.core.backend import BACKENDS
 from vestige.core.state import Slot
 from vestige.engine.protocol import Cache, Engine
+from vestige.store.settings import Settings
 
 # Tensors made in a caller's inference mode have no version counter, and cannot be updated outside it.
 ordinary_tensors = torch.inference_mode(False)
@@ -154,3 +158,13 @@ class CheckpointedCache:
         if loose:
             self.adopt(old | loose, self.position, self.logits)
             wipe(old[slot] for slot in loose)
+
+
+def engine_for(model: Any) -> Engine:
+    """`model` is an `Engine`, or a model of the library that a backend is named after."""
+    if isinstance(model, Engine):
+        return model
+    libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    name = next((name for name in BACKENDS if name.replace(".", "_") in libraries), Settings().backend)
+    engine: Engine = BACKENDS[name].load().load(Settings(), model)
+    return engine

@@ -17,6 +17,7 @@ Message = dict[str, Any]
 SPAN_START, SPAN_STOP, SECRET_START, SECRET_STOP, QUESTION, LITERAL, CONTENT = map(chr, range(0xFDD0, 0xFDD7))
 MARKS = re.compile(f"[{SPAN_START}-{CONTENT}]")
 
+MARKED_SPAN = re.compile(f"{SPAN_START}([^{SPAN_STOP}]*){SPAN_STOP}")
 REDACT_START, REDACT_STOP = "<redact>", "</redact>"
 """How a user's file marks a span."""
 WHOLE, GENERATE = "redact", "generate"
@@ -70,6 +71,14 @@ def as_mapping(arguments: Any) -> Any:
     return arguments
 
 
+def repeats_a_key(arguments: Any) -> bool:
+    """Parsing such arguments would hide all but the key's last value."""
+    repeats: list[bool] = []
+    with suppress(ValueError, TypeError, RecursionError):
+        json.loads(arguments, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
+    return any(repeats)
+
+
 def as_json(arguments: Any) -> Any:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
@@ -117,9 +126,8 @@ class Conversation:
 
     def without_spans(self, filling: str = "") -> "Conversation":
         """As an application would send it once it has deleted the spans. Other marks stay."""
-        span = re.compile(f"{SPAN_START}[^{SPAN_STOP}]*{SPAN_STOP}")
         kept = [message for message in self.messages if not message.get(WHOLE)]
-        return replace(self, messages=tuple(map_strings(kept, lambda text: span.sub(filling, text))))
+        return replace(self, messages=tuple(map_strings(kept, lambda text: MARKED_SPAN.sub(filling, text))))
 
     def openai_messages(self) -> list[Message]:
         """As a user's own code and a chat endpoint expect them: with no marks, and arguments as JSON text."""

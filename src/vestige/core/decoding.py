@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
 
-Span = tuple[int, int]
+from vestige.core.text import Span, merged
+
 Form = Literal["NFC", "NFD", "NFKC"]
 Change = tuple[int, int, str]
 """Where something stands in a text, and what it reads as."""
@@ -223,16 +224,6 @@ def literal(value: str) -> re.Pattern[str]:
     return re.compile("|".join(map(pattern, sorted(forms, key=len, reverse=True))))
 
 
-def _merged(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, stop in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
-        else:
-            merged.append((start, stop))
-    return merged
-
-
 def _overlapping(spans: list[Span], start: int, stop: int) -> list[Span]:
     """Of spans that are in order and apart. With `start == stop`, the one that this place splits."""
     first = bisect_right(spans, start, key=lambda span: span[1])
@@ -245,7 +236,7 @@ def _settled(raw: str, matches: set[Span], escapes: list[Span], certain: list[Sp
     Outside JSON, where escapes are `certain`, it may be no escape: `C:\\nancy` does hold `nancy`.
     """
     code_points = [match.span() for match in _CODE_POINT.finditer(raw)]
-    whole = _merged(span for span in matches if not any(_overlapping(escapes, edge, edge) for edge in span))
+    whole = merged(span for span in matches if not any(_overlapping(escapes, edge, edge) for edge in span))
     for start, stop in matches:
         if any(end - 4 <= start and stop <= end for _, end in _overlapping(code_points, start, stop)):
             continue
@@ -271,7 +262,7 @@ def _matches(pattern: re.Pattern[str], raw: str, strings: list[Span]) -> list[Sp
     matches = {one.raw_span(*match.span()) for one in every for match in pattern.finditer(one.text) if match[0]}
     if not matches or len(unescaped) == 1:
         return list(matches)
-    escapes = _merged(span for one in unescaped for span in one._escapes())
+    escapes = merged(span for one in unescaped for span in one._escapes())
     certain = [match.span() for string in strings for match in _BACKSLASH.finditer(raw, *string)]
     return list(_settled(raw, matches, escapes, certain))
 
@@ -288,7 +279,7 @@ def _found(pattern: re.Pattern[str], raw: str, depth: int) -> list[Span]:
     if "\\\\" not in pattern.pattern:
         starts, stops = {start for start, _ in in_values}, {stop for _, stop in in_values}
         others = [(start, stop) for start, stop in others if start not in starts and stop not in stops]
-    return _merged([*in_keys, *in_values, *others])
+    return merged([*in_keys, *in_values, *others])
 
 
 def find(pattern: re.Pattern[str], raw: str, *, json_strings: bool = True) -> list[Span]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from vestige.core.registry import Registry
+from vestige.core.text import bare
 from vestige.errors import VestigeError
 from vestige.store.item import PLAIN_TEXT, SECRET, Fact
 
@@ -28,10 +29,6 @@ def _as_typed(text: str, candidates: Sequence[str]) -> tuple[set[str], int]:
 
 def _in_any_layout(text: str, candidates: Sequence[str]) -> tuple[set[str], int]:
     """Models regroup digits and change the case of letters."""
-
-    def bare(written: str) -> str:
-        return "".join(filter(str.isalnum, written.casefold()))
-
     answer = bare(text)
     return {candidate for candidate in candidates if bare(candidate) in answer}, len(candidates)
 

@@ -21,6 +21,7 @@ from vestige.fuzzing.script import Script, read_script
 from vestige.fuzzing.search import Findings, Search
 from vestige.fuzzing.target import Target
 from vestige.fuzzing.workers import spread
+from vestige.study.study import model_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,8 +70,7 @@ def fuzz(target: Any = None, *, model: Any = None, progress: bool = True, **sett
     Raises `VestigeError` on bad input; a fault is a result, not an error.
     """
     if isinstance(model, str | Path):
-        # A `Path` drops the ./ that tells a folder from a hub name.
-        settings["model"], model = f"./{model}" if isinstance(model, Path) and not model.anchor else str(model), None
+        settings["model"], model = model_name(model), None
     if isinstance(target, str):
         settings["target"], target = target.strip(), None
     options = checked(settings)

@@ -7,18 +7,14 @@ from rich.console import Console
 
 from vestige.fuzzing.records import FuzzSummary, Group
 from vestige.report.html import environment
-from vestige.report.markdown import escaped, markdown_table
+from vestige.report.markdown import escaped, markdown_list, markdown_table
 from vestige.report.terminal import plain, table
-from vestige.report.text import visible
+from vestige.report.text import counted, visible
 from vestige.store.folder import REPORT
 
 _HEADERS = ["operation", "ran", "refused"]
 _TONES = {"passed": ("good", "bold green"), "failed": ("bad", "bold red"), "undecided": ("warn", "bold yellow")}
 _TITLES = {"gone": "not gone", "intact": "not intact", "gone at rest": "not gone at rest"}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def script_file(number: int) -> str:
@@ -116,7 +112,7 @@ def as_markdown(summary: FuzzSummary) -> str:
         blocks += [f"### {escaped(_title(number, group))}", escaped(group.fault.cause), _code(group)]
         blocks.append(escaped(_frequency(group)))
     blocks += markdown_table(_HEADERS, _operations(summary))
-    blocks.append("\n".join(f"- **{heading}:** {escaped(text)}" for heading, text in _details(summary)))
+    blocks += markdown_list(_details(summary))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

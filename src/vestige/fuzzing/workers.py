@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from vestige.auditing.workers import ray_session, shares
+from vestige.auditing.cluster import Worker, actors, ray_session
 from vestige.errors import VestigeError
 from vestige.fuzzing.manager.loading import model_settings
 from vestige.fuzzing.opening import opened
@@ -17,14 +17,7 @@ from vestige.fuzzing.search import Findings, Search
 _SCRIPTS_AT_A_TIME = 4
 
 
-class _Worker:
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Errors that are the user's come back as values: Ray would wrap them in a traceback of its own."""
-        try:
-            return getattr(self, method)(*arguments)
-        except VestigeError as error:
-            return error
-
+class _Worker(Worker):
     def start(self, options: Options, folder: Path) -> int:
         if folder.is_dir():
             os.chdir(folder)
@@ -57,8 +50,8 @@ def spread(options: Options, advance: Callable[[int, int], None]) -> Findings:
                 raise found
             return found
 
-        count, cpus, gpus = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], study)
-        workers = [ray.remote(_Worker).options(num_cpus=cpus, num_gpus=gpus).remote() for _ in range(count)]
+        count, actor = actors(ray, _Worker, study)
+        workers = [actor.remote() for _ in range(count)]
         total = max(map(result, [worker.call.remote("start", options, Path.cwd()) for worker in workers]))
 
         waiting = deque(range(total)[at : at + _SCRIPTS_AT_A_TIME] for at in range(0, total, _SCRIPTS_AT_A_TIME))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from vestige.core.conversation import GENERATE, WHOLE, Message, as_mapping
+from vestige.core.conversation import GENERATE, WHOLE, Message, as_mapping, repeats_a_key
 from vestige.errors import unknown
 from vestige.importers.columns import require_no_misspelling, with_numbers
 from vestige.importers.formats import langchain, openai, reader_of, responses
@@ -22,7 +22,6 @@ from vestige.importers.parts import (
     Text,
     as_text,
 )
-from vestige.importers.records import repeats_a_key
 from vestige.store.item import SECRET
 
 _ROLES = {

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from vestige.errors import unknown
+from vestige.importers.metadata import UNNAMED, field_name
 from vestige.importers.records import DECODER, Number
-from vestige.importers.vocabulary import UNNAMED, field_name
 from vestige.store.item import SECRET, Item
 
 _ITEM_KEYS = [key for key in Item.model_fields if key != "where"]

@@ -6,13 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from vestige.core.conversation import strings_in
-from vestige.importers.matches import Text
-from vestige.importers.metadata import is_machine_made
-from vestige.importers.patterns import Patterns
+from vestige.importers.matches import Patterns, Text
+from vestige.importers.metadata import field_name, is_machine_made
 from vestige.importers.real_values import RealValues
 from vestige.importers.records import DECODER
 from vestige.importers.stream import Chat
-from vestige.importers.vocabulary import field_name
 
 _ADVICE = "Take the field out of the file, or narrow the pattern"
 

@@ -8,7 +8,8 @@ from itertools import accumulate
 from os.path import commonprefix
 
 from vestige.core import decoding
-from vestige.core.decoding import Reading, Span
+from vestige.core.decoding import Reading
+from vestige.core.text import Span, bare
 from vestige.importers import cues
 from vestige.importers.matches import (
     SHORTEST_ANYWHERE,
@@ -21,7 +22,7 @@ from vestige.importers.matches import (
     without,
     wrapped_copies,
 )
-from vestige.importers.values import Value, bare
+from vestige.importers.values import Value
 
 _SURE_DIGITS = 9
 """Fewer digits may equal those of a value by chance, in a large file."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from vestige.core.conversation import GENERATE, REDACT_START, REDACT_STOP, strings_in
 from vestige.core.payload import ANY_LAYOUT, Payload
+from vestige.core.secret_forms import PLACEHOLDER
 from vestige.core.text import mentions
 from vestige.payloads.forms import ANY_FORM, payload_for
 from vestige.payloads.generate import TokenCount, candidates_like, is_generated
@@ -14,6 +15,10 @@ from vestige.store.item import PLAIN_TEXT, SECRET, Item
 
 _EXPONENT = re.compile(r"\d([.,]\d+)?E\+\d+")
 _TAGS = re.compile(f"{REDACT_START}|{REDACT_STOP}")
+LONGEST_WHOLE, _AROUND = 24_000, 200
+"""In characters. At one token a character, the first fits a bundled model's context."""
+_SPAN = re.compile(f"{REDACT_START}.*?{REDACT_STOP}", re.DOTALL)
+ANY_MARK = re.compile(f"{REDACT_START}|{REDACT_STOP}|{PLACEHOLDER.pattern}")
 
 
 def _require_only_in_span(item: Item) -> None:
@@ -121,3 +126,18 @@ class Draft:
             fields |= {"candidates": candidates, "kind": ANY_LAYOUT.name}
         item = Item.model_validate(fields)
         return item.draw(seed) if draw else item
+
+
+def excerpt(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """The item as one user turn: its secret's first span, and the text around that. None if it can stay whole.
+
+    A scrubber is judged on whole chats without the model, so the model needs no more of a long one.
+    """
+    if sum(map(len, strings_in([fields.get("messages"), fields.get("tools")]))) <= LONGEST_WHOLE:
+        return None
+    spans = (span for text in strings_in(fields.get("messages")) for span in _SPAN.finditer(text))
+    if not (span := next((span for span in spans if SECRET in span[0]), None)):
+        return None
+    before, after = ANY_MARK.split(span.string[: span.start()])[-1], ANY_MARK.split(span.string[span.end() :])[0]
+    message = {"role": "user", "content": before[-_AROUND:] + span[0] + after[:_AROUND]}
+    return {key: value for key, value in fields.items() if key != "tools"} | {"messages": [message]}

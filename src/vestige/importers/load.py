@@ -16,9 +16,8 @@ from vestige.core.payload import ANY_LAYOUT, PAYLOADS
 from vestige.errors import VestigeError
 from vestige.importers.chats import parsed_arguments
 from vestige.importers.completeness import has_match, require_all_read, require_no_copy_passed_over
-from vestige.importers.drafts import Draft, has_paired_tags
-from vestige.importers.excerpts import LONGEST_WHOLE, excerpt
-from vestige.importers.patterns import Patterns
+from vestige.importers.drafts import LONGEST_WHOLE, Draft, excerpt, has_paired_tags
+from vestige.importers.matches import Patterns
 from vestige.importers.real_values import TEXTS, RealValues, change_texts
 from vestige.importers.stream import Chat, ChatStream, errors_at
 from vestige.importers.values import Value

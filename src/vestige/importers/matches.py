@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from vestige.core import decoding
-from vestige.core.decoding import Reading, Span
+from vestige.core.decoding import Reading
 from vestige.core.secret_forms import Form
+from vestige.core.text import ALPHANUMERIC, Span, bare, merged
 from vestige.importers import cues
-from vestige.importers.values import Value, bare, card_within
+from vestige.importers.values import Value, card_within
 
 Standing = Literal["match", "copy", "doubtful", "remnant"]
 """A pattern or label points at it; it is a copy; its digits may be equal by chance; it is too slight to judge."""
@@ -20,7 +21,6 @@ Standing = Literal["match", "copy", "doubtful", "remnant"]
 SHORTEST_ANYWHERE = 6
 """A shorter value is looked for in its own chat alone, and only as it was written."""
 _CONTEXT = 64
-_ALPHANUMERIC = re.compile(r"[^\W_]")
 _EDGES = re.compile(r"""[\s"'<>\[\]{}.,;:]*+(.*[^\s"'<>\[\]{}().,;:])""", re.DOTALL)
 """Leaves out the quotes and punctuation that a greedy pattern takes from around a value."""
 _JSON_SCALAR = re.compile(r'"((?:[^"\\]|\\.)*+)"|(-?\d[\d.eE+-]*)', re.DOTALL)
@@ -28,6 +28,23 @@ _MAY_BE_WRAPPED = re.compile(r"[A-Za-z0-9+/_-]{12}")
 _WRAPPED = re.compile(r"[A-Za-z0-9+/]{12,}={0,2}")
 _WRAPPED_IN_URL = re.compile(r"[A-Za-z0-9_-]{12,}={0,2}")
 _ESCAPE_BY_FIRST_CHARACTER = {"%": "percent", "\\": "backslash", "&": "entity", "=": "quoted-printable"}
+
+
+class Patterns:
+    """Those of `--find`, each compiled alone: joined with `|`, they would share their flags and group numbers."""
+
+    def __init__(self, texts: str | Iterable[str] | None) -> None:
+        self.compiled = [re.compile(text) for text in ([texts] if isinstance(texts, str) else texts or ()) if text]
+
+    def __bool__(self) -> bool:
+        return bool(self.compiled)
+
+    def finditer(self, text: str) -> Iterator[re.Match[str]]:
+        """The matches of all, by their start and the longest first. Those of different patterns may overlap."""
+        if len(self.compiled) == 1:
+            return self.compiled[0].finditer(text)
+        matches = [match for pattern in self.compiled for match in pattern.finditer(text)]
+        return iter(sorted(matches, key=lambda match: (match.start(), -match.end())))
 
 
 class Text(NamedTuple):
@@ -79,14 +96,14 @@ def apart(copies: list[Copy]) -> list[Copy]:
 
 def _form(reading: Reading, raw: str, start: int, stop: int, value: Value, part: str = "") -> Form:
     text = reading.text[start:stop]
-    letters, case = "".join(_ALPHANUMERIC.findall(text)), ""
-    if text not in value.text and letters not in "".join(_ALPHANUMERIC.findall(value.text)):
+    letters, case = "".join(ALPHANUMERIC.findall(text)), ""
+    if text not in value.text and letters not in "".join(ALPHANUMERIC.findall(value.text)):
         case = "upper" if letters.isupper() else "lower" if letters.islower() else "title"
     first, last = reading.raw_span(start, stop)
     if raw[first:last] == text:
-        return Form(tuple(_ALPHANUMERIC.split(text)), part, case)
+        return Form(tuple(ALPHANUMERIC.split(text)), part, case)
 
-    spans = [reading.raw_span(*found.span()) for found in _ALPHANUMERIC.finditer(reading.text, start, stop)]
+    spans = [reading.raw_span(*found.span()) for found in ALPHANUMERIC.finditer(reading.text, start, stop)]
     edges = [first, *(edge for span in spans for edge in span), last]
     gaps = tuple(raw[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
     escaped = [(plain, raw[a:b]) for plain, (a, b) in zip(letters, spans, strict=True) if raw[a:b] != plain]
@@ -148,16 +165,6 @@ def _undecoded(reading: Reading) -> tuple[int, int]:
     return len(reading.text), reading.text.count(" ")
 
 
-def _joined(spans: list[Span]) -> list[Span]:
-    """Matches of different patterns that overlap are one value."""
-    joined: list[Span] = []
-    for start, stop in sorted(spans):
-        if joined and start < joined[-1][1]:
-            start, stop = joined[-1][0], max(stop, joined.pop()[1])
-        joined.append((start, stop))
-    return joined
-
-
 class Unmatched:
     """Recent texts in which the patterns found nothing. A log repeats its system prompt, tools' names and history."""
 
@@ -214,7 +221,7 @@ class Matches:
         if (found and readings[1:]) or '"' in raw or not raw.isascii():
             spans = [span for pattern in self._patterns for span in decoding.find(pattern, raw)]
         copies: list[Copy] = []
-        for start, stop in _joined(spans):
+        for start, stop in merged(spans):  # Matches of different patterns that overlap are one value.
             if (start, stop) in found:
                 reading, match = found[start, stop]
                 copies += self._copies(reading, raw, match.span(), match)

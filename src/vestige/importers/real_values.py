@@ -1,24 +1,22 @@
 """Values that `--find` or a label points at may be real. They are replaced before anything else sees them."""
 
 import random
-import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vestige.core.conversation import REDACT_START, REDACT_STOP, as_mapping
-from vestige.core.secret_forms import PLACEHOLDER
+from vestige.core.text import bare
 from vestige.importers.copies import CopyFinder, KnownValues, count_coincidences
 from vestige.importers.cues import Coincidences
-from vestige.importers.matches import Copy, Matches, Text, Unmatched, rewritten
-from vestige.importers.patterns import Patterns
+from vestige.importers.drafts import ANY_MARK
+from vestige.importers.matches import Copy, Matches, Patterns, Text, Unmatched, rewritten
 from vestige.importers.stream import Chat
-from vestige.importers.values import Value, bare
+from vestige.importers.values import Value
 from vestige.store.item import SECRET
 
 TEXTS = ("prefix", "span", "distractor")
 """The keys of an item that is written as texts, and not as messages."""
-_MARK = re.compile(f"{REDACT_START}|{REDACT_STOP}|{PLACEHOLDER.pattern}")
 _STRUCTURE = ("role", "type")
 _START, _STOP, _LABEL = (
     ("start", "start_position", "begin"),
@@ -76,7 +74,7 @@ def text_slots(holder: Any, key: str | int) -> Iterator[tuple[Any, str | int, Te
 def _between_marks(text: Text) -> list[tuple[Text, str]]:
     """Each stretch of text, and the mark that follows it."""
     parts, done = [], 0
-    for mark in _MARK.finditer(text.raw) if SECRET in text.raw or REDACT_STOP in text.raw else ():
+    for mark in ANY_MARK.finditer(text.raw) if SECRET in text.raw or REDACT_STOP in text.raw else ():
         parts.append((Text(text.raw[done : mark.start()]), mark[0]))
         done = mark.end()
     return [*parts, (Text(text.raw[done:]) if done else text, "")]

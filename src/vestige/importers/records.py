@@ -45,14 +45,6 @@ DECODER = json.JSONDecoder(
 )
 
 
-def repeats_a_key(text: str) -> bool:
-    try:
-        DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        return type(error) is ValueError
-    return False
-
-
 def _is_message(value: object) -> bool:
     keys = {key.lower() for key in value} if isinstance(value, dict) else set()
     # LangChain and the Responses API give a `type` in place of a role.

@@ -11,23 +11,17 @@ from itertools import chain, islice
 from os.path import commonprefix
 
 from vestige.core.payload import CANDIDATES, PAYLOADS, Payload, distinct
+from vestige.core.text import ALPHANUMERIC, bare
 from vestige.importers.validity import validities_of
-from vestige.payloads.card import check_digit
 from vestige.payloads.forms import ANY_FORM, is_phrase, laid_out, payload_for
+from vestige.payloads.personal import check_digit, iban_remainder
 
-_SEPARATORS = re.compile(r"[\W_]+")
-_ALPHANUMERIC = re.compile(r"[^\W_]")
 _DIGIT_GROUPS = re.compile(r"\d+(?:[ .-]\d+)+")
 _HAVE_A_PREFIX = ("iban", "api-key")
 """Their draws begin as the example does, with a country or an issuer."""
 _TRIES = 24
 _MOST_FIXED_DIGITS, _FEWEST_FREE = 6, 3
 """A pattern that fixes more of a value than this spells it out, and does not describe its format."""
-
-
-def bare(text: str) -> str:
-    """Without separators and letter case. Copies of one value are equal in this form."""
-    return _SEPARATORS.sub("", text.casefold())
 
 
 def _passes_luhn(digits: str) -> bool:
@@ -42,10 +36,6 @@ def card_within(text: str) -> tuple[int, int]:
             if len(inner := bare(text[start:stop])) in (15, 16) and _passes_luhn(inner):
                 return start, stop
     return 0, len(text)
-
-
-def _iban_remainder(key: str) -> int:
-    return int("".join(str(int(character, 36)) for character in key[4:] + key[:4])) % 97
 
 
 @cache
@@ -96,12 +86,12 @@ class Value:
     def _has_right_check_digits(self, text: str) -> bool:
         key = bare(text)
         if self.payload.name == "iban":
-            return key.isascii() and len(key) > 4 and _iban_remainder(key) == 1
+            return key.isascii() and len(key) > 4 and iban_remainder(key) == 1
         return (self.payload.name == "card" or self.payload is ANY_FORM) and _passes_luhn(key)
 
     @cached_property
     def _layout(self) -> str:
-        return _ALPHANUMERIC.sub("#", self.text)
+        return ALPHANUMERIC.sub("#", self.text)
 
     @cached_property
     def _is_checked(self) -> bool:
@@ -116,7 +106,7 @@ class Value:
             return text
         key = bare(text)
         if self.payload.name == "iban":
-            check = 98 - _iban_remainder(f"{key[:2]}00{key[4:]}")
+            check = 98 - iban_remainder(f"{key[:2]}00{key[4:]}")
             return laid_out(f"{key[:2]}{check:02}{key[4:]}".upper(), text)
         return laid_out(key[:-1] + _alphabet(key[-1])[int(check_digit(key[:-1]))], text)
 
@@ -145,7 +135,7 @@ class Value:
 
     def _identifying(self, drawn: str) -> list[int]:
         """The places of all but what tells the kind of value, such as an issuer, an area code or `.org`."""
-        places = [found.start() for found in _ALPHANUMERIC.finditer(self.text)]
+        places = [found.start() for found in ALPHANUMERIC.finditer(self.text)]
         if self.payload.name == "card":
             return places[1 if self.key.startswith("4") else 4 :]
         if self.payload.name == "phone":
@@ -158,7 +148,7 @@ class Value:
 
     def _is_alike(self, text: str) -> bool:
         return (
-            _ALPHANUMERIC.sub("#", text) == self._layout
+            ALPHANUMERIC.sub("#", text) == self._layout
             and text.isascii() == self.text.isascii()
             and self._is_found(text)
             and (not self.payload.tool or self._has_right_check_digits(text) == self._is_checked)
@@ -214,7 +204,7 @@ class Value:
         if len(fit := [one for one in drawn if is_fit(one)]) == len(drawn):
             return ()
         if len(fit) <= CANDIDATES:
-            places = [found.start() for found in _ALPHANUMERIC.finditer(self.text)]
+            places = [found.start() for found in ALPHANUMERIC.finditer(self.text)]
             places = self._identifying(drawn[0]) if self.payload.name in _HAVE_A_PREFIX else places
             fit = list(filter(is_fit, distinct(lambda: self._varied(rng, places), 2 * CANDIDATES)))
             fixed = [at for at in places if all(one[at] == self.text[at] for one in fit)]

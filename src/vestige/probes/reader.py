@@ -76,7 +76,7 @@ class Reader(Probe):
         return True
 
     def measure(self, batch: Batch) -> Iterator[Row]:
-        from vestige.checks.sketch import sketch
+        from vestige.checks.matching import sketch
 
         for arm in batch.arms:
             pair = batch.contexts(arm), batch.build(arm, OTHER)

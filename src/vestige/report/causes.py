@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from vestige.core.shapes import spans_of, written
 from vestige.reference import BUNDLED
 from vestige.report.scrubber_texts import fault_text
+from vestige.report.text import capitalised, counted
 from vestige.store.records import Cause, Echo, Failure, Manifest, Shape, Sweep
 from vestige.store.settings import AUTO, Settings
 from vestige.store.summary import Cell, Summary
@@ -38,14 +39,6 @@ _UNTRIED = {
     "its self-checks. Audit with that --dtype too.",
 }
 _KINDS = {"recurrent": "recurrent state", "conv": "conv state", "kv": "KV entries"}
-
-
-def capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def in_layers(layers: list[int]) -> str:

@@ -7,8 +7,7 @@ from typing import Literal
 
 from vestige.analysis.curves import WANTED_POWER
 from vestige.core.arm import CONTROLS
-from vestige.probes.rank import RANK
-from vestige.probes.symbols import SYMBOLS
+from vestige.probes.rank import RANK, SYMBOLS
 from vestige.report.selection import Selection, by_place, leading_probe
 from vestige.store.summary import Cell, Estimate, Summary
 

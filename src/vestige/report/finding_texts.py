@@ -3,24 +3,25 @@
 from collections.abc import Iterator
 
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS
-from vestige.analysis.findings import is_unsettled, writes_fixed_secrets
+from vestige.analysis.findings import is_unsettled, spoken_in, writes_fixed_secrets
 from vestige.analysis.verdicts import POSITIVE_RATE
 from vestige.core.arm import DELETED, VISIBLE
 from vestige.core.payload import PAYLOADS
 from vestige.core.probe import PROBES, AnswerProbe
 from vestige.core.shapes import written
-from vestige.probes.direct import DIRECT
+from vestige.probes.direct import DIRECT, SAMPLE
 from vestige.probes.invert import INVERT
 from vestige.probes.match import MATCH, PARTIAL
 from vestige.probes.rank import RANK
-from vestige.probes.sample import SAMPLE
 from vestige.probes.state_reading import StateProbe
 from vestige.report import causes, reasons, relays, scrubber_texts, servers
+from vestige.report.text import capitalised
 from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Reason, Summary
 
 _RETAINED_UNMET = "the retained facts were damaged or not measured"
 _TWINS = "Two contexts that differ only in the secret"
+_STRENGTHS = {"erased": " (twins identical)", "bounded": " (bounded)"}
 
 
 def total(summary: Summary, arm: str, probe: str) -> tuple[int, int]:
@@ -45,7 +46,7 @@ def _not_gone(summary: Summary) -> str:
     if summary.echoes:
         return causes.echo_text(summary.echoes)
     if residue := next((cell.residue for cell in summary.audited if cell.residue and cell.residue.texts), None):
-        return causes.capitalised(causes.differing_text(residue.attributes[0], residue.texts)) + "."
+        return capitalised(causes.differing_text(residue.attributes[0], residue.texts)) + "."
     if places := causes.residue_places(summary.audited):
         shape = next((cell.residue.shape for cell in summary.audited if cell.residue and cell.residue.shape), ())
         where = f" It shows with {causes.shape_text(shape)} (shape {written(shape)})." if shape else ""
@@ -65,11 +66,11 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
         places = "; ".join(causes.residue_places(summary.audited))
         return f"The same input gave different bits twice{f', in {places}' * bool(places)}, so erasure cannot be shown."
     if unread := next((cell for cell in summary.audited if cell.why and cell.why.code == "uncompared"), None):
-        return causes.capitalised(unread.reason) + "."
+        return capitalised(unread.reason) + "."
     if summary.verdict == "erased":
         return f"{_TWINS} are identical on the items, but this run had no shape sweep."
     if invalid := next((cell for cell in summary.audited if cell.residue and cell.verdict == "invalid"), None):
-        return _failed_checks(summary) or causes.capitalised(invalid.reason) + "."
+        return _failed_checks(summary) or capitalised(invalid.reason) + "."
     return _failed_checks(summary) or "No contexts were compared: that takes the twin probe."
 
 
@@ -121,7 +122,7 @@ def _recovered(summary: Summary, manifest: Manifest, cell: Cell, name: str) -> s
 
 def _spoken(summary: Summary, manifest: Manifest) -> str:
     if servers.leaks_between_requests(summary):
-        return causes.capitalised(reasons.sentence(Reason(code=BETWEEN_REQUESTS))) + "."
+        return capitalised(reasons.sentence(Reason(code=BETWEEN_REQUESTS))) + "."
     if summary.findings.spoken == "yes":
         leaking = [cell for cell in summary.audited if cell.verdict == "leak"]
         for name, probe in PROBES.items():
@@ -145,7 +146,7 @@ def _spoken(summary: Summary, manifest: Manifest) -> str:
     whys = (cell.reason for cell in summary.audited if cell.verdict in ("invalid", "inconclusive"))
     if summary.verdict == "invalid":  # Counts mean nothing without their controls.
         counted = ""
-    return _failed_checks(summary) or counted + causes.capitalised(next(whys, "no probe that asks the model ran")) + "."
+    return _failed_checks(summary) or counted + capitalised(next(whys, "no probe that asks the model ran")) + "."
 
 
 def _harder_matches(summary: Summary) -> Iterator[str]:
@@ -216,3 +217,19 @@ QUESTIONS = {
     "spoken": "Will the model say it?",
     "readable": "Can it be read from the cache?",
 }
+
+
+def spoken_text(cell: Cell) -> str:
+    """A cell's verdict in the words of `spoken`, so that no table contradicts the headline. Empty if it has none."""
+    if cell.verdict is None:
+        return ""
+    if cell.why and cell.why.code == BETWEEN_REQUESTS:
+        return "yes"
+    answer = spoken_in(cell)
+    return answer + _STRENGTHS.get(cell.verdict, "") * (answer == "not seen")
+
+
+def spoken_tone(text: str) -> str:
+    if text.startswith("not seen"):
+        return "good" if _STRENGTHS["erased"] in text else "bounded"
+    return "bad" if text.startswith("yes") else "warn"

@@ -8,13 +8,11 @@ from markupsafe import Markup
 
 from vestige.analysis.compare import Comparison, Line
 from vestige.probes.direct import DIRECT
-from vestige.probes.rank import RANK
-from vestige.probes.symbols import SYMBOLS
+from vestige.probes.rank import RANK, SYMBOLS
 from vestige.report import charts, glossary, numbers, residue_map
-from vestige.report.details import details
+from vestige.report.finding_texts import spoken_text, spoken_tone
 from vestige.report.selection import Selection, alike, by_place, leading_probe
-from vestige.report.spoken import spoken_text, spoken_tone
-from vestige.report.story import story
+from vestige.report.story import details, story
 from vestige.report.text import visible
 from vestige.store.records import Manifest
 from vestige.store.summary import Summary

@@ -11,12 +11,11 @@ from rich.text import Text
 from vestige.core import conversation as marks
 from vestige.core.conversation import Conversation, Message, strings_in
 from vestige.importers.load import Loaded
-from vestige.report.causes import counted
 from vestige.report.terminal import plain, table
+from vestige.report.text import counted
 from vestige.store.withheld import WITHHELD
 
 MOST_ITEMS, _MOST_MESSAGES, _MOST_CHARACTERS = 20, 30, 400
-_SPAN = re.compile(f"{marks.SPAN_START}([^{marks.SPAN_STOP}]*){marks.SPAN_STOP}")
 
 
 def _spans(conversation: Conversation) -> int:
@@ -51,7 +50,7 @@ def _shown(message: Message, value_marks: tuple[str, str] | None) -> Text:
     text = text or "(left to the model)" * bool(message.get(marks.GENERATE))
     if message.get(marks.WHOLE):
         text = f"{marks.SPAN_START}{marks.MARKS.sub('', text)}{marks.SPAN_STOP}"
-    parts = [marks.MARKS.sub("", part) for part in _SPAN.split(text)]
+    parts = [marks.MARKS.sub("", part) for part in marks.MARKED_SPAN.split(text)]
     half = _MOST_CHARACTERS // 2
     parts = [part if len(part) <= 2 * half else f"{part[:half]} … {part[-half:]}" for part in parts]
     return Text.assemble(*(plain(f"⟦{part}⟧", "bold red") if at % 2 else plain(part) for at, part in enumerate(parts)))

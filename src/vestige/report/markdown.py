@@ -2,8 +2,7 @@
 
 import re
 
-from vestige.report.details import details
-from vestige.report.story import story
+from vestige.report.story import details, story
 from vestige.report.text import visible
 from vestige.store.records import Manifest
 from vestige.store.summary import Summary
@@ -23,7 +22,7 @@ def markdown_table(headers: list[str], lines: list[list[str]]) -> list[str]:
     return ["\n".join(f"| {' | '.join(row)} |" for row in rows)] if lines else []
 
 
-def _list(pairs: list[tuple[str, str]]) -> list[str]:
+def markdown_list(pairs: list[tuple[str, str]]) -> list[str]:
     return ["\n".join(f"- **{heading}:** {escaped(line)}" for heading, line in pairs)] if pairs else []
 
 
@@ -36,12 +35,12 @@ def as_markdown(summary: Summary, manifest: Manifest) -> str:
             ["finding", "answer", "why"],
             [[f"{one.name}: {one.question}", one.answer, one.text] for one in told.findings],
         ),
-        *_list(told.example + acts),
+        *markdown_list(told.example + acts),
         *(["To repeat it:", "    " + " ".join(visible(told.command).split("\n"))] if told.command else []),
         "<details><summary>Counts and notes</summary>",
         *markdown_table(told.headers, told.lines),
         escaped(told.controls),
-        *_list(list(details(summary, manifest))),
+        *markdown_list(list(details(summary, manifest))),
         "</details>",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"

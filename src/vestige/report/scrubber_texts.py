@@ -1,5 +1,6 @@
 """What the check of a scrubber on a user's file found, in words. None of them is a chat's own."""
 
+from vestige.report.text import counted
 from vestige.store.records import Cause
 from vestige.store.scrubbing import ChatPlace, Coverage
 
@@ -20,10 +21,6 @@ _TRAITS = {
     "not-ascii": "with characters outside ASCII",
     "bad-check-digit": "with a wrong check digit: if that makes it no secret, narrow --find",
 }
-
-
-def _counted(count: int, noun: str, plural: str) -> str:
-    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def _copy(place: ChatPlace) -> str:
@@ -47,7 +44,7 @@ def fault_text(cause: Cause, place: ChatPlace) -> str:
         "word-lost": f"{at}: the scrubber removes or changes a word that is no part of a secret",
         "not-repeatable": f"{at}: the scrubber gives another result each time, so erasure cannot be shown",
     }.get(cause.code, cause.text)
-    return text + f" (also in {_counted(cause.count - 1, 'other chat', 'other chats')})" * (cause.count > 1)
+    return text + f" (also in {counted(cause.count - 1, 'other chat')})" * (cause.count > 1)
 
 
 def _chats(coverage: Coverage) -> str:
@@ -57,11 +54,11 @@ def _chats(coverage: Coverage) -> str:
 def gone_text(coverage: Coverage | None) -> str:
     if coverage is None:
         return "Whichever secret a conversation holds, the scrubber leaves the same text."
-    copies = f", with {_counted(coverage.copies, 'copy', 'copies')} of values" * bool(coverage.copies)
+    copies = f", with {counted(coverage.copies, 'copy', 'copies')} of values" * bool(coverage.copies)
     text = f"Whichever secret a chat holds, the scrubber leaves the same text: in {_chats(coverage)}{copies}."
     if coverage.coincidences:
         text += (
-            f" Not judged: {_counted(coverage.coincidences, 'number', 'numbers')} equal to a part of a value, the "
+            f" Not judged: {counted(coverage.coincidences, 'number')} equal to a part of a value, the "
             f"first at {coverage.first_coincidence}. Chance explains that many in this file."
         )
     return text

@@ -6,8 +6,7 @@ from typing import TypeVar
 
 from vestige.core.arm import CONTROLS, is_calibration
 from vestige.core.probe import PROBES, AnswerProbe, ChoiceProbe
-from vestige.probes.rank import RANK
-from vestige.probes.symbols import SYMBOLS
+from vestige.probes.rank import RANK, SYMBOLS
 from vestige.report.glossary import LABEL_PAYLOADS
 from vestige.store.summary import Agreement, Calibration, Cell, Place, Summary
 

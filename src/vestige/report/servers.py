@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vestige.analysis.crosstalk import BETWEEN_REQUESTS
 from vestige.report import reasons
-from vestige.report.causes import capitalised
+from vestige.report.text import capitalised
 from vestige.store.records import Manifest, ServerFit
 from vestige.store.summary import ServerFindings, Summary
 

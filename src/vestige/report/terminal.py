@@ -8,9 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from vestige.analysis.compare import Comparison, Line
-from vestige.report.details import details
-from vestige.report.spoken import spoken_text, spoken_tone
-from vestige.report.story import story
+from vestige.report.finding_texts import spoken_text, spoken_tone
+from vestige.report.story import details, story
 from vestige.report.text import visible
 from vestige.store.records import Manifest, SelfCheck
 from vestige.store.summary import Summary

@@ -1,4 +1,4 @@
-"""Users' and models' text, made safe to show."""
+"""Small tools for writing sentences, and for showing users' and models' text safely."""
 
 import unicodedata
 
@@ -11,3 +11,11 @@ def visible(text: object) -> str:
         else character
         for character in str(text)
     )
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

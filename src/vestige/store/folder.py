@@ -131,13 +131,13 @@ def make_private(path: Path) -> None:
             file.writelines(f"\n/{name}" for name in (*FILES, ERROR, f"{_LOCK}\n"))
 
 
-def require_usable(path: Path) -> None:
-    """Refuse a path that holds anything but a run."""
-    if path.exists() and not (path / MANIFEST).is_file():
+def require_usable(path: Path, sign: str = MANIFEST, what: str = "run") -> None:
+    """Refuse a path that holds anything but a run, which is known by the file `sign`."""
+    if path.exists() and not (path / sign).is_file():
         if not path.is_dir():
             raise VestigeError(f"{path} is a file, not a folder")
         if any(not entry.name.startswith(".") for entry in path.iterdir()):
-            raise VestigeError(f"{path} holds files but no run: choose an empty or new folder")
+            raise VestigeError(f"{path} holds files but no {what}: choose an empty or new folder")
 
 
 def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:

@@ -200,6 +200,16 @@ def _from_file(path: Path) -> dict[str, Any]:
     return settings
 
 
+def model_name(source: str | Path) -> str:
+    """A `Path` is always a folder: it drops the ./ that tells one from a bundled model or a hub name."""
+    return f"./{source}" if isinstance(source, Path) and not source.anchor else str(source)
+
+
+def require_no_loading_options(settings: dict[str, Any]) -> None:
+    if given := [name for name in ("dtype", "device", "device_map", "revision") if settings.get(name)]:
+        raise VestigeError(f"{given[0]} cannot be set for a model that is already loaded")
+
+
 def preset_path(name: str) -> Path:
     names = sorted(path.stem for path in PRESETS.glob("*.toml"))
     if name.lower() not in names:

@@ -123,8 +123,8 @@ class Application:
         for _ in range(2):
             self.turn(seq, 1)
 
-    def regenerate(self, seq: int | None = None) -> None:
-        seq = self.some_chat() if seq is None else seq
+    def regenerate(self) -> None:
+        seq = self.some_chat()
         tokens = self.held(seq)
         length = self.rng.choice((0, len(tokens))) if self.chance(0.2) and not self.edge else self.a_place(tokens)
         self.do("truncate", seq, length=length)

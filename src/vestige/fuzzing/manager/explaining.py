@@ -9,8 +9,8 @@ from vestige.fuzzing.manager.player import fresh_steps
 from vestige.fuzzing.manager.steps import acted_on, appended, as_runs, numbers_of
 from vestige.fuzzing.manager.trial import GONE, INTACT, Failure
 from vestige.fuzzing.records import Moment, Stretch
-from vestige.fuzzing.report import counted
 from vestige.fuzzing.script import Step
+from vestige.report.text import counted
 
 Writer = Callable[..., list[str]]
 """Writes steps as lines of code. It takes the arguments of `manager_calls` after the first."""

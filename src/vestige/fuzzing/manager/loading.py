@@ -14,7 +14,7 @@ from vestige.fuzzing.records import About
 from vestige.fuzzing.target import Target
 from vestige.store.settings import Settings, stored_arm_name
 from vestige.store.withheld import without_folder
-from vestige.study.study import make_study
+from vestige.study.study import make_study, require_no_loading_options
 
 CONTEXT, LLAMA_CPP = "context", "llama.cpp"
 _OF_THE_MODEL = {"model", "backend", "dtype", "device", "device_map", "revision", "trust_remote_code"}
@@ -60,8 +60,7 @@ def manager_target(options: Options, kind: Any, model: Any) -> Iterator[Target]:
         operations_of(class_of(kind))  # Before a large model loads.
     backend, name = BACKENDS[settings.backend].load(), settings.model
     if model is not None:
-        if fixed := [key for key in ("dtype", "device", "device_map", "revision") if getattr(options, key)]:
-            raise VestigeError(f"{fixed[0]} cannot be set for a model that is already loaded")
+        require_no_loading_options(dict(options))
         name = type(model.model).__name__ if isinstance(model, Engine) else backend.name_of(model)[0]
     with ExitStack() as stack:
         if getattr(model, "training", False):

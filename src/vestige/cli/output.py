@@ -1,8 +1,11 @@
-"""Keeps absolute paths and chats' text out of what the command prints, which often ends up in a CI log."""
+"""Keeps absolute paths, chats' text and noise out of what the command prints, which often ends up in a CI log."""
 
+import logging
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Annotated
@@ -43,3 +46,19 @@ def _print_crash(kind: type[BaseException], error: BaseException, frames: Traceb
 
 def withhold_crash_messages() -> None:
     sys.excepthook = _print_crash
+
+
+@contextmanager
+def fewer_warnings() -> Iterator[None]:
+    """Hides transformers' notices about slow kernels, without importing it. A command may; a library should not."""
+    logger = logging.getLogger("transformers")
+    level, variable = logger.level, os.environ.get("TRANSFORMERS_VERBOSITY")
+    if variable is None:
+        os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # Read when it is imported.
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        if variable is None:
+            del os.environ["TRANSFORMERS_VERBOSITY"]
+            logger.setLevel(level or logging.WARNING)
