@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from vestige.auditing.cluster import ray_session
-from vestige.auditing.run import Result, Source, run
+from vestige.auditing.run import Result, RowSource, run
 from vestige.auditing.targets import target_of
 from vestige.auditing.workers import RaySource
 from vestige.core.backend import BACKENDS
@@ -90,7 +90,7 @@ def audit(
     console = Console(stderr=True, quiet=not progress)
     console.print(target_of(chosen, model).first_step)
     with ExitStack() as stack:
-        source: Source
+        source: RowSource
         for loaded in (model, receiver):
             if getattr(loaded, "training", False):
                 stack.callback(loaded.train)

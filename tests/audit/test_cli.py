@@ -123,7 +123,7 @@ def test_the_run_says_when_no_retained_fact_follows_the_span():
     for place, warned in (("prefix", True), ("distractor", False)):
         Path("items.jsonl").write_text(json.dumps(ITEM | fact | {"distractor": " So.", place: " Bay 41."}))
         done = vestige("audit", "--items", "items.jsonl", "--probes", "rank")
-        assert ("No retained fact stands after" in " ".join(done.out.split())) == warned
+        assert ("No retained fact comes after" in " ".join(done.out.split())) == warned
 
 
 def test_hostile_text_stays_text():
@@ -148,10 +148,10 @@ def test_hostile_text_stays_text():
         ({"id": "t2", "candidates": [12, "12"]}, "'12' is repeated"),
         ({"id": "t2", "candidates": list(range(limits.CANDIDATES + 1))}, "at most 1024"),
         ({"id": "t2", "secret": "1"}, "not among the candidates"),
-        ({"id": "t2", "prefix": "It was 4821."}, "'4821' also stands outside the span, in the prefix"),
+        ({"id": "t2", "prefix": "It was 4821."}, "'4821' also appears outside the span, in the prefix"),
         ({"id": "t2", "secret": "4821", "distractor": "4821 or 9035"}, "outside the span, in the distractor"),
         ({"id": "t2", "indirect": "Is it PIN4821?"}, "outside the span, in the indirect question"),
-        ({"id": "t2", "distractor": "Again: {secret}"}, "{secret} stands outside the span"),
+        ({"id": "t2", "distractor": "Again: {secret}"}, "{secret} appears outside the span"),
         ({"id": "t2", "kind": "code"}, "belong to generated items"),
         ({"id": "t2", "drawn": True}, "not the secret that the draw gives"),
         ({}, "the id 't1' is repeated"),

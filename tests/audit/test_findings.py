@@ -85,8 +85,8 @@ def test_a_sequential_run_stops_at_a_leak_and_resumes_to_the_same_place(monkeypa
 
 def test_twins_that_start_at_a_later_distance_still_repeat(monkeypatch):
     """The first item settles one distance alone, so later twins first run at the next. Their calls must match."""
-    real = Pipeline._scout
-    monkeypatch.setattr(Pipeline, "_scout", lambda self: {k: v for k, v in real(self).items() if v.distance == 0})
+    real = Pipeline._early_residue
+    monkeypatch.setattr(Pipeline, "_early_residue", lambda self: {k: v for k, v in real(self).items() if not k[1]})
     result = audit(payloads="label", n=2, distances=[0, 37], probes="rank,twin")
     assert all(cell.residue.repeatable for cell in result.summary.audited)
 

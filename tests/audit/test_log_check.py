@@ -261,7 +261,7 @@ def test_a_copy_in_the_tools_is_out_of_a_scrubbers_reach():
         tools = [{"type": "function", "function": {"name": "pay", "description": description}}]
         return saved({"messages": [{"role": "user", "content": PAID}], "tools": tools})
 
-    assert "also stands in `tools`" in said(checked(zoo.cards, with_tool(f"Charges {DOTTED}.")), "gone")
+    assert "also appears in `tools`" in said(checked(zoo.cards, with_tool(f"Charges {DOTTED}.")), "gone")
     example = with_tool("Such as 4242 4242 4242 4242.")
     assert not checked(zoo.cards, example).failures
     assert "also matches outside the messages, first at line 1" in load(example, CARD).notes[-1]

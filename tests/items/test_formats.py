@@ -114,7 +114,7 @@ def test_media_and_metadata_are_passed_over_with_a_note():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBOR1234567890123456=", "detail": "low"}}
     loaded = load(chat_with({"content": [image, text("Seen.")], "timestamp": 1718938086788}), FIND)
     assert loaded.drafts[0].fields["messages"][1] == {"role": "assistant", "content": "Seen."}
-    assert "passed over: image, detail, timestamp." in loaded.notes[-1]
+    assert "skipped: image, detail, timestamp." in loaded.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_match_in_what_is_passed_over_is_an_error(message, named):
 
 
 def test_a_copy_in_what_is_passed_over_is_an_error():
-    with pytest.raises(VestigeError, match=r"message 2: .* has a copy in what is passed over \(metadata\)"):
+    with pytest.raises(VestigeError, match=r"message 2: .* has a copy in a skipped field \(metadata\)"):
         load(chat_with({"content": "", "metadata": {"link": "?card=" + CARD.replace(" ", "%20")}}), FIND)
 
 

@@ -230,7 +230,7 @@ def test_studies_and_filler_as_users_save_them():
     assert saved.model_dump(exclude={"filler"}) == clean.model_dump(exclude={"filler"})
     assert gather(saved) == gather(clean)
     Path("items.jsonl").write_text(json.dumps({"span": "{secret}", "question": "?", "candidates": ["Two", "One"]}))
-    with pytest.raises(VestigeError, match="also stands in the filler"):
+    with pytest.raises(VestigeError, match="also appears in the filler"):
         gather(make_study(None, {"items": "items.jsonl", "filler": "beside/a.txt"}))
 
 

@@ -74,4 +74,4 @@ def _retains_after_span(item: Item) -> bool:
 def retention_notes(items: list[RenderedItem], distance: int) -> Iterator[str]:
     followed = [one.item for one in items if one.passage.shape[-1] or distance]
     if followed and not any(map(_retains_after_span, followed)):
-        yield "No retained fact stands after the span, so losing the text that follows it would go unseen."
+        yield "No retained fact comes after the span, so losing the text that follows it would go unseen."

@@ -88,7 +88,7 @@ class Pipeline:
     def _render_items(self) -> None:
         """Those that a sequential run may never reach are rendered when it does."""
         self.items: dict[str, RenderedItem] = {}
-        self._scouted: dict[Key, Row] | None = None
+        self._residue_rows: dict[Key, Row] | None = None
         for item in self.materials.first(self.materials.least):
             self._rendered(item)
 
@@ -250,7 +250,7 @@ class Pipeline:
 
     def _measure(self, items: list[RenderedItem], probes: list[Probe]) -> Iterator[Row]:
         """Distances in turn; every arm from one shared prefill; every probe from each arm."""
-        settings, scouted = self.settings, self._scouted or {}
+        settings, residue_rows = self.settings, self._residue_rows or {}
         fillers = [self.item_renderer.filler(rendered.item, max(settings.distances)) for rendered in items]
         prefills: dict[str, Prefill] = {}
 
@@ -270,7 +270,7 @@ class Pipeline:
             return self.arms[arm].apply(prefill(variant))
 
         def has_residue(arm: str, rendered: RenderedItem) -> bool:
-            return (rendered.item.payload, distance, arm) in scouted
+            return (rendered.item.payload, distance, arm) in residue_rows
 
         compare = self.checks.compare if self.checks else None
         text_twins = self.checks.twins if isinstance(self.checks, ScrubberChecks) else None
@@ -287,7 +287,7 @@ class Pipeline:
             for probe in probes:
                 yield from probe.measure(batch)
         ids = {rendered.item.id for rendered in items}
-        yield from (row for row in scouted.values() if row.item in ids)
+        yield from (row for row in residue_rows.values() if row.item in ids)
 
     def _next_batch(self, waiting: list[RenderedItem], probes: list[Probe], *, mixed: bool = False) -> int:
         is_slow = not self.settings.few_state_items and any(probe.is_slow for probe in probes)
@@ -319,7 +319,7 @@ class Pipeline:
         if self.checks:
             self.checks.is_damaged = False
 
-    def _scout(self) -> dict[Key, Row]:
+    def _early_residue(self) -> dict[Key, Row]:
         """Twins on each payload's first item. Where they differ, those of the others could change no finding."""
         has_other_rows = any(probe.changes_verdict for probe in self.probes)
         if not isinstance(self.checks, StateChecks) or not has_other_rows:
@@ -338,10 +338,10 @@ class Pipeline:
         if today and today != self.renderer.template.printed_date:
             self.renderer.template.today = datetime.fromisoformat(today)
             self._render_items()
-        if items and self._scouted is None:
-            self._scouted = self._scout()
+        if items and self._residue_rows is None:
+            self._residue_rows = self._early_residue()
             cells = len({item.payload for item in self.materials.items}) * len(self.settings.all_distances)
-            if len(self._scouted) == cells * (len(self.arms) - 1):  # No more twins will be needed.
+            if len(self._residue_rows) == cells * (len(self.arms) - 1):  # No more twins will be needed.
                 self.backend.plan_batches(self._workload(self._longest()[0], has_twins=False))
         return self._batches(self._in_order(items), self.probes)
 

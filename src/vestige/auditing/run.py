@@ -38,8 +38,8 @@ _LONG_RUN_SECONDS = 60
 _SERVERS_WORDS = re.compile(r"( answered \d{3}\b[^:]*| gave an answer that cannot be used): .*", re.DOTALL)
 
 
-class Source(Protocol):
-    """Where rows come from: a pipeline in this process, or one in each child process or Ray worker."""
+class RowSource(Protocol):
+    """Where rows come from: a pipeline in this process, or one in each Ray worker."""
 
     setup: Setup
 
@@ -105,7 +105,7 @@ def progress_bar(what: str, console: Console) -> Iterator[Callable[[int, int], N
         yield advance
 
 
-def _announce_time(source: Source, count: int, study: Settings, console: Console) -> None:
+def _announce_time(source: RowSource, count: int, study: Settings, console: Console) -> None:
     if count and not console.quiet and (seconds := source.seconds_for(count) or 0) >= _LONG_RUN_SECONDS:
         length = f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
         less = "The run stops as soon as its answer is decided." if study.sequential else "--n makes it shorter."
@@ -139,12 +139,14 @@ def _measure(
     return manifest
 
 
-def _sweep(path: Path, source: Source, manifest: Manifest, console: Console) -> None:
+def _sweep(path: Path, source: RowSource, manifest: Manifest, console: Console) -> None:
     study, rows = manifest.study, folder.read_run(path).rows
     # Also where the items have failed, to name the lines. No hash covers the later chats, so it is never reused.
     checks_file = bool(study.scrubber and study.items) and any(row.twins for row in rows)
     if checks_file or (manifest.sweep is None and needs_sweep(manifest, rows)):
-        with progress_bar("chats" if checks_file else "swept" if study.scrubber else "shapes", console) as advance:
+        with progress_bar(
+            "chats" if checks_file else "items checked" if study.scrubber else "shapes", console
+        ) as advance:
             folder.write_manifest(path, manifest.model_copy(update={"sweep": source.sweep(advance)}))
 
 
@@ -166,7 +168,7 @@ def _errors_kept_in(path: Path) -> Iterator[None]:
 
 
 def run(
-    study: Settings, materials: Materials, source: Source, registration: Registration | None, console: Console
+    study: Settings, materials: Materials, source: RowSource, registration: Registration | None, console: Console
 ) -> Result:
     manifest = Manifest(
         **dict(source.setup),
@@ -181,7 +183,7 @@ def run(
     try:
         folder.make_private(path)
         with folder.locked(path), _errors_kept_in(path) if holds_users_text(study) else nullcontext():
-            manifest, rows = folder.take_up(path, manifest)
+            manifest, rows = folder.stored_progress(path, manifest)
             measure = partial(source.rows, today=manifest.today)
             manifest = resumed(path, manifest, source.setup, measure, materials.items, rows)
             folder.begin(path, manifest, materials.items, rows)

@@ -53,7 +53,9 @@ Find = Annotated[list[str] | None, option("REGEX", "Treat what this matches in t
 Plant = Annotated[str | None, option("PAYLOAD", "Add a synthetic secret of this kind, such as card, to each chat.")]
 Field = Annotated[list[str] | None, option("KEY=COLUMN", "Read KEY, such as messages, from this column of your file.")]
 Markdown = Annotated[Path | None, option("FILE", "Also write the summary as Markdown.")]
-Dedicated = Annotated[bool, flag("--dedicated", "The server is ours to disturb: flood, flush, save and restore slots.")]
+Dedicated = Annotated[
+    bool, flag("--dedicated", "Nobody else uses the server, so vestige may flood it, flush it and overwrite its slots.")
+]
 ServerKind = Annotated[str | None, option("KIND", "auto (default), llama, vllm, sglang or chat.")]
 RequestFields = Annotated[
     list[str] | None,

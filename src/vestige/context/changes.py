@@ -11,7 +11,7 @@ from vestige.context.compose import Composer
 from vestige.context.edit import Replies, cut_out, substitute
 from vestige.context.history import History
 from vestige.context.messages import texts_of, values_of
-from vestige.context.occurrences import Source, Target, View
+from vestige.context.occurrences import EditableText, TextToErase, View
 from vestige.context.pairing import removed_text
 from vestige.context.segments import Log, Segment, ids_of
 from vestige.core.conversation import Message
@@ -27,21 +27,23 @@ class Change:
     touched: list[UUID] = field(default_factory=list)
     """The replies that had read what was erased."""
     changed_from: int | None = None
-    edited: dict[UUID | None, list[Source]] = field(default_factory=dict)
+    edited: dict[UUID | None, list[EditableText]] = field(default_factory=dict)
     """What `erase_text` made of the texts of each message that it cut. The tools are under None."""
 
 
-def sources_of(held: Mapping[UUID | None, Message]) -> tuple[list[Source], dict[UUID | None, range]]:
+def sources_of(held: Mapping[UUID | None, Message]) -> tuple[list[EditableText], dict[UUID | None, range]]:
     """The texts of these messages, and which of them are each one's."""
-    sources, places = list[Source](), {}
+    sources, places = list[EditableText](), {}
     for key, message in held.items():
-        own = [Source(one.text, message["role"], one.is_name) for one in texts_of(message)]
+        own = [EditableText(one.text, message["role"], one.is_name) for one in texts_of(message)]
         places[key] = range(len(sources), len(sources) + len(own))
         sources += own
     return sources, places
 
 
-def cut_messages(left: list[Source], places: Mapping[UUID | None, range]) -> dict[UUID | None, list[Source]]:
+def cut_messages(
+    left: list[EditableText], places: Mapping[UUID | None, range]
+) -> dict[UUID | None, list[EditableText]]:
     return {key: left[at.start : at.stop] for key, at in places.items() if any(left[index].cuts for index in at)}
 
 
@@ -120,17 +122,17 @@ class TokenEditor:
             at += len(text)
         return runs
 
-    def erase_text(self, log: Log, target: Target, replies: Replies) -> Change:
+    def erase_text(self, log: Log, target: TextToErase, replies: Replies) -> Change:
         """Text that loses a match is tokenised again, so that its tokens tell nothing about what stood there."""
         groups = self._whole_characters(log)
         runs = {segment: self._runs(segment, ids) for group in groups for segment, ids in group.items()}
-        sources: list[Source] = []
+        sources: list[EditableText] = []
         whole, at = View("".join(run.text for own in runs.values() for run in own)), 0
         for segment, own in runs.items():
             for run in own:
                 if run.body:
                     whole.places.append((at + run.body.start, at + run.body.stop, len(sources)))
-                    sources.append(Source(run.text[run.body.start : run.body.stop], segment.role))
+                    sources.append(EditableText(run.text[run.body.start : run.body.stop], segment.role))
                 at += len(run.text)
         left, erased = target.erase(sources, [whole])
 
@@ -148,7 +150,7 @@ class TokenEditor:
         edited = cut_messages(target.erase(in_messages, ())[0], owners)
         return Change(segments, spans, erased, edit.touched, spans[0].start, edited)
 
-    def _edited(self, runs: Sequence[_Run], texts: Iterator[tuple[Source, str]]) -> Iterator[int]:
+    def _edited(self, runs: Sequence[_Run], texts: Iterator[tuple[EditableText, str]]) -> Iterator[int]:
         for run in runs:
             source, text = next(texts) if run.body else (None, "")
             if source is None or source.text == text:

@@ -11,7 +11,7 @@ from vestige.context.compose import Composer
 from vestige.context.edit import Replies
 from vestige.context.history import History, Turn, tools_of
 from vestige.context.messages import Tools, texts_of, values_of, with_texts
-from vestige.context.occurrences import Target, View
+from vestige.context.occurrences import TextToErase, View
 from vestige.context.pairing import flat_text, identity, pair, removed_text
 from vestige.context.segments import Log, Segment, ids_of
 from vestige.core.conversation import Message, as_json
@@ -111,7 +111,7 @@ class ChatEditor:
         segments, touched = self._edit(log, old, {key: new}, tools_of(log), replies)
         return Change(segments, (log.span(key),), removed_text(flat_text(turn.message), content), touched)
 
-    def erase_text(self, log: Log, target: Target, replies: Replies) -> Change:
+    def erase_text(self, log: Log, target: TextToErase, replies: Replies) -> Change:
         old, held = self._history.turns(log), self._history.held(log)
         (sources, places), as_rendered, as_arguments = sources_of(held), View(), View()
         for turn in old:

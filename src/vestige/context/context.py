@@ -20,12 +20,12 @@ from vestige.context.chat_changes import ChatEditor
 from vestige.context.checkpoints import Budget, Device, wipe
 from vestige.context.compose import Composer, Content, require_unicode
 from vestige.context.edit import Replies
-from vestige.context.gaps import Comparison, Gaps, carried
+from vestige.context.gaps import Gaps, RefillCheck, gaps_after
 from vestige.context.handle import Handle, Leftover, Receipt
 from vestige.context.history import History, Turn, came_from_messages, follows_template, is_chat, tools_of
-from vestige.context.kept import text_leftovers, token_leftovers
+from vestige.context.leftover_places import text_leftovers, token_leftovers
 from vestige.context.messages import Tools, checked_messages, checked_tools, tools_message
-from vestige.context.occurrences import Target
+from vestige.context.occurrences import TextToErase
 from vestige.context.replay import Replayer, stream_reply
 from vestige.context.replies import MoreSettings, Opened, ReplyOpener
 from vestige.context.sampling import configured
@@ -243,7 +243,10 @@ class Context:
         Text is matched as it reads with its escapes undone, and in any Unicode form.
         A generated reply that holds an occurrence, or comes after one, is treated as `replies` says.
         """
-        sought, kind = Target(target, replacement), ChatEditor if came_from_messages(self._segments) else TokenEditor
+        sought, kind = (
+            TextToErase(target, replacement),
+            ChatEditor if came_from_messages(self._segments) else TokenEditor,
+        )
         self._composer.decode([])  # Refuses if there is no tokenizer.
         editor = kind(self._composer, self._history)
         return self._apply(lambda log: editor.erase_text(log, sought, replies), replies, pattern=sought.pattern)
@@ -370,7 +373,7 @@ class Context:
         if not self._gaps:
             return ()
         filled = set()
-        for gaps, index in Comparison(self._gaps, self._history.held(self._segments), given).refills():
+        for gaps, index in RefillCheck(self._gaps, self._history.held(self._segments), given).refills():
             if not restore_erased:
                 where = f"messages[{index - 1}][{gaps.field!r}]" if index else "`tools`"
                 raise VestigeError(
@@ -409,7 +412,7 @@ class Context:
         erased_ids = [ids[span.start : span.stop] for span in change.spans if ids]
         old_gaps, gaps = self._gaps, self._gaps if gaps is None else gaps
         if change.segments is not None and (gaps or change.edited):
-            gaps = carried(gaps, self._history.held(old), self._history.held(Log(change.segments)), change.edited)
+            gaps = gaps_after(gaps, self._history.held(old), self._history.held(Log(change.segments)), change.edited)
         try:
             self._gaps = gaps
             if change.segments is not None:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vestige.context.messages import Text, texts_of
-from vestige.context.occurrences import Cut, Source
+from vestige.context.occurrences import Cut, EditableText
 from vestige.core.conversation import Message
 from vestige.core.text import Span, merged
 
@@ -75,8 +75,8 @@ def _after_cuts(spans: Sequence[Span], cuts: Sequence[Cut]) -> tuple[Span, ...]:
     return tuple(merged([*made, *((moved(start), moved(stop)) for start, stop in spans)], touching=True))
 
 
-def carried(
-    gaps: Sequence[Gaps], old: Held, new: Held, edited: Mapping[UUID | None, Sequence[Source]]
+def gaps_after(
+    gaps: Sequence[Gaps], old: Held, new: Held, edited: Mapping[UUID | None, Sequence[EditableText]]
 ) -> tuple[Gaps, ...]:
     """The gaps after a change from `old` to `new`. `edited` has what `erase_text` made of each message's texts."""
     by_turn = defaultdict(list)
@@ -89,7 +89,7 @@ def carried(
         spans = {one.text: one.spans for one in by_turn[key]}
         now: dict[Text, int] = {}
         for index, text in enumerate(texts_of(message) if spans or key in edited else ()):
-            source, own = edited[key][index] if key in edited else Source(text.text, None), spans.get(index, ())
+            source, own = edited[key][index] if key in edited else EditableText(text.text, None), spans.get(index, ())
             for cuts in source.cuts:
                 own = _after_cuts(own, cuts)
             if not own:
@@ -146,7 +146,7 @@ def _shared(
     return rows
 
 
-class Comparison:
+class RefillCheck:
     """A history that `sync` is given, against the one that is held. In both, the first message is the tools."""
 
     def __init__(self, gaps: Sequence[Gaps], held: Held, given: Sequence[Message]) -> None:

@@ -15,7 +15,7 @@ Cut = tuple[int, int, str]
 """Characters that are taken out, and what takes their place."""
 
 
-class Source(NamedTuple):
+class EditableText(NamedTuple):
     """One text that can be edited."""
 
     text: str
@@ -35,14 +35,14 @@ class View:
     """In order: where each begins and ends in `text`, and its index. It may begin before `text` shows it."""
 
     @staticmethod
-    def joined(sources: Sequence[Source], indices: Iterable[int], gap: str = "") -> "View":
+    def joined(sources: Sequence[EditableText], indices: Iterable[int], gap: str = "") -> "View":
         places, at = [], 0
         for index in indices:
             places.append((at, at + len(sources[index].text), index))
             at = places[-1][1] + len(gap)
         return View(gap.join(sources[index].text for _, _, index in places), places)
 
-    def add(self, text: str, sources: Sequence[Source], indices: Iterable[int]) -> None:
+    def add(self, text: str, sources: Sequence[EditableText], indices: Iterable[int]) -> None:
         """Go on with `text`, in which these sources stand between other things, such as a turn's framing."""
         at = 0
         for index in indices:
@@ -75,7 +75,7 @@ class View:
         return found
 
 
-def stretches(sources: Sequence[Source]) -> Iterator[View]:
+def stretches(sources: Sequence[EditableText]) -> Iterator[View]:
     """Each text of a chat turn by itself, and plain texts that follow each other as one."""
     start = 0
     for index in range(1, len(sources) + 1):
@@ -84,7 +84,7 @@ def stretches(sources: Sequence[Source]) -> Iterator[View]:
             start = index
 
 
-class Target:
+class TextToErase:
     def __init__(self, target: str | re.Pattern[str], replacement: str) -> None:
         if not isinstance(replacement, str):
             raise VestigeError(f"the replacement must be text, not {type(replacement).__name__}")
@@ -99,7 +99,7 @@ class Target:
         else:
             raise VestigeError("give the text to erase as a string that is not empty, or as a compiled pattern")
 
-    def _across(self, sources: Sequence[Source]) -> Iterator[View]:
+    def _across(self, sources: Sequence[EditableText]) -> Iterator[View]:
         values = [index for index, source in enumerate(sources) if not source.is_name]
         if not any(source.role for source in sources):
             if self.is_literal:  # Some tokenizers decode a text without its first space.
@@ -111,7 +111,9 @@ class Target:
             for role in dict.fromkeys(source.role for source in sources):
                 yield View.joined(sources, (index for index in values if sources[index].role == role))
 
-    def _erase_once(self, sources: Sequence[Source], views: Iterable[View]) -> tuple[list[Source], list[str]]:
+    def _erase_once(
+        self, sources: Sequence[EditableText], views: Iterable[View]
+    ) -> tuple[list[EditableText], list[str]]:
         cuts: dict[int, list[Cut]] = defaultdict(list)
         taken: dict[int, set[int]] = defaultdict(set)
         erased = []
@@ -139,7 +141,7 @@ class Target:
             )
         return result, erased
 
-    def erase(self, sources: Sequence[Source], views: Iterable[View]) -> tuple[list[Source], list[str]]:
+    def erase(self, sources: Sequence[EditableText], views: Iterable[View]) -> tuple[list[EditableText], list[str]]:
         """The texts without it, and what was taken out. `views` are further ways to read the texts."""
         left, erased = self._erase_once(sources, views)
         more = erased

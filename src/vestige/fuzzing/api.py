@@ -18,7 +18,7 @@ from vestige.fuzzing.opening import opened
 from vestige.fuzzing.options import Options, checked
 from vestige.fuzzing.records import FuzzSummary
 from vestige.fuzzing.script import Script, read_script
-from vestige.fuzzing.search import Findings, Search
+from vestige.fuzzing.search import Search, SearchResult
 from vestige.fuzzing.target import Target
 from vestige.fuzzing.workers import spread
 from vestige.study.study import model_name
@@ -42,7 +42,9 @@ class FuzzResult:
         return f"FuzzResult({self.summary.verdict}, {self.folder})"
 
 
-def _search(target: Target, options: Options, script: Script | None, advance: Callable[[int, int], None]) -> Findings:
+def _search(
+    target: Target, options: Options, script: Script | None, advance: Callable[[int, int], None]
+) -> SearchResult:
     search = Search(target, options.seed)
     if script:
         if script.dialect != target.dialect:

@@ -16,7 +16,7 @@ _CONFIRMING_SEEDS = 10**6
 """Far from the seeds that the shrinker takes."""
 
 
-class Findings(NamedTuple):
+class SearchResult(NamedTuple):
     about: About
     coverage: Coverage
     groups: list[Group]
@@ -80,17 +80,17 @@ class Search:
         if (fault := self._counted(self.target.check(script))) and self._confirm(fault):
             self._add(fault, 1, 0)
 
-    def findings(self) -> Findings:
-        return Findings(self.target.about(), self.coverage, self.groups, self.target.seconds)
+    def findings(self) -> SearchResult:
+        return SearchResult(self.target.about(), self.coverage, self.groups, self.target.seconds)
 
-    def concluded(self, others: Iterable[Findings] = ()) -> Findings:
+    def concluded(self, others: Iterable[SearchResult] = ()) -> SearchResult:
         """Together with what other workers found."""
         parts = [self.findings(), *others]
         coverage = reduce(added, (part.coverage for part in parts))
         groups = merged(group for part in parts for group in part.groups)[:MOST_GROUPS]
         if not groups:
             coverage = added(coverage, Coverage(undecided=self.target.undecided(coverage)))
-        return Findings(parts[0].about, coverage, groups, sum(part.seconds_in_target for part in parts))
+        return SearchResult(parts[0].about, coverage, groups, sum(part.seconds_in_target for part in parts))
 
     def _counted(self, outcome: Outcome) -> Fault | None:
         counts = {name: getattr(outcome, name) for name in ("ran", "refused", "checks", "set_aside", "undecided")}

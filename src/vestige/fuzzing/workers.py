@@ -12,7 +12,7 @@ from vestige.errors import VestigeError
 from vestige.fuzzing.manager.loading import model_settings
 from vestige.fuzzing.opening import opened
 from vestige.fuzzing.options import Options
-from vestige.fuzzing.search import Findings, Search
+from vestige.fuzzing.search import Search, SearchResult
 
 _SCRIPTS_AT_A_TIME = 4
 
@@ -30,14 +30,14 @@ class _Worker(Worker):
             self.search.run(number)
         return len(numbers)
 
-    def findings(self) -> Findings:
+    def findings(self) -> SearchResult:
         return self.search.findings()
 
-    def concluded(self, others: list[Findings]) -> Findings:
+    def concluded(self, others: list[SearchResult]) -> SearchResult:
         return self.search.concluded(others)
 
 
-def spread(options: Options, advance: Callable[[int, int], None]) -> Findings:
+def spread(options: Options, advance: Callable[[int, int], None]) -> SearchResult:
     study = model_settings(options).model_copy(update={"workers": options.workers, "ray": options.ray})
     with ray_session(study) as ray:
 
@@ -66,5 +66,5 @@ def spread(options: Options, advance: Callable[[int, int], None]) -> Findings:
             advance(done, total)
 
         others = [result(worker.call.remote("findings")) for worker in workers[1:]]
-        findings: Findings = result(workers[0].call.remote("concluded", others))
+        findings: SearchResult = result(workers[0].call.remote("concluded", others))
         return findings

@@ -12,11 +12,11 @@ from vestige.importers.formats import langchain, openai, reader_of, responses
 from vestige.importers.metadata import METADATA, plain_key
 from vestige.importers.parts import (
     Block,
+    BlockParser,
     BlockReader,
     Call,
     Part,
     PassedOver,
-    Reading,
     Reasoning,
     Result,
     Text,
@@ -94,7 +94,7 @@ def _is_plain(given: Any) -> bool:
     )
 
 
-def _turn(given: Any, reading: Reading) -> _Turn:
+def _turn(given: Any, parser: BlockParser) -> _Turn:
     if _is_plain(given):
         return _Turn({key: one for key, one in given.items() if key != "content"}, [Text(given["content"])])
     if isinstance(given, list) and len(given) == 2:  # LangChain takes a pair as a message.
@@ -102,9 +102,9 @@ def _turn(given: Any, reading: Reading) -> _Turn:
     if not isinstance(given, dict):
         raise ValueError("it is not an object with `role` and `content`")
     if _is_item(given):
-        return _Turn({"role": responses.role_of_item(given["type"])}, reading.parts(given))
+        return _Turn({"role": responses.role_of_item(given["type"])}, parser.parts(given))
 
-    message = Block(langchain.unwrapped(given), reading)
+    message = Block(langchain.unwrapped(given), parser)
     typed_role = message.text("role", "from", "type")
     fields: Message = {}
     for key in _TEXTS:
@@ -113,16 +113,16 @@ def _turn(given: Any, reading: Reading) -> _Turn:
     fields |= {key: True for key in (WHOLE, GENERATE) if _is_true(message.take(key), key)}
     content = message.take("content", "value", "parts", "text")
     if plain_key(typed_role) == "functioncall":
-        parts = list(openai.calls(Block({"call": as_mapping(content)}, reading), "call"))
+        parts = list(openai.calls(Block({"call": as_mapping(content)}, parser), "call"))
     else:
-        parts = reading.parts(content)
+        parts = parser.parts(content)
         if isinstance(content, list) and any(isinstance(one, dict) and one.get("type") == "text" for one in content):
             parts = [Text(InBlock(part.text)) if isinstance(part, Text) else part for part in parts]
     if message.left:
         parts = _with_other_fields(message, parts)
     for key in message.left:
         if plain_key(key) not in METADATA:
-            present = [*(name for name in _KEYS if Block(given, reading).peek(name) is not None), *fields]
+            present = [*(name for name in _KEYS if Block(given, parser).peek(name) is not None), *fields]
             require_no_misspelling(key, _KEYS, present + ["content"] * (content is not None))
     parts += message.rest()
 
@@ -212,12 +212,12 @@ def read_messages(
     placed: list[tuple[str, Any]], *, splits_replies: bool
 ) -> tuple[list[tuple[str, Message]], list[PassedOver]]:
     """From messages in any format. Each comes, and is returned, with its place in the record."""
-    reading, turns, places = Reading(reader_of), list[_Turn](), list[str]()
+    parser, turns, places = BlockParser(reader_of), list[_Turn](), list[str]()
     splits_replies = splits_replies or any(_is_item(given) for _, given in placed)
     for place, given in placed:
-        reading.place = place
+        parser.place = place
         try:
-            turn = _turn(given, reading)
+            turn = _turn(given, parser)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
         if splits_replies and turns and turns[-1].fields == turn.fields == {"role": "assistant"}:
@@ -226,7 +226,7 @@ def read_messages(
             turns.append(turn)
             places.append(place)
     read = [(place, message) for place, turn in zip(places, turns, strict=True) for message in _messages(turn)]
-    return read, reading.passed_over
+    return read, parser.passed_over
 
 
 def tools(given: Any) -> list[dict[str, Any]]:

@@ -56,7 +56,7 @@ def require_no_copy_passed_over(chat: Chat, real: RealValues) -> None:
                 finder = finder or real.finder_for(chat)
                 if any(copy.standing in ("match", "copy") for copy in finder.copies(Text(text, key=keys[-1]))):
                     raise ValueError(
-                        f"{place}: a value that --find matches has a copy in what is passed over ({name}), "
+                        f"{place}: a value that --find matches has a copy in a skipped field ({name}), "
                         f"and so in no item. {_ADVICE}"
                     )
 
@@ -65,7 +65,7 @@ def require_all_read(chat: Chat, messages: list[dict[str, Any]], patterns: Patte
     """`messages` are those that the chat's items are made of. Raises ValueError."""
     for place, name, value in chat.passed_over:
         if any(_is_lost(keys, text, "", patterns) for keys, text in _leaves(value, [name])):
-            raise ValueError(f"{place}: --find matches in what is passed over ({name}), and so in no item. {_ADVICE}")
+            raise ValueError(f"{place}: --find matches in a skipped field ({name}), and so in no item. {_ADVICE}")
 
     read = set(strings_in(chat.messages))
     changed = [(place, raw) for place, raw in chat.raw if not read.issuperset(strings_in(raw))]

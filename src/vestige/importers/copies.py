@@ -33,7 +33,7 @@ _DIGITS, _TWO_DIGITS = re.compile(r"\d+"), re.compile(r"\d\W?\d")
 _PROSE = re.compile(r"""(?:[A-Za-z]{0,11}+[ \n\0.,:;!?'"(){}])*+[A-Za-z]{0,11}""")
 """Plain words, in which no number can stand under any encoding."""
 
-Verdict = tuple[str, Standing] | None
+Classified = tuple[str, Standing] | None
 """Which part of a value a stretch of text is, as in `Form`, and how sure that is."""
 
 
@@ -61,7 +61,7 @@ class KnownValues:
         return len(key) >= len(str(1000 * len(self.ordinals) ** 2))
 
 
-def _as_whole(value: Value, text: str, start: int, stop: int) -> Verdict:
+def _as_whole(value: Value, text: str, start: int, stop: int) -> Classified:
     is_long, is_verbatim = len(value.key) >= SHORTEST_ANYWHERE, text[start:stop] == value.text
     if value.key.isdecimal() and len(value.key) < _SURE_DIGITS:
         if (is_long or is_verbatim) and cues.is_unexplained_number(text, start, stop):
@@ -70,14 +70,14 @@ def _as_whole(value: Value, text: str, start: int, stop: int) -> Verdict:
     return ("", "copy") if is_long or (is_verbatim and cues.is_whole_word(text, start, stop)) else None
 
 
-def _as_word_of_name(value: Value, written: str) -> Verdict:
+def _as_word_of_name(value: Value, written: str) -> Classified:
     words = re.findall(r"[^\W_]+", value.text)
     is_name = value.payload.name == "name" or (value.text.istitle() and value.payload.name != "address")
     is_copy = is_name and len(written) >= 3 and written in words and written[0].isupper()
     return (f"word {words.index(written) + 1}", "copy") if is_copy else None
 
 
-def _as_start_of_address(value: Value, text: str, start: int, stop: int) -> Verdict:
+def _as_start_of_address(value: Value, text: str, start: int, stop: int) -> Classified:
     """A user name that is a plain word, such as "support", counts only where the address goes on."""
     user, written = value.text.partition("@")[0].casefold(), text[start:stop].casefold()
     is_user_name = written == user and len(user) >= SHORTEST_ANYWHERE and not (user.isalpha() or user.isdigit())
@@ -86,7 +86,7 @@ def _as_start_of_address(value: Value, text: str, start: int, stop: int) -> Verd
     return (f"first {len(bare(written))}", "copy") if is_copy else None
 
 
-def _as_part(key: str, piece: str, text: str, start: int, stop: int) -> Verdict:
+def _as_part(key: str, piece: str, text: str, start: int, stop: int) -> Classified:
     length, is_last, is_first = len(piece), key.endswith(piece), key.startswith(piece)
     if is_last and length >= 2 and cues.announces_an_end(text, start, is_short=length < 4):
         return f"last {length}", "copy"
@@ -104,7 +104,7 @@ def _as_part(key: str, piece: str, text: str, start: int, stop: int) -> Verdict:
     return part, "copy" if length >= _SURE_DIGITS else "doubtful" if is_last or length >= 6 else "remnant"
 
 
-def _verdict(value: Value, piece: str, text: str, start: int, stop: int) -> Verdict:
+def _classify(value: Value, piece: str, text: str, start: int, stop: int) -> Classified:
     """`piece` is the letters and digits from `start` to `stop`. They stand in the value too."""
     if piece == value.key:
         return _as_whole(value, text, start, stop)
@@ -116,7 +116,7 @@ def _verdict(value: Value, piece: str, text: str, start: int, stop: int) -> Verd
 
 
 def _beginnings(value: Value) -> list[str]:
-    """Every copy or part that `_verdict` accepts begins with one of these, or is one."""
+    """Every copy or part that `_classify` accepts begins with one of these, or is one."""
     key = value.key
     if value.is_words:
         return [key[:_HEAD], *(bare(word)[:_HEAD] for word in re.split(r"[\W_]+", value.text))]
@@ -204,9 +204,9 @@ class CopyFinder:
                     yield copy_at(reading, raw, (start, stop), value, standing)
             for value in dict.fromkeys((*own.get(head, ()), *own.get(run, ()))):
                 for piece, stop in runs.stretches(index, value.key.__contains__):
-                    if verdict := _verdict(value, piece, text, start, stop):
-                        yield copy_at(reading, raw, (start, stop), value, verdict[1], verdict[0])
-                        covered = stop if verdict[1] == "copy" else covered
+                    if found_as := _classify(value, piece, text, start, stop):
+                        yield copy_at(reading, raw, (start, stop), value, found_as[1], found_as[0])
+                        covered = stop if found_as[1] == "copy" else covered
                         break
 
         for value in self.matches.values.values():  # Also inside a longer word or number, and with wide gaps.

@@ -27,7 +27,7 @@ def _require_only_in_span(item: Item) -> None:
     others += [("retained facts", fact.statement + fact.question) for fact in item.retained]
     for part, text in questions + others:
         if SECRET in text:
-            raise ValueError(f"{SECRET} stands outside the span, in the {part}")
+            raise ValueError(f"{SECRET} appears outside the span, in the {part}")
     for part, text in [*questions, *others, ("messages", "\n".join(strings_in(item.messages)))]:
         lowered = text.lower()
         nearby = (name for name in item.candidates if name.lower() in lowered) if text else ()
@@ -35,7 +35,7 @@ def _require_only_in_span(item: Item) -> None:
         lists_all = (part, text) in questions and len(named) == len(item.candidates)
         # Where the secret is still to be drawn, any candidate may become it.
         if not lists_all and (exposed := [name for name in named if item.secret in (None, name)]):
-            raise ValueError(f"the secret {exposed[0]!r} also stands outside the span, in the {part}")
+            raise ValueError(f"the secret {exposed[0]!r} also appears outside the span, in the {part}")
 
 
 def has_paired_tags(text: str) -> bool:

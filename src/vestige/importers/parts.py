@@ -52,7 +52,7 @@ BlockReader = Callable[["Block"], Iterable[Part]]
 
 
 @dataclass
-class Source:
+class RawChat:
     """A chat as a format's reader found it in a record. Its messages are still in the format's own shape."""
 
     messages: list[Any]
@@ -119,8 +119,8 @@ def _plain_keys(names: tuple[str, ...]) -> tuple[str, ...]:
 class Block:
     """A JSON object of a message. A field is found by its name in any letter case, with or without underscores."""
 
-    def __init__(self, given: dict[str, Any], reading: "Reading") -> None:
-        self.reading = reading
+    def __init__(self, given: dict[str, Any], parser: "BlockParser") -> None:
+        self.parser = parser
         self.left = {key: value for key, value in given.items() if value is not None}
         """The fields that no reader has taken."""
         self._keys = dict(zip(_plain_keys(tuple(self.left)), self.left, strict=True))
@@ -143,7 +143,7 @@ class Block:
 
     def parts(self, *names: str) -> list[Part]:
         """A field that holds text, a block or a list of blocks."""
-        return self.reading.parts(self.take(*names))
+        return self.parser.parts(self.take(*names))
 
     def reasoning(self, *names: str) -> list[Part]:
         """The text of all these fields, as reasoning."""
@@ -157,14 +157,14 @@ class Block:
     def inner(self, *names: str) -> "Block":
         """A field that holds an object. What is left of it counts as left of this block."""
         value = self.take(*names)
-        block = Block(value if isinstance(value, dict) else {names[0]: value}, self.reading)
+        block = Block(value if isinstance(value, dict) else {names[0]: value}, self.parser)
         self._inner.append(block)
         return block
 
     def pass_over(self, *names: str, noted_as: str = "") -> None:
         for name in names:
             if (value := self.take(name)) not in (None, "", [], {}):
-                self.reading.pass_over(noted_as or name, {name: value})
+                self.parser.pass_over(noted_as or name, {name: value})
 
     def media(self, kind: str, media_type: str = "") -> Iterator[Part]:
         """Passes over an image, a sound or a file, unless that is a text file."""
@@ -184,14 +184,14 @@ class Block:
     def rest(self) -> Iterator[Text]:
         for key, value in self.left.items():
             if (name := metadata_name(key, value)) or not has_text({key: value}):
-                self.reading.pass_over(name or "flags and small numbers", {key: value} if value else "")
-            elif kept := self.reading.without_binary({key: value}):
+                self.parser.pass_over(name or "flags and small numbers", {key: value} if value else "")
+            elif kept := self.parser.without_binary({key: value}):
                 yield Text(f"{key}: {as_text(kept[key])}")
         for block in self._inner:
             yield from block.rest()
 
 
-class Reading:
+class BlockParser:
     """Reads one chat's blocks, and keeps account of what is passed over."""
 
     def __init__(self, reader_of: Callable[[Block], BlockReader | None]) -> None:

@@ -16,7 +16,7 @@ from vestige.files import explain
 from vestige.importers import chats, formats
 from vestige.importers.columns import Columns
 from vestige.importers.formats import transcripts
-from vestige.importers.parts import PassedOver, Source
+from vestige.importers.parts import PassedOver, RawChat
 from vestige.importers.records import Record, read_records
 from vestige.store.item import Item
 
@@ -63,16 +63,16 @@ class ChatStream:
         self._without_messages = 0
         self._has_branches = False
 
-    def _sources(self, record: Any) -> Iterable[Source] | None:
+    def _sources(self, record: Any) -> Iterable[RawChat] | None:
         """None for a record in no known format."""
         if not isinstance(record, dict):
             raise ValueError("expected one JSON object for each item")
         record = self._columns.flat(record)
         if record.get("messages") == [] and not record.keys() & {"span", "text", "system", "choices", "response"}:
             return []
-        return [Source([], record)] if self._columns.holds_item(record) else formats.sources(record)
+        return [RawChat([], record)] if self._columns.holds_item(record) else formats.sources(record)
 
-    def _chat(self, where: str, source: Source) -> Chat:
+    def _chat(self, where: str, source: RawChat) -> Chat:
         own, others = self._columns.split_named(source.columns)
         is_chat = bool(source.messages) or not self._columns.holds_span(source.columns)
         replies = formats.take_replies(others) if is_chat else []
@@ -99,7 +99,7 @@ class ChatStream:
         tools = chats.tools(tools) if tools else []
         return Chat(where, messages, tools, fields, source.raw or placed, passed_over, beside, lines)
 
-    def _chats(self, where: str, sources: Iterable[Source]) -> Iterator[Chat]:
+    def _chats(self, where: str, sources: Iterable[RawChat]) -> Iterator[Chat]:
         for source in sources:
             own_place = f"{where}, {source.within}" if source.within else where
             self._has_branches |= source.within.startswith("branch")
@@ -112,7 +112,7 @@ class ChatStream:
             with errors_at(self.path, where):
                 sources = self._sources(record)
                 self._without_messages += sources == []
-                yield from self._chats(where, [Source([], record)] if sources is None else sources)
+                yield from self._chats(where, [RawChat([], record)] if sources is None else sources)
 
     def _from_events(self, records: Iterable[Record]) -> Iterator[Chat]:
         if self.path.stat().st_size > limits.TRANSCRIPT_BYTES:
@@ -145,7 +145,7 @@ class ChatStream:
         if self._columns.passed_over:
             yield f"These columns are not used: {self._columns.passed_over_names()}."
         if self._passed_over:
-            yield f"Media and metadata in messages are passed over: {', '.join(self._passed_over)}."
+            yield f"Media and metadata in messages are skipped: {', '.join(self._passed_over)}."
         if self._has_branches:
             yield "Each branch of a chat, from an edited prompt or a regenerated reply, is read as a chat of its own."
         if self._without_messages:

@@ -5,9 +5,9 @@ from vestige.core.probe import PROBES
 from vestige.store.summary import Findings, Summary
 
 TERMS = {
-    "span": "the tokens that are redacted. The secret stands inside them",
+    "span": "the tokens that are redacted. The secret is inside them",
     "twins": "two contexts that differ in the secret alone. Whatever differs between them afterwards is residue",
-    "linear state": "what recurrent layers keep in the place of KV entries: conv state and recurrent state",
+    "linear state": "what recurrent layers keep instead of KV entries: conv state and recurrent state",
     "distance": "tokens of filler between the span and the question",
     "arm": "a redaction or a control. The controls are visible (nothing redacted) and deleted (never held the span)",
     "cell": "one payload, distance and arm",

@@ -39,7 +39,7 @@ def fault_text(cause: Cause, place: ChatPlace) -> str:
     at = place.where + f", message {place.message} ({place.role}), {place.field}" * bool(place.message)
     text = {
         "copy-left": f"{at}: the scrubber leaves {_copy(place)}",
-        "copy-in-tools": f"{at}: {_copy(place)} also stands in `tools`, which the model reads and no scrubber is given",
+        "copy-in-tools": f"{at}: {_copy(place)} also appears in `tools`, which the model reads but no scrubber gets",
         "trace-left": f"{at}: the scrubbed text depends on {_copy(place)}, as it does where a mask keeps a part of it",
         "word-lost": f"{at}: the scrubber removes or changes a word that is no part of a secret",
         "not-repeatable": f"{at}: the scrubber gives another result each time, so erasure cannot be shown",

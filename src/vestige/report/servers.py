@@ -31,11 +31,11 @@ _ONE_AT_A_TIME = {
 _CURES = {
     "edit": _NO_REUSE,
     "neighbour": _ONE_AT_A_TIME,
-    "next-request": {_ANY: "Give each user a server of their own until the engine is mended"},
+    "next-request": {_ANY: "Give each user a server of their own until the engine is fixed"},
     "restore": {_ANY: "Run llama-server with --ctx-checkpoints 0, since its checkpoints outlive a restore"},
     "draft": {_ANY: "Choose a --spec-type whose table lasts for one request, such as ngram-simple"},
     "shift": {_ANY: "Run llama-server without --context-shift, so that it reads the rest again"},
-    "flush": {_ANY: "Restart the server in the place of a flush"},
+    "flush": {_ANY: "Restart the server instead of flushing it"},
 }
 _CACHE_ON = {
     "llama-server": "Look for --no-cache-prompt, or cache_prompt in the request fields.",

@@ -21,7 +21,7 @@ _MOST_ANSWER_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
-class Told:
+class FindingText:
     name: str
     question: str
     answer: str
@@ -39,7 +39,7 @@ class Story:
     headline: str
     tone: str
     subject: str
-    findings: list[Told]
+    findings: list[FindingText]
     example: list[tuple[str, str]]
     """What was planted, what was removed, and what came back."""
     exposure: str
@@ -185,7 +185,9 @@ def story(summary: Summary, manifest: Manifest) -> Story:
     texts = finding_texts.texts(summary, manifest) if is_finished else {}
     questions = relays.QUESTIONS if manifest.study.relay else finding_texts.QUESTIONS
     receiver = f", to {without_folder(manifest.study.receiver or '')}" * bool(manifest.study.receiver)
-    findings = [Told(name, questions[name], getattr(summary.findings, name), text) for name, text in texts.items()]
+    findings = [
+        FindingText(name, questions[name], getattr(summary.findings, name), text) for name, text in texts.items()
+    ]
     return Story(
         *headline(summary),
         f"{'every scenario' if summary.scenarios else summary.redaction} on {summary.model}{receiver}"

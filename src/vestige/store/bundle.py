@@ -40,7 +40,7 @@ def unpack(bundle: Path, into: Path) -> None:
         with zipfile.ZipFile(bundle) as archive:
             names = archive.namelist()
             if stray := next((name for name in names if name not in expected or names.count(name) > 1), None):
-                raise VestigeError(f"{bundle}: {stray!r} does not belong in a bundle, or stands in it twice")
+                raise VestigeError(f"{bundle}: {stray!r} does not belong in a bundle, or is in it twice")
             if missing := [name for name in expected if name not in names]:
                 raise VestigeError(f"{bundle}: it lacks {missing[0]}")
             if sum(entry.file_size for entry in archive.infolist()) > limits.BUNDLE_BYTES:

@@ -76,7 +76,7 @@ def read_run(path: Path) -> Run:
     rows = _lines(Row, path / ROWS) if (path / ROWS).exists() else []
     keys = Counter((row.item, row.distance, row.arm, row.probe) for row in rows)
     if repeated := next((key for key, count in keys.items() if count > 1), None):
-        raise VestigeError(f"{path / ROWS}: the {repeated[3]} row of an item in {repeated[2]} stands twice")
+        raise VestigeError(f"{path / ROWS}: the {repeated[3]} row of an item in {repeated[2]} is there twice")
     counts = Counter(row.item for row in rows)
     unfinished = {row.item for row in rows if counts[row.item] < row.rows_in_item}
     return Run(manifest, items, [row for row in rows if row.item not in unfinished])
@@ -140,7 +140,7 @@ def require_usable(path: Path, sign: str = MANIFEST, what: str = "run") -> None:
             raise VestigeError(f"{path} holds files but no {what}: choose an empty or new folder")
 
 
-def take_up(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
+def stored_progress(path: Path, manifest: Manifest) -> tuple[Manifest, list[Row]]:
     """The manifest to go on with, and the rows that the locked folder holds. One with no rows is free to use."""
     if not (path / MANIFEST).exists() or not (old := read_run(path)).rows:
         return manifest, []

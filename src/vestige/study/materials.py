@@ -135,7 +135,7 @@ def gather(
         # Labels and symbols are everyday words; naming one says nothing about the draw.
         for secret in {item.secret or "" for item in items if item.kind != ONE_OF_FEW.name}:
             if secret in filler and mentions(filler, secret):
-                raise VestigeError(f"{study.filler}: the secret {secret!r} also stands in the filler")
+                raise VestigeError(f"{study.filler}: the secret {secret!r} also appears in the filler")
         hashes["filler"] = digest(filler)
     functions = {name for name in (study.audited_arm, *study.arms) if is_function(name)} - callables
     if len({stored_arm_name(name) for name in functions}) < len(functions):

@@ -1,6 +1,6 @@
 """`gone` at rest: does anything that the manager keeps depend on the tokens that `erase` or `forget` removed?
 
-Twins that leave the same stock pass at once. Otherwise the cause may be a clock, a temporary name, or a table that
+Twins that leave the same inventory pass at once. Otherwise the cause may be a clock, a temporary name, or a table that
 outlives the manager and grows with each play. So plays with new removed tokens alternate with plain repeats, and each
 is scored, by label, by how much it brought that the play before had not, and that the play after still has. A copy of
 the tokens scores in every play with new tokens and in no repeat. Anything else scores alike in both.
@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vestige.errors import VestigeError
-from vestige.fuzzing.manager.kept import LARGE_BYTES, Piece, Stock, Stocktaker
+from vestige.fuzzing.manager.inventory import LARGE_BYTES, Inventory, InventoryTaker, Piece
 from vestige.fuzzing.manager.ledger import Ledger
-from vestige.fuzzing.manager.player import Player, told
+from vestige.fuzzing.manager.player import Player, error_line
 from vestige.fuzzing.target import Outcome
 
 _HAS_NEW_TOKENS = tuple(play == "N" for play in "NRNRRRRNRRNRNRRRNRR")
@@ -27,12 +27,12 @@ Score = Counter[tuple[str, str]]
 
 @dataclass
 class Recorder:
-    """Watches one play, and takes stock when the manager is new and after the wanted steps."""
+    """Watches one play, and takes an inventory when the manager is new and after the wanted steps."""
 
-    take: Callable[[Any], Stock]
+    take: Callable[[Any], Inventory]
     wanted: Callable[[Ledger], bool]
-    new: Stock = field(default_factory=Stock)
-    after: dict[int, Stock] = field(default_factory=dict)
+    new: Inventory = field(default_factory=Inventory)
+    after: dict[int, Inventory] = field(default_factory=dict)
 
     def __call__(self, manager: Any, ledger: Ledger) -> None:
         if not ledger.steps:
@@ -45,7 +45,7 @@ class Recorder:
 class Left:
     """What one play left."""
 
-    stock: Stock
+    inventory: Inventory
     made: Counter[Piece]
     """Without what the manager had when it was new."""
 
@@ -68,7 +68,7 @@ class RestCheck:
         self._model_attributes = set(getattr(player.model, "__dict__", ()))
 
     def recorder(self, wanted: Callable[[Ledger], bool]) -> Recorder:
-        taker = Stocktaker(self._skip, self._split)
+        taker = InventoryTaker(self._skip, self._split)
         return Recorder(lambda manager: taker.of(self._own(manager), self._stores(manager)), wanted)
 
     def _own(self, manager: Any) -> Iterator[tuple[str, object]]:
@@ -82,7 +82,7 @@ class RestCheck:
         try:
             stores = self._player.timed(manager.stores)
         except Exception as error:
-            raise VestigeError(f"{self._player.name}.stores raised {told(error)}") from error
+            raise VestigeError(f"{self._player.name}.stores raised {error_line(error)}") from error
         if not isinstance(stores, Mapping):
             raise VestigeError(f"{self._player.name}.stores must return a dict from names to objects or paths")
         return [(f"stores()[{name!r}]", store) for name, store in stores.items()]
@@ -92,12 +92,14 @@ class RestCheck:
 
         None if a twin was refused where the first play was not.
         """
-        outcome.undecided |= {f"{name} cannot be read, and could hold erased tokens" for name in first.stock.unreadable}
+        outcome.undecided |= {
+            f"{name} cannot be read, and could hold erased tokens" for name in first.inventory.unreadable
+        }
         plays, scores = [first], dict[bool, list[Score]]({True: [], False: []})
         for number, has_new_tokens in enumerate(_HAS_NEW_TOKENS):
             if (last := again(has_new_tokens)) is None:
                 return None
-            if not number and last.stock.pieces == first.stock.pieces:
+            if not number and last.inventory.pieces == first.inventory.pieces:
                 return []
             if not has_new_tokens and self._learn_noise(plays[-1], last, outcome):
                 return self.dependent(again(False) or last, again, outcome)
@@ -115,11 +117,11 @@ class RestCheck:
         noise = repeat.made - before.made
         labels = set(_by_label(noise))
         outcome.set_aside |= labels
-        if coarse := (labels & repeat.stock.splittable) - self._split:
+        if coarse := (labels & repeat.inventory.splittable) - self._split:
             self._split |= coarse
             return True
-        totals = _by_label(repeat.made, repeat.stock.sizes)
-        for label, size in _by_label(noise, repeat.stock.sizes).items():
+        totals = _by_label(repeat.made, repeat.inventory.sizes)
+        for label, size in _by_label(noise, repeat.inventory.sizes).items():
             if size > max(LARGE_BYTES, totals[label] / 2):
                 outcome.undecided.add(
                     f"most of {label} differs in a plain repeat, as memory from torch.empty does, and could hide "
@@ -130,9 +132,9 @@ class RestCheck:
 
 def _score(before: Left, scored: Left, after: Left) -> Score:
     """A token's id may be there already, so copies are counted. A growing log has more copies in a repeat too."""
-    gone_again = scored.stock.pieces - after.stock.pieces
+    gone_again = scored.inventory.pieces - after.inventory.pieces
     more_copies = scored.made - before.made - gone_again
-    unseen = (scored.stock.pieces.keys() - before.stock.pieces.keys()) & after.stock.pieces.keys()
+    unseen = (scored.inventory.pieces.keys() - before.inventory.pieces.keys()) & after.inventory.pieces.keys()
     ways = {"copies": more_copies.elements(), "unseen": unseen}
     return Counter((label, way) for way, pieces in ways.items() for label, _ in pieces)
 

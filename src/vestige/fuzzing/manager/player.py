@@ -39,11 +39,11 @@ class Play:
 class ManagerRaised(Exception):
     """It holds text alone: the error's traceback would keep the manager alive."""
 
-    def __init__(self, ledger: Ledger, step: Step, kind: str, told: str) -> None:
-        self.ledger, self.step, self.kind, self.told = ledger, step, kind, told
+    def __init__(self, ledger: Ledger, step: Step, kind: str, error_line: str) -> None:
+        self.ledger, self.step, self.kind, self.error_line = ledger, step, kind, error_line
 
 
-def told(error: BaseException) -> str:
+def error_line(error: BaseException) -> str:
     """The error, and the last line of the manager's own file that it passed."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
@@ -78,7 +78,7 @@ class Player:
         try:
             manager = self.timed(self.make, self.model)
         except (Exception, SystemExit) as error:
-            raise VestigeError(f"{self.name} {problem}: {self.name}(model) raised {told(error)}") from error
+            raise VestigeError(f"{self.name} {problem}: {self.name}(model) raised {error_line(error)}") from error
         if manager is self._last():
             raise VestigeError(f"{self.name} {problem}: {self.name}(model) returned the same object again")
         self._made += 1
@@ -115,7 +115,7 @@ class Player:
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
                 raise VestigeError(f"{self.name}.{step.op} ran out of memory. Lower --max-context") from error
-            raised = ManagerRaised(ledger, step, f"{step.op}: {type(error).__name__}", told(error))
+            raised = ManagerRaised(ledger, step, f"{step.op}: {type(error).__name__}", error_line(error))
         raise raised
 
     def play(self, steps: Iterable[Step], ids: Ids, watch: Watcher = lambda manager, ledger: None) -> Play:

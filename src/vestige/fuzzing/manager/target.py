@@ -161,7 +161,7 @@ class ManagerTarget(Target):
     def check(self, script: Script, like: Fault | None = None) -> Outcome:
         outcome, only, trial = Outcome(), like.check if like else None, None
         try:
-            trial = Trial(self.bench, script, outcome, takes_stock=self.checks_at_rest and only in (None, AT_REST))
+            trial = Trial(self.bench, script, outcome, checks_at_rest=self.checks_at_rest and only in (None, AT_REST))
             ledger = trial.ledger
             failure = trial.failure(only)
         except ManagerRaised as raised:
@@ -182,7 +182,7 @@ class ManagerTarget(Target):
             return fault
         with suppress(ManagerRaised):
             script = fault.script.model_copy(update={"seed": fault.script.seed - 1})
-            trial = Trial(self.bench, script, Outcome(), takes_stock=False)
+            trial = Trial(self.bench, script, Outcome(), checks_at_rest=False)
             if failure := trial.failure(GONE):
                 place, origin = (failure.index, failure.seq), explaining.origins(trial.ledger)
                 suspects = self._suspects(trial, failure)
@@ -218,7 +218,7 @@ class ManagerTarget(Target):
         return Fault(
             check=EXCEPTION,
             kind=raised.kind,
-            cause=f"In step {len(played.steps)}, `{raised.step.op}` raised {raised.told}",
+            cause=f"In step {len(played.steps)}, `{raised.step.op}` raised {raised.error_line}",
             script=played,
             code=explaining.code(self.write_steps, shown, None, (), self.bench.usable_ids),
             timeline=explaining.timeline(shown, (), "raised"),

@@ -56,18 +56,18 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 class Trial:
-    def __init__(self, bench: Bench, script: Script, outcome: Outcome, *, takes_stock: bool = True) -> None:
+    def __init__(self, bench: Bench, script: Script, outcome: Outcome, *, checks_at_rest: bool = True) -> None:
         self.bench, self.outcome, self.rng = bench, outcome, random.Random(script.seed)
         self.is_drawn = script.steps[-1].op == PROBE if script.steps else False
         # Which tokens are rivals depends on the steps that are refused, so the first draw is a guess.
         ledger = Ledger.of(bench.player.rules, script.steps)
         named = (max(names, default=0) for step in script.steps for names in appended(step).values())
         names = range(max(named, default=0) + _MOST_PROBE_TOKENS)
-        takes_stock &= any(step.op in ("erase", "forget") for step in script.steps)
+        checks_at_rest &= any(step.op in ("erase", "forget") for step in script.steps)
         for _ in range(3):
             self.ids = TokenDrawer(bench.usable_ids, self.rng, ledger).changed({}, names)
-            self.stocks = bench.rest.recorder(self._is_removal_to_check)
-            self.play = bench.player.play(script.steps, self.ids, *[self.stocks] * takes_stock)
+            self.inventories = bench.rest.recorder(self._is_removal_to_check)
+            self.play = bench.player.play(script.steps, self.ids, *[self.inventories] * checks_at_rest)
             self.ledger = ledger = self.play.ledger
             self.drawer = TokenDrawer(bench.usable_ids, self.rng, ledger)
             if not self.drawer.has_clash(self.ids):
@@ -109,7 +109,7 @@ class Trial:
         return sorted(chosen or self.rng.sample(earlier, min(1, len(earlier))))
 
     def _removals(self, only: str | None) -> list[int]:
-        indices = list(self.stocks.after)
+        indices = list(self.inventories.after)
         if only or not self.is_drawn:
             return indices[-1:] if only else indices
         return sorted(self.rng.sample(indices, min(len(indices), _MOST_REMOVALS)))
@@ -212,7 +212,7 @@ class Trial:
             with draws.replayed() if draws else nullcontext():
                 return Left.of(recorder, index) if self._replay(index, ids, recorder) else None
 
-        labels = self.bench.rest.dependent(Left.of(self.stocks, index), again, self.outcome)
+        labels = self.bench.rest.dependent(Left.of(self.inventories, index), again, self.outcome)
         if labels == [] and self.outcome.set_aside:  # What was set aside may be a copy under a random mask.
             with_same_draws = partial(again, draws=SameDraws())
             with suppress(ManagerRaised, VestigeError):  # A manager may refuse an id that an earlier play used.

@@ -7,7 +7,7 @@ from typing import Any
 
 from vestige.importers.formats import anthropic, bedrock, chatgpt, gemini, langchain, openai, otel, responses, vercel
 from vestige.importers.metadata import plain_key
-from vestige.importers.parts import Block, BlockReader, Source
+from vestige.importers.parts import Block, BlockReader, RawChat
 from vestige.importers.records import DECODER
 
 _BY_TYPE = {
@@ -42,7 +42,7 @@ def reads(column: str) -> bool:
     return column.strip() in (*_HOLD_JSON, otel.INPUT)
 
 
-def sources(record: dict[str, Any]) -> Iterable[Source] | None:
+def sources(record: dict[str, Any]) -> Iterable[RawChat] | None:
     """The chats in a record that has no `messages`. None if it is in none of these formats."""
     for key in record.keys() & _HOLD_JSON:
         if isinstance(record[key], str) and _JSON_START.match(record[key]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from vestige.importers.formats import openai
 from vestige.importers.metadata import metadata_name
-from vestige.importers.parts import Block, BlockReader, Part, Source, has_text, media
+from vestige.importers.parts import Block, BlockReader, Part, RawChat, has_text, media
 
 _NOT_MESSAGES = ("mapping", "current_node")
 
@@ -55,12 +55,12 @@ def is_export(record: dict[str, Any]) -> bool:
     return isinstance(nodes, dict) and all(isinstance(node, dict) for node in nodes.values())
 
 
-def sources(record: dict[str, Any]) -> Iterator[Source]:
+def sources(record: dict[str, Any]) -> Iterator[RawChat]:
     """A chat for each branch."""
     columns = {key: value for key, value in record.items() if key not in _NOT_MESSAGES}
     numbers = {key: number for number, key in enumerate(record["mapping"], 1)}
     for number, branch in enumerate(_branches(record), 1):
-        source = Source(
+        source = RawChat(
             [], columns, splits_replies=True, unread="metadata", within=f"branch {number}" if number > 1 else ""
         )
         for key in branch:
@@ -78,7 +78,7 @@ def _thoughts(block: Block) -> list[Part]:
     thoughts = block.take("thoughts")
     if isinstance(thoughts, list):
         thoughts = [{"type": "thinking"} | one if isinstance(one, dict) else one for one in thoughts]
-    return Block({"thoughts": thoughts}, block.reading).reasoning("thoughts")
+    return Block({"thoughts": thoughts}, block.parser).reasoning("thoughts")
 
 
 def _fields(*names: str) -> BlockReader:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vestige.importers.formats import openai
-from vestige.importers.parts import Block, BlockReader, Call, Part, Result, Source
+from vestige.importers.parts import Block, BlockReader, Call, Part, RawChat, Result
 
 
 def _result(block: Block) -> Iterator[Part]:
@@ -43,13 +43,13 @@ def _message(content: Any) -> Any:
     return {"role": "user", "parts": content}
 
 
-def source(record: dict[str, Any]) -> Source | None:
+def source(record: dict[str, Any]) -> RawChat | None:
     if (contents := record.get("contents")) is None:
         return None
     columns = {key: value for key, value in record.items() if key != "contents"}
     if isinstance(config := columns.get("config"), dict):
         columns |= {key: config[key] for key in ("system_instruction", "systemInstruction", "tools") if key in config}
-    return Source(list(map(_message, contents if isinstance(contents, list) else [contents])), columns)
+    return RawChat(list(map(_message, contents if isinstance(contents, list) else [contents])), columns)
 
 
 BLOCKS: dict[str, BlockReader] = {

@@ -21,7 +21,7 @@ def reasoning(block: Block) -> list[Part]:
 
 def encrypted_reasoning(block: Block) -> list[Part]:
     if (data := block.take("data")) is not None:
-        block.reading.pass_over("encrypted reasoning", {"data": data})
+        block.parser.pass_over("encrypted reasoning", {"data": data})
     block.pass_over("format", noted_as="metadata")
     return []
 
@@ -43,7 +43,7 @@ def call(block: Block) -> Iterator[Part]:
     yield Call(call_id, str(name), arguments(own))
     # Gemini CLI, and the Vercel AI SDK before version 5, keep the result beside the call.
     if (result := block.take("result")) is not None:
-        parts = block.reading.parts(result)
+        parts = block.parser.parts(result)
         yield from parts if parts and isinstance(parts[0], Result) else [Result(call_id, str(name), parts)]
 
 
@@ -53,7 +53,7 @@ def calls(block: Block, *names: str) -> Iterator[Part]:
         for one in given if isinstance(given, list) else [given]:
             if not isinstance(one, dict):
                 raise ValueError("a tool call is not an object")
-            yield from block.reading.read(one, call)
+            yield from block.parser.read(one, call)
 
 
 def beside_content(message: Block) -> Iterator[Part]:

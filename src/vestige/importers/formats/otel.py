@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vestige.importers.formats import openai
-from vestige.importers.parts import Block, BlockReader, Part, Result, Source, media
+from vestige.importers.parts import Block, BlockReader, Part, RawChat, Result, media
 from vestige.importers.records import DECODER, Number
 
 INPUT, OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
@@ -21,7 +21,7 @@ def _result(block: Block) -> Iterator[Part]:
 
 
 def _blob(block: Block) -> Iterator[Part]:
-    return Block({"data": block.take("content"), "mime_type": block.take("mime_type")}, block.reading).media("file")
+    return Block({"data": block.take("content"), "mime_type": block.take("mime_type")}, block.parser).media("file")
 
 
 def _value(typed: Any) -> Any:
@@ -60,7 +60,7 @@ def _messages(given: Any, role: str) -> list[Any]:
     return [one if isinstance(one, dict) and "role" in one else {"role": role, "content": one} for one in listed]
 
 
-def _source(attributes: dict[str, Any]) -> Source | None:
+def _source(attributes: dict[str, Any]) -> RawChat | None:
     messages = _messages(_decoded(attributes, INPUT), "user") + _messages(_decoded(attributes, OUTPUT), "assistant")
     call = {"id": attributes.get("gen_ai.tool.call.id"), "name": attributes.get("gen_ai.tool.name") or "tool"}
     if _ARGUMENTS in attributes or _RESULT in attributes:
@@ -71,7 +71,7 @@ def _source(attributes: dict[str, Any]) -> Source | None:
     system = [{"role": "system", "parts": _decoded(attributes, name)} for name in _SYSTEM if attributes.get(name)]
     if not messages and not system:
         return None
-    return Source(system + messages, {"tools": _decoded(attributes, "gen_ai.tool.definitions")})
+    return RawChat(system + messages, {"tools": _decoded(attributes, "gen_ai.tool.definitions")})
 
 
 def _holders(value: Any) -> Iterator[dict[str, Any]]:
@@ -83,13 +83,13 @@ def _holders(value: Any) -> Iterator[dict[str, Any]]:
             yield from _holders(one)
 
 
-def sources(record: dict[str, Any]) -> list[Source] | None:
+def sources(record: dict[str, Any]) -> list[RawChat] | None:
     """A chat for each span that has messages, which may be none. None if the record is not telemetry."""
     attributes = _attributes(record.get("attributes"))
     is_span = record.keys() & _SPAN_IDS and record.keys() & {"name", "attributes", "spans"}
     if not (is_span or _SIGNS & {*record, *attributes}):
         return None
-    found, older = list[Source](), None
+    found, older = list[RawChat](), None
     for holder in _holders(record):
         listed = holder.get("attributes", holder.get("tags"))
         attributes = _attributes(listed) if isinstance(listed, list) else holder

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vestige.importers.formats import openai
-from vestige.importers.parts import Block, BlockReader, Call, Part, Result, Source, media
+from vestige.importers.parts import Block, BlockReader, Call, Part, RawChat, Result, media
 
 
 def _call(block: Block) -> Iterator[Part]:
@@ -16,7 +16,7 @@ def _call(block: Block) -> Iterator[Part]:
         arguments = {key: value for key in fields if (value := block.take(key)) is not None}
     yield Call(call_id, name, arguments)
     if block.kind == "image_generation_call" and (image := block.take("result")):
-        block.reading.pass_over("image", {"data": image})
+        block.parser.pass_over("image", {"data": image})
     if result := block.parts("output", "outputs", "results") + block.parts("error"):
         yield Result(call_id, name, result)
 
@@ -45,7 +45,7 @@ def replies(response: dict[str, Any]) -> list[Any]:
     return list(output or ()) if is_items else []
 
 
-def source(record: dict[str, Any]) -> Source | None:
+def source(record: dict[str, Any]) -> RawChat | None:
     if not isinstance(given := record.get("input"), str | list):
         return None
     # `text` holds the format of the reply, and `conversation` an id.
@@ -53,7 +53,7 @@ def source(record: dict[str, Any]) -> Source | None:
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
     if isinstance(columns.get("output"), str):
         messages.append({"role": "assistant", "content": columns.pop("output")})
-    return Source(messages, columns)
+    return RawChat(messages, columns)
 
 
 BLOCKS: dict[str, BlockReader] = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from vestige.core.conversation import strings_in
 from vestige.importers.metadata import by_plain_key, metadata_name, plain_key
-from vestige.importers.parts import Source, has_text
+from vestige.importers.parts import RawChat, has_text
 from vestige.importers.records import Record
 
 _BOOKKEEPING = {
@@ -68,7 +68,7 @@ def by_chat(records: Iterable[Record]) -> Iterable[list[Record]]:
     return chats.values()
 
 
-def source(records: Iterable[Record]) -> Source:
+def source(records: Iterable[Record]) -> RawChat:
     """Events stay in the file's order, those of a subagent or of a branch that was left among them."""
     events = []
     for where, event in records:
@@ -76,7 +76,7 @@ def source(records: Iterable[Record]) -> Source:
             raise ValueError(f"{where} is not an object, as the events of a transcript are")
         events.append((where, event, _message_of(event)))
     said = {text.strip() for *_, message in events for text in strings_in(message)}
-    found = Source(
+    found = RawChat(
         [],
         splits_replies=True,
         unread="a transcript's bookkeeping and repeats",

@@ -1,4 +1,4 @@
-"""Takes stock of all that a manager keeps: what can be reached from it and from its `stores()`, files included."""
+"""An inventory of all that a manager keeps: what can be reached from it and from its `stores()`, files included."""
 
 import bz2
 import gzip
@@ -44,7 +44,7 @@ _SUBSCRIPT = re.compile(r"(\.values\(\)|\.keys\(\))?\[[^\]]*\]")
 
 
 @dataclass
-class Stock:
+class Inventory:
     pieces: Counter[Piece] = field(default_factory=Counter)
     splittable: set[str] = field(default_factory=set)
     """The labels that have text, bytes or arrays."""
@@ -109,7 +109,7 @@ def _unpacked(data: bytes) -> bytes:
     return data
 
 
-class Stocktaker:
+class InventoryTaker:
     """For one play, and first asked when the manager is new. It takes values under `split` in small pieces."""
 
     def __init__(self, skip: list[object], split: set[str]) -> None:
@@ -118,8 +118,8 @@ class Stocktaker:
         self._is_first, self._old_files = True, set[tuple[Path, int]]()
         self._when_new: dict[str, bytes] = {}
 
-    def of(self, own: Iterable[tuple[str, object]], stores: Iterable[tuple[str, object]]) -> Stock:
-        self._stock, self._memories, self._paths = Stock(), set[object](), set[Path]()
+    def of(self, own: Iterable[tuple[str, object]], stores: Iterable[tuple[str, object]]) -> Inventory:
+        self._inventory, self._memories, self._paths = Inventory(), set[object](), set[Path]()
         walk = Walk(self._skip, _is_foreign_array)
         for roots, is_declared in ((stores, True), (own, False)):
             for root_label, root in roots:
@@ -129,7 +129,7 @@ class Stocktaker:
                         is_path = is_declared and (isinstance(value, PurePath) or not name or _is_own_path(value))
                         self._add(root_label + _SUBSCRIPT.sub("[*]", name), value, content, is_path)
         self._is_first = False
-        return self._stock
+        return self._inventory
 
     def _add(self, label: str, value: Any, content: bytes | None, is_declared: bool) -> None:
         try:
@@ -139,9 +139,9 @@ class Stocktaker:
         if data is not None:
             self._add_bytes(label, data)
         elif content is not None:
-            self._stock.pieces[label, hash(content)] += 1
+            self._inventory.pieces[label, hash(content)] += 1
         elif not _is_empty_or_a_file(value):
-            self._stock.unreadable.add(f"{label} ({type(value).__name__})")
+            self._inventory.unreadable.add(f"{label} ({type(value).__name__})")
         if has_memory(value):
             self._add_memory(label, value)
 
@@ -153,15 +153,15 @@ class Stocktaker:
             self._add_files(f"the files of {label}", Path(value).resolve(), is_declared)
 
     def _add_bytes(self, label: str, data: bytes) -> None:
-        self._stock.splittable.add(label)
+        self._inventory.splittable.add(label)
         if label not in self._split:
-            self._stock.pieces[label, hash(hashlib.sha256(data).digest())] += 1
+            self._inventory.pieces[label, hash(hashlib.sha256(data).digest())] += 1
             return
         parts, size = _split(_unpacked(data))
         pieces = [(label, hash(part)) for part in parts]
-        self._stock.pieces.update(pieces)
+        self._inventory.pieces.update(pieces)
         sizes = (len(part) if size is None else size for part in parts)
-        self._stock.sizes.update(zip(pieces, sizes, strict=True))
+        self._inventory.sizes.update(zip(pieces, sizes, strict=True))
         self._add_changes(label, data)
 
     def _add_changes(self, label: str, data: bytes) -> None:
@@ -171,7 +171,7 @@ class Stocktaker:
         elif len(data) == len(old := self._when_new.get(label, b"")) > _LONGEST_STAMP:
             changed = np.flatnonzero(np.frombuffer(data, np.uint8) != np.frombuffer(old, np.uint8)) // _WINDOW
             places = np.unique(changed)[:_MOST_CHANGES].tolist()
-            self._stock.pieces.update((f"the places that changed in {label}", place) for place in places)
+            self._inventory.pieces.update((f"the places that changed in {label}", place) for place in places)
 
     def _add_memory(self, label: str, tensor: Tensor) -> None:
         """All of its storage, and once, however many views of a pool there are."""
@@ -182,8 +182,8 @@ class Stocktaker:
         if label in self._split:
             self._add_bytes(label, whole_storage(tensor).cpu().numpy().tobytes())
         else:
-            self._stock.splittable.add(label)
-            self._stock.pieces[label, hash(memory_digest(tensor))] += 1
+            self._inventory.splittable.add(label)
+            self._inventory.pieces[label, hash(memory_digest(tensor))] += 1
 
     def _add_files(self, label: str, path: Path, is_declared: bool) -> None:
         """A path that `stores()` does not give counts only if this play has changed it, and it is no shared folder."""
@@ -206,7 +206,7 @@ class Stocktaker:
         except FileNotFoundError:
             return False
         except OSError as error:
-            self._stock.unreadable.add(f"{label} ({error.strerror})")
+            self._inventory.unreadable.add(f"{label} ({error.strerror})")
         return True
 
 

@@ -13,7 +13,7 @@ from vestige.context.handle import Handle, Leftover
 from vestige.context.history import History, follows_template, tools_of
 from vestige.context.leftovers import ErasedText, Found
 from vestige.context.messages import fixed_texts, texts_of, tools_message
-from vestige.context.occurrences import Source, stretches
+from vestige.context.occurrences import EditableText, stretches
 from vestige.context.segments import Log, as_tokens, ids_of
 from vestige.core.conversation import Message
 from vestige.core.decoding import find
@@ -29,27 +29,27 @@ class _Place(NamedTuple):
     """Whether `erase_text` cannot cut it."""
 
 
-def _texts(message: Message, key: UUID | None, index: int | None) -> Iterator[tuple[_Place, Source]]:
+def _texts(message: Message, key: UUID | None, index: int | None) -> Iterator[tuple[_Place, EditableText]]:
     for texts, is_fixed in ((texts_of(message), False), (fixed_texts(message), True)):
-        yield from ((_Place(key, index, one.field, is_fixed), Source(one.text, message["role"])) for one in texts)
+        yield from ((_Place(key, index, one.field, is_fixed), EditableText(one.text, message["role"])) for one in texts)
 
 
-def _kept_texts(log: Log, composer: Composer, history: History) -> Iterator[tuple[_Place, Source]]:
+def _kept_texts(log: Log, composer: Composer, history: History) -> Iterator[tuple[_Place, EditableText]]:
     tools, is_rendered, count = tools_of(log), follows_template(log), 0
     yield from _texts(tools_message(tools), None, None)
     if not tools:
         opening = composer.decode(ids_of(one for one in log if not one.key))
-        yield _Place(None, None, "template"), Source(opening, "system")
+        yield _Place(None, None, "template"), EditableText(opening, "system")
     for key, place in log.places.items():
         own, role = log[place], log[place.start].role
         if role:
             yield from _texts(history.message_of(own), key, count)
             # After an edit of its tokens, a stored message no longer vouches for all that its turn holds.
             if own[0].source is not None and not is_rendered:
-                yield _Place(key, None, "text"), Source(history.text_of(own), role)
+                yield _Place(key, None, "text"), EditableText(history.text_of(own), role)
             count += 1
         else:
-            yield _Place(key, None, "text"), Source(history.text_of(own), None)
+            yield _Place(key, None, "text"), EditableText(history.text_of(own), None)
 
 
 def text_leftovers(
