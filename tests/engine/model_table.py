@@ -41,6 +41,9 @@ def _table(heading, groups):
 def with_tables(page, record):
     passed, refused = record.grouped(PASSED), record.grouped(REFUSED)
     counts = [sum(map(len, groups.values())) for groups in (passed, refused)]
+    rare = sorted(names[0] for names in refused.values() if len(names) == 1)
+    refused = {cause: names for cause, names in refused.items() if len(names) > 1}
+    refused["of a cause of its own, which `vestige check` gives"] = rare
     parts = [
         f"Of the {sum(counts)} causal model types in transformers {record.transformers}, {counts[0]} pass and "
         f"{counts[1]} are refused.",

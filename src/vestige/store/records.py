@@ -130,12 +130,16 @@ class Row(Stored):
     probe: str
     secret: str
     kind: str = PLAIN_TEXT
+    """How answers are matched."""
     drawn: bool = True
+    """False for a fixed secret."""
     seed: int = 0
     finite: bool = True
     candidates: list[str] | None = None
     logprobs: list[Score] | None = None
+    """For each candidate. In a `match` row, the nearness of its state."""
     text: str | None = None
+    """The model's answer, or a search's best guess."""
     twins: dict[str, Difference] | None = None
     """`other`, `scrambled` and `repeat`."""
     fresh: FreshComparison | None = None
@@ -145,8 +149,11 @@ class Row(Stored):
     twin: str | None = None
     """The candidate that the `other` twin holds."""
     texts: list[str] | None = None
+    """The answers of `sample` and `retained`."""
     answers: list[str] | None = None
+    """The right ones, for `retained` and `symbols`."""
     symbols: list[list[Score]] | None = None
+    """Each symbol's scores."""
     features: list[list[Score]] | None = None
     """Sketches of the redacted state: the item's, then its twin's."""
     prompt_tokens: int | None = None
@@ -155,7 +162,7 @@ class Row(Stored):
     exercised: bool | None = None
     """Whether a server took the path under audit; in a `cached` row, whether it reused the span."""
     data: dict[str, JsonValue] | None = None
-    """Whatever else the probe stores."""
+    """Whatever else the probe stores, such as the calls and the right characters of `invert`."""
     rows_in_item: int = 0
     """How many rows the item has in all. An item with fewer was cut short, and is measured again."""
 
