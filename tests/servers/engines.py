@@ -48,6 +48,7 @@ def running(command, port, folder, environment=(), ready="/health"):
     environment = (
         os.environ | OFFLINE | {"HF_HUB_CACHE": str(folder), "FAULT_FILE": str(folder / "fault")} | dict(environment)
     )
+    environment = {name: value for name, value in environment.items() if value is not None}
     plant(folder, None)
     with log.open("w") as file:
         process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=environment, process_group=0)
@@ -102,11 +103,11 @@ def mlx_lm(folder):
 
 
 @contextmanager
-def vllm(folder, *flags):
+def vllm(folder, *flags, model="carrier", python=None, **variables):
     port = free_port()
     command = [
-        *(os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.launchers.api_server.entry"),
-        *("--model", locate("carrier"), "--served-model-name", "carrier", "--host", "127.0.0.1", "--port", port),
+        *(python or os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.launchers.api_server.entry"),
+        *("--model", locate(str(model)), "--served-model-name", "served", "--host", "127.0.0.1", "--port", port),
         *("--dtype", "float32", "--enforce-eager", "--enable-prefix-caching", "--max-model-len", 4096),
         *("--kv-cache-memory-bytes", 2**26, "--worker-extension-cls", "faulty_vllm.Extension", *flags),
     ]
@@ -114,6 +115,7 @@ def vllm(folder, *flags):
         "PYTHONPATH": str(FAULTS),
         "VLLM_TARGET_DEVICE": "cpu",
         "TORCH_COMPILE_DISABLE": "1",
+        "TORCHDYNAMO_DISABLE": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -122,7 +124,7 @@ def vllm(folder, *flags):
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_CACHE_ROOT": str(folder),
     }
-    with running(command, port, folder, environment) as url:
+    with running(command, port, folder, environment | variables) as url:
         yield url
 
 

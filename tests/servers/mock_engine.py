@@ -27,6 +27,7 @@ class Entry:
     key: tuple
     tokens: list
     states: np.ndarray
+    session: str | None = None
 
 
 class Engine:
@@ -37,6 +38,7 @@ class Engine:
     def __init__(self, fault=None, noise=0.0, block=BLOCK, capacity=12_000):
         self.fault, self.noise, self.block, self.capacity = fault, noise, block, capacity
         self.cache, self.offloaded, self.running, self.saved, self.sessions = [], [], [], {}, {}
+        self.freed = []
         self.left = self.aborted = self.slot = self.stale = None
         self.is_poisoned, self.lock, self.random = False, threading.Lock(), np.random.default_rng()
 
@@ -111,11 +113,11 @@ class Engine:
             logits = logits * np.nan if self.fault == "NaN spreads" else logits + 30 * (np.arange(VOCABULARY) == 400)
         return logits - np.log(np.exp(logits).sum())
 
-    def generate(self, tokens, count, salt=None, lora=0, use_cache=True, pause=0.0):
+    def generate(self, tokens, count, salt=None, lora=0, use_cache=True, pause=0.0, session=None):
         """Yields the number of tokens reused, and then each token with its log-probabilities."""
         key = (None if self.fault == "no salt" else salt, 0 if self.fault == "no adapter" else lora)
         states, reused = self.read(key, tokens, lora, use_cache)
-        entry, is_done = Entry(key, list(tokens), states), False
+        entry, is_done = Entry(key, list(tokens), states, session), False
         drafts = self.fault == "drafts" and len(set(tokens[-24:])) < min(len(tokens), 24) - 8
         self.running.append(entry)
         try:
@@ -151,6 +153,25 @@ class Engine:
             self.stale, self.slot = self.slot, self.saved[name]
         else:
             self.flush()
+
+    def forget(self, session):
+        while any(entry.session == session for entry in list(self.running)):
+            time.sleep(0.001)
+        with self.lock:
+            own = [entry for entry in self.cache + self.offloaded if entry.session == session]
+            if self.fault != "forget keeps hits":
+                self.cache, self.offloaded = (
+                    [e for e in tier if e not in own] for tier in (self.cache, self.offloaded)
+                )
+                self.slot = None
+            self.freed += own[-1:] if self.fault == "forget keeps bytes" else []
+            for entry in self.cache if self.fault == "forget zeroes shared" else ():
+                shared = (len(commonprefix([entry.tokens, one.tokens])) for one in own if one.key == entry.key)
+                entry.states[: max(shared, default=0)] = 0
+
+    def block_digests(self):
+        entries = self.cache + self.offloaded + self.freed
+        return [f"{hash(one.states.tobytes())}{random.random() * (self.fault == 'unrepeatable')}" for one in entries]
 
     def flush(self):
         self.cache, self.offloaded, self.slot = [], [], None

@@ -50,6 +50,7 @@ def sglang_answer(body, prompt, reused, steps, is_last):
 class Mock(ThreadingHTTPServer):
     request_queue_size = 32
     reports = lists_tokens = takes_salt = True
+    forgets = False
     context = 8192
 
     def __init__(self, owner, engine, **options):
@@ -71,6 +72,11 @@ class Mock(ThreadingHTTPServer):
             return [{"id": 0, "scale": 0.0}, {"id": 1, "scale": 0.0}]
         if path == "/tokenize":
             return {"tokens": tokenizer().encode(body.get("prompt") or body["content"]).ids}
+        if path == "/v1/cache_digest":
+            return {"blocks": self.engine.block_digests()}
+        if path == "/v1/forget" and self.forgets:
+            self.engine.forget(body["session_id"])
+            return {"result": "forgotten"}
         if path.startswith("/slots/"):
             self.engine.act_on_slot(query["action"][0], body.get("filename"))
         elif path in ("/reset_prefix_cache", "/flush_cache"):
@@ -89,7 +95,10 @@ class Mock(ThreadingHTTPServer):
         if not self.lists_tokens:
             body = {key: value for key, value in body.items() if "probs" not in key}
         # Long answers take a while, so that they overlap, and can be dropped half way.
-        with closing(self.engine.generate(prompt, count, salt, lora, use_cache, 0.0005 * (count > 8))) as tokens:
+        pause = 0.0005 * (count > 8)
+        with closing(
+            self.engine.generate(prompt, count, salt, lora, use_cache, pause, body.get("session_id"))
+        ) as tokens:
             reused, steps = next(tokens), []
             reused = reused if self.reports else None
             for step in tokens:

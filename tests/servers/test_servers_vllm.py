@@ -5,7 +5,11 @@ import os
 import pytest
 from engines import audit, fuzz, outcomes, plant, vllm
 
-pytestmark = [pytest.mark.engines, pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="run make test-vllm")]
+pytestmark = [
+    pytest.mark.engines,
+    pytest.mark.exhaustive,
+    pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="run make test-vllm"),
+]
 
 
 @pytest.fixture(scope="module")

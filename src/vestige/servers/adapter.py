@@ -29,6 +29,8 @@ class Route:
     """Whether it opens a play, and so must take nothing from the cache."""
     lora: str = ""
     """One of `Adapter.list_loras`, or none for the model as it is served."""
+    session: str = ""
+    """The id under which the request can be forgotten."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,13 @@ class Adapter(ABC):
 
     def flush(self) -> None:
         raise RefusedError(f"a {self.kind} server has no way to flush its cache", 501)
+
+    def forget(self, session: str) -> None:
+        raise RefusedError(f"a {self.kind} server cannot forget a conversation", 501)
+
+    def block_digests(self) -> set[str]:
+        """A hash of each block in the cache's memory, whether or not it can still be hit."""
+        raise RefusedError(f"a {self.kind} server does not show its cache", 501)
 
     def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}

@@ -80,6 +80,14 @@ class _Reset(BaseModel):
     success: bool = True
 
 
+class _Receipt(BaseModel):
+    result: Literal["forgotten"]
+
+
+class _Digests(BaseModel):
+    blocks: set[str]
+
+
 class Vllm(Adapter):
     kind, path = "vllm", "/v1/completions"
     engine = "vLLM"
@@ -90,6 +98,8 @@ class Vllm(Adapter):
     def body(self, request: Request, route: Route) -> dict[str, Any]:
         body = {"model": route.lora or self.model, "prompt": request.prompt.tokens, "max_tokens": request.new_tokens}
         body |= {"temperature": 0, "cache_salt": route.salt}
+        if route.session:
+            body["session_id"] = route.session
         if request.ignores_eos:
             body["ignore_eos"] = True
         if request.drop_after is not None:
@@ -125,3 +135,9 @@ class Vllm(Adapter):
         # Without `reset_external`, what a KV connector has offloaded stays.
         if not self.client.ask(_Reset, "/reset_prefix_cache?reset_external=true", {}).success:
             raise BusyError("vLLM did not reset its prefix cache: other requests hold blocks")
+
+    def forget(self, session: str) -> None:
+        self.client.ask(_Receipt, "/v1/forget", {"session_id": session})
+
+    def block_digests(self) -> set[str]:
+        return self.client.ask(_Digests, "/v1/cache_digest").blocks

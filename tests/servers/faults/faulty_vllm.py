@@ -4,20 +4,46 @@ import os
 from pathlib import Path
 
 import vllm_kernels
+from vestige_vllm.internals import EngineHooks
+from vestige_vllm.ledger import Ledger
+from vestige_vllm.memory import CacheMemory
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
 stock = gdn_attention._cpu_gdn_attention_nonspec
-latest = {}
+stock_zero, stock_evict = CacheMemory.zero, EngineHooks._evict
+latest, recurrent_blocks = {}, set()
 
 
 class Extension:
     """What --worker-extension-cls asks for."""
 
 
+def planted():
+    return Path(os.environ["FAULT_FILE"]).read_text()
+
+
+def zero(memory, blocks):
+    is_forget = 0 in blocks  # Only a forget zeroes the null block.
+    if planted() == "zeroing fails":
+        raise RuntimeError("planted")
+    if not is_forget:
+        recurrent_blocks.difference_update(blocks)
+    if is_forget and planted() == "recurrent blocks kept":
+        blocks = list({*blocks} - recurrent_blocks)
+    if is_forget or planted() != "reused blocks kept":
+        stock_zero(memory, blocks)
+
+
+def evict(hooks, key):
+    blocks = stock_evict(hooks, key)
+    return list(hooks._ledger._blocks.get(key, ())) if planted() == "shared blocks zeroed" else blocks
+
+
 def attend(layer, batch, *tensors):
     """A prefill starts from another sequence's recurrent state, in place of a checkpoint or of zeros."""
-    fault, state = Path(os.environ["FAULT_FILE"]).read_text(), layer.kv_cache[1]
+    fault, state = planted(), layer.kv_cache[1]
     slots, has_state = batch.non_spec_state_indices_tensor, batch.has_initial_state
+    recurrent_blocks.update(slots.tolist())
     had_state = has_state.clone() if batch.num_prefills else None
     for at in range(batch.num_decodes, batch.num_decodes + batch.num_prefills):
         if fault == "neighbour" and batch.num_decodes:
@@ -32,3 +58,7 @@ def attend(layer, batch, *tensors):
 
 vllm_kernels.install()
 gdn_attention._cpu_gdn_attention_nonspec = attend
+CacheMemory.zero, EngineHooks._evict = zero, evict
+Ledger.is_full = property(
+    lambda ledger: ledger._entries > (12 if planted() == "small ledger" else ledger._most_entries)
+)

@@ -1,30 +1,20 @@
 """PyTorch in the place of the compiled CPU kernels, which vLLM's wheel on PyPI lacks.
 
 They do arithmetic on the blocks and states that they are given. Which those are, and what is cached, copied or zeroed,
-is vLLM's own doing. They cover the bundled models, in float32.
+is vLLM's own doing. They cover the bundled models and Llama, in float32.
 """
 
 import torch
 import torch.nn.functional as F
+import vllm_batch_kernels
 from torch import Tensor
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule, torch_recurrent_gated_delta_rule
-from vllm import _custom_ops as ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
-from vllm.v1.worker import block_table
-
-
-def sequences(starts):
-    edges = starts.tolist()
-    return enumerate(map(slice, edges, edges[1:]))
-
-
-def slot_mapping(count, tokens, most, starts, positions, table, stride, slots, block, *_):
-    for at, own in sequences(starts[: count + 1]):
-        slots[own] = table[at, positions[own] // block] * block + positions[own] % block
+from vllm_batch_kernels import ops, sequences
 
 
 def write_entries(key, value, key_cache, value_cache, slots, *_, **__):
@@ -56,14 +46,22 @@ def gates(A_log, a, b, dt_bias):
     return (-A_log.exp() * F.softplus(a + dt_bias))[None], b.sigmoid()[None]
 
 
-def delta_rule(query, key, value, g, beta, initial_state, cu_seqlens, initial_state_indices, **_):
-    out = torch.empty_like(value)
+def delta_rule(query, key, value, g, beta, initial_state, cu_seqlens, initial_state_indices, **checkpoints):
+    """From vLLM 0.36, a prefill also leaves the state at one offset in a block of its own."""
+    out, offsets = torch.empty_like(value), checkpoints.get("checkpoint_offsets")
     for at, own in sequences(cu_seqlens):
-        rule = torch_chunk_gated_delta_rule if own.stop - own.start > 1 else torch_recurrent_gated_delta_rule
-        slot, tensors = initial_state_indices[at, None], (one[:, own] for one in (query, key, value, g, beta))
-        out[:, own], initial_state[slot] = rule(
-            *tensors, initial_state=initial_state[slot], output_final_state=True, use_qk_l2norm_in_kernel=True
-        )
+        slot, cut = initial_state_indices[at, None], own.start + (0 if offsets is None else int(offsets[at]))
+        for part in (slice(own.start, cut), slice(cut, own.stop)):
+            if length := part.stop - part.start:
+                rule = torch_chunk_gated_delta_rule if length > 1 else torch_recurrent_gated_delta_rule
+                out[:, part], initial_state[slot] = rule(
+                    *(one[:, part] for one in (query, key, value, g, beta)),
+                    initial_state=initial_state[slot],
+                    output_final_state=True,
+                    use_qk_l2norm_in_kernel=True,
+                )
+            if own.start < cut == part.stop:
+                initial_state[checkpoints["checkpoint_slots"][at]] = initial_state[slot][0]
     return out, None
 
 
@@ -84,7 +82,7 @@ def linear_attention(mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Ten
 def install():
     torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    block_table.ComputeSlotMappingKernel.__call__ = staticmethod(slot_mapping)
+    vllm_batch_kernels.install()
     torch.ops._C.silu_and_mul = None
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     SiluAndMul.forward_cpu = staticmethod(SiluAndMul.forward_native)

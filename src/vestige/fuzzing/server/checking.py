@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from vestige.fuzzing.server.features import flood
+from vestige.fuzzing.script import Step
+from vestige.fuzzing.server.features import AT_REST, flood
 from vestige.fuzzing.server.noise import Noise, gap
 from vestige.fuzzing.server.playing import Call, Piece, Play
 from vestige.servers.distance import between_steps, by_position
@@ -14,6 +15,7 @@ from vestige.servers.prompts import common_start
 
 WARM, DECODED, TWINS, TEXT = "warm against cold", "decode against prefill", "twins", "warm text against cold"
 SALTS, ADAPTERS = "reuse across salts", "reuse across adapters"
+FORGOTTEN = "reuse after forget"
 NAN, COLLAPSE, CRASH = "NaN", "collapse", "crash"
 
 _TEXT_CHARACTERS = 12
@@ -46,6 +48,8 @@ class Checker:
     counts: Counter[str] = field(default_factory=Counter)
     hits: int = 0
     """Comparisons in which the server reports that one side reused much more than the other."""
+    is_unrepeatable: bool = False
+    """Whether even a plain repeat left other bytes in the cache, so that twins show nothing."""
 
     def _tolerance(self, call: Call, size: float) -> float:
         overlaps = any(step.op in ("together", "drop") for step in self.play.script.steps)
@@ -96,7 +100,7 @@ class Checker:
             yield Suspicion(COLLAPSE, call, self.play.calls)
 
     def reuse(self, call: Call) -> Iterator[Suspicion]:
-        """Reuse that only a request under another salt or adapter could have made possible."""
+        """Reuse that only a forgotten request, or one under another salt or adapter, could have made possible."""
         adapter, own = self.play.adapter, _tokens(call)[: len(call.request.prompt.tokens) if call.request else 0]
         shared: dict[str, int] = Counter()
         is_warm = call in self.play.calls
@@ -105,9 +109,10 @@ class Checker:
             if other is not call and other.request and not (is_later and is_warm):
                 is_salted = adapter.takes_salt and other.route.salt != call.route.salt
                 scope = SALTS if is_salted else ADAPTERS if other.route.lora != call.route.lora else ""
+                scope = scope or FORGOTTEN * (is_warm and self.play.is_forgotten(other, call.index))
                 shared[scope] = max(shared[scope], common_start(own, _tokens(other)))
         allowed = shared[""] + self._chance_reuse
-        check = next((check for check in (ADAPTERS, SALTS) if shared[check] > allowed), None)
+        check = next((check for check in (FORGOTTEN, ADAPTERS, SALTS) if shared[check] > allowed), None)
         if check and call.response.reused is not None:
             self.counts[check] += 1
             if call.response.reach > allowed:
@@ -145,6 +150,28 @@ class Checker:
         if size > tolerance:
             played = [*self.play.calls, *twin.calls[: twin.calls.index(other) + 1]]
             yield Suspicion(TWINS, call, played, size, tolerance, (gaps.index(size),) * 2)
+
+    def at_rest(self) -> Iterator[Suspicion]:
+        """A twin in which only forgotten text is changed must leave no block that the play itself did not leave."""
+        play, digests = self.play, self.play.adapter.block_digests
+        forgets = [call for call in play.calls if call.step.op == "forget"]
+        kept = {piece.name for call in play.calls if not play.is_forgotten(call) for piece in call.pieces}
+        is_repeatable = not any(call.group or call.step.op in ("drop", "flood") for call in play.calls)
+        is_all_kept = all(piece.name in kept for call in play.calls for piece in call.pieces)
+        if AT_REST in play.features.lacking or not forgets or is_all_kept or not is_repeatable:
+            return
+        before = digests()
+        twin = play.again(kept)
+        if new := digests() - before:
+            play.again(None)
+            if digests() - before - new:
+                self.is_unrepeatable = True
+                return
+        self.counts[AT_REST] += 1
+        if new:
+            look = replace(forgets[-1], step=Step(op="digest"))
+            calls = [*play.calls, replace(look, name="before"), *twin.calls, replace(look, name="after")]
+            yield Suspicion(AT_REST, forgets[-1], calls, error=f"{len(new)} blocks")
 
 
 def _has_likelier(top: dict[str, float], chosen: str) -> bool:

@@ -21,6 +21,7 @@ def _chats(draft: Draft) -> None:
         else:
             draft.go_on(chat, reply=rng.choice((2, 2, 2, 20)))
         draft.sometimes("flush", 0.04)
+        draft.sometimes("forget", 0.15, chat)
 
 
 def _branches(draft: Draft) -> None:
@@ -188,6 +189,31 @@ def _offload(draft: Draft) -> None:
     draft.cut_back(1)
 
 
+def _forgetting(draft: Draft) -> None:
+    """Of chats that share a prefix, one is forgotten. The others go on, and then it is sent again."""
+    rng = draft.rng
+    draft.system = draft.opening()
+    for chat in range(3):  # On a hybrid, the state after a shared prefix may be kept only from its second use.
+        draft.add("system", chat, count=draft.system)
+        draft.add("turn", chat, count=draft.size() + 20)
+        draft.opened.append(chat)
+    gone, other = rng.sample(range(3), 2)
+    draft.add("turn", gone, count=min(draft.features.block + 40, draft.features.longest // 3))
+    if draft.turn % 3 == 1:
+        draft.branch(gone, 3)
+    draft.add("turn", gone, count=draft.size())
+    draft.cut_back(gone)
+    if draft.turn % 3 == 2:
+        draft.add("drop", gone, count=draft.size(), events=2)
+    else:
+        draft.go_on(other)  # It may be given a block that the first has freed.
+    draft.add("forget", gone)
+    draft.add("turn", other, count=draft.size())
+    draft.add("regenerate", gone)
+    draft.add("forget", gone)
+    draft.sometimes("forget", 0.5, other)
+
+
 _Theme = Callable[[Draft], None]
 _ROUND: tuple[_Theme, ...] = (
     _chats,
@@ -207,15 +233,25 @@ _THEMES: tuple[_Theme, ...] = (
     *_ROUND,
     *(_chats, _parking, _together, _exact, _ladder, _offload, _drops, _repeats, _together, _parking, _branches),
 )
-SCRIPTS = len(_THEMES)
 _NEEDS: dict[_Theme, list[str]] = {_parking: ["restore"], _offload: ["flood"], _scopes: ["adapter", "salt"]}
 """Any one of these operations."""
 
 
+def _themes(features: Features) -> tuple[_Theme, ...]:
+    if "forget" in features.lacking:
+        return _THEMES
+    return (_forgetting, *_THEMES[:10], _forgetting, *_THEMES[10:20], _forgetting, *_THEMES[20:])
+
+
+def default_scripts(features: Features) -> int:
+    return len(_themes(features))
+
+
 def draw_steps(rng: random.Random, number: int, features: Features) -> list[Step]:
-    rounds, place = divmod(number, SCRIPTS)
-    theme, lacking = _THEMES[place], features.lacking
-    draft = Draft(rng, features, rounds * _THEMES.count(theme) + _THEMES[:place].count(theme))
+    themes, lacking = _themes(features), features.lacking
+    rounds, place = divmod(number, len(themes))
+    theme = themes[place]
+    draft = Draft(rng, features, rounds * themes.count(theme) + themes[:place].count(theme))
     (_chats if all(op in lacking for op in _NEEDS.get(theme, ["turn"])) else theme)(draft)
     # A cache that serves cold requests too would give them the same wrong answer.
     draft.sometimes("flush", 1 if theme is _quotes else 0.2)

@@ -13,7 +13,7 @@ from vestige.errors import VestigeError
 from vestige.servers.adapter import Adapter, Prompt, Request
 from vestige.servers.client import BusyError, RefusedError, retried
 from vestige.servers.fitting import fit_server
-from vestige.servers.player import Player, Server
+from vestige.servers.player import Player, Server, new_salt
 from vestige.store.records import ServerFit
 
 SLOT_FILE = "vestige-fuzz-{}.bin"
@@ -23,6 +23,7 @@ _ROOM = 160
 """Of the context, for a reply and for what a chat template adds."""
 _MOST_LORAS = 8
 _NEEDS_DEDICATED = "needs --dedicated"
+AT_REST = "gone at rest"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Features:
     """Of the cache, or the shortest prompt whose reuse could be timed."""
     loras: list[str]
     lacking: dict[str, str]
-    """Operations that cannot be played, and why."""
+    """Operations that cannot be played and checks that cannot be made, and why."""
     flood_tokens: int
     """In each request of a flood."""
     aborts_on_resending: bool
@@ -123,6 +124,17 @@ def _fit(adapter: Adapter) -> ServerFit:
         adapter.clock = None  # Timing would stream every answer.
 
 
+def _lacking_to_forget(player: Player, words: Words, *, dedicated: bool) -> dict[str, str | None]:
+    """Only our own chats are forgotten, so that needs no --dedicated. Other users would change the digests."""
+    adapter, route = player.server.adapter, replace(player.route(), session=new_salt())
+    if adapter.kind == "vllm":
+        retried(lambda: player.send(Request(words.fresh(12), 2), route))
+    if _refusal(lambda: adapter.forget(route.session)):
+        return {"forget": "needs vLLM with the plug-in vestige_forget"}
+    no_digests = _refusal(adapter.block_digests) and "the server runs without VESTIGE_CACHE_DIGEST=1"
+    return {AT_REST: no_digests or (None if dedicated else _NEEDS_DEDICATED)}
+
+
 def _lacking(server: Server, words: Words, loras: list[str], *, dedicated: bool) -> dict[str, str]:
     adapter, player = server.adapter, Player(server.pinned(True))
     slots = None if adapter.slot is not None else "only llama-server has slots"
@@ -137,6 +149,7 @@ def _lacking(server: Server, words: Words, loras: list[str], *, dedicated: bool)
         **dict.fromkeys(("save", "restore", "erase"), slots or (None if dedicated else _NEEDS_DEDICATED)),
         "flush": flush or (_refusal(player.flush) if dedicated else _NEEDS_DEDICATED),
         "flood": None if dedicated else _NEEDS_DEDICATED,
+        **_lacking_to_forget(player, words, dedicated=dedicated),
     }
     return {op: reason for op, reason in why.items() if reason}
 

@@ -1,5 +1,6 @@
 """Plays a script on a server, and keeps its own account of what each chat holds."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -30,7 +31,7 @@ ARGUMENTS = {
     "drop": "count events",
     "adapter": "choice",
     "salt": "choice",
-    **dict.fromkeys((*SLOT_OPERATIONS, "flush"), ""),
+    **dict.fromkeys((*SLOT_OPERATIONS, "flush", "forget"), ""),
     "flood": "count",
 }
 """Each operation, and the whole numbers that it can take."""
@@ -98,6 +99,7 @@ class Play:
         self.references: list[Call] = []
         """The cold requests since."""
         self.ran: Counter[str] = Counter()
+        self.forgets = any(step.op == "forget" for _, step in self._steps())
         self._in_slot: int | None = None
         self._saved: set[int] = set()
         self._replies: dict[str, Piece] = {}
@@ -171,8 +173,17 @@ class Play:
         reply = _DROPPED_REPLY if step.op == "drop" else max(_LEAST_REPLY, step.args.get("reply", 0))
         request = Request(prompt, reply, lists_steps=self.adapter.gives_scores, ignores_eos=True, drop_after=events)
         route = self.player.route(salt=f"-{chat.salt}" * bool(chat.salt), lora=chat.lora)
+        route = replace(route, session=self._session(step.seq)) if self.forgets else route
         name = f"answer{index + 1}" + "_twin" * (self._kept is not None)
         return Call(name, index, step, chat.pieces(), request, route)
+
+    def _session(self, chat: int) -> str:
+        return f"{self.player.salt}-{chat}"
+
+    def is_forgotten(self, call: Call, before: float = math.inf) -> bool:
+        """Whether the request's chat was forgotten after it, and before that step."""
+        forgets = (one.index for one in self.calls if (one.step.op, one.step.seq) == ("forget", call.step.seq))
+        return any(call.index < index < before for index in forgets)
 
     def _send(self, call: Call) -> None:
         if call.request:
@@ -202,8 +213,12 @@ class Play:
         """An operation on the server itself."""
         if (step.op == "save" and self._in_slot != step.seq) or (step.op == "restore" and step.seq not in self._saved):
             return
-        self.calls.append(Call(step.op, index, step))
-        if step.op == "flood":
+        if step.op == "forget" and not any(call.request and call.step.seq == step.seq for call in self.calls):
+            return
+        self.calls.append(Call(step.op, index, step, route=Route("", None, False, session=self._session(step.seq))))
+        if step.op == "forget":
+            retried(partial(self.adapter.forget, self._session(step.seq)), BusyError)
+        elif step.op == "flood":
             flood(self.player.server, self.words, step.args.get("count", 1), self.features.flood_tokens)
         elif step.op == "flush":
             retried(self.player.flush, BusyError)
@@ -225,7 +240,7 @@ class Play:
                 self.chats[step.seq] = Chat([self._piece("system", index, step.args.get("count", 1), "system")])
                 self.ran[step.op] += 1
                 continue
-            is_request = step.op not in ("together", "flush", "flood", *SLOT_OPERATIONS)
+            is_request = step.op not in ("together", "flush", "flood", "forget", *SLOT_OPERATIONS)
             if is_request and (call := self._prepared(index, step)):
                 waiting.append(replace(call, group=group))
             left = left - 1 if is_request else 0

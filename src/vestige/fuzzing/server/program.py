@@ -2,13 +2,14 @@
 
 import math
 import os
+from dataclasses import replace
 from itertools import groupby
 from textwrap import dedent
 from typing import Any, NamedTuple
 
 from vestige.fuzzing.server import checking
 from vestige.fuzzing.server.checking import Suspicion
-from vestige.fuzzing.server.features import SLOT_FILE, Features, Words
+from vestige.fuzzing.server.features import AT_REST, SLOT_FILE, Features, Words
 from vestige.fuzzing.server.playing import Call, Piece
 from vestige.servers.adapter import Adapter, Request, Route
 from vestige.study.server_settings import KEY_VARIABLE
@@ -61,11 +62,13 @@ class _Writer:
         self.pieces = [piece for call in self.calls for piece in call.pieces]
         salts = dict.fromkeys(call.route.salt for call in self.calls if call.request)
         self.salts = {salt: f"salt-{number}" for number, salt in enumerate(salts, 1)}
+        sessions = dict.fromkeys(call.route.session for call in self.calls if call.request and call.route.session)
+        self.sessions = {session: f"vestige-chat-{number}" for number, session in enumerate(sessions, 1)}
         first, *others = [self._body(call.request, call.route) for call in self.calls if call.request] or [{}]
         self.common = {key: value for key, value in first.items() if all(one.get(key) == value for one in others)}
 
     def _body(self, request: Request, route: Route) -> dict[str, Any]:
-        salted = Route(self.salts.get(route.salt, "flood"), route.lane, route.first, route.lora)
+        salted = replace(route, salt=self.salts.get(route.salt, "flood"), session=self.sessions.get(route.session, ""))
         body = self.adapter.fields | self.adapter.body(request, salted)
         return {key: value for key, value in body.items() if key != self.adapter.prompt_field}
 
@@ -106,6 +109,10 @@ class _Writer:
         op, model = call.step.op, {"model": self.adapter.model}
         if op == "flood":
             return self._flood(call.step.args.get("count", 1), self.features.flood_tokens)
+        if op == "forget":
+            return f'post("/v1/forget", {{"session_id": {self.sessions[call.route.session]!r}}})'
+        if op == "digest":
+            return f'{call.name} = set(json.load(post("/v1/cache_digest", None))["blocks"])'
         if op == "flush" and self.adapter.kind in _FLUSHES:
             return f"post({_FLUSHES[self.adapter.kind]!r}, {{}})"
         if op == "flush":
@@ -134,7 +141,9 @@ class _Writer:
 
     def _assertion(self) -> str:
         found, own, other = self.suspicion, self.suspicion.call.name, self.calls[-1].name
-        if found.check in (checking.SALTS, checking.ADAPTERS):
+        if found.check == AT_REST:
+            return 'assert after <= before, f"{len(after - before)} blocks depend on forgotten text"'
+        if found.check in (checking.SALTS, checking.ADAPTERS, checking.FORGOTTEN):
             return f'assert reused({own}) <= {found.tolerance:.0f}, f"{{reused({own})}} tokens were reused"'
         if found.check == checking.TEXT:
             return f"assert written({own})[:12] == written({other})[:12]"
@@ -176,12 +185,13 @@ class _Writer:
     def program(self) -> str:
         story = "\n".join([*self._steps(), self._assertion()])
         key = f', "Authorization": "Bearer " + os.environ[{KEY_VARIABLE!r}]' * bool(os.environ.get(KEY_VARIABLE))
+        data = "json.dumps(body).encode()" + " if body is not None else None" * (self.suspicion.check == AT_REST)
         helpers = dedent(f"""\
             URL = sys.argv[1] if sys.argv[1:] else {self.adapter.client.url!r}
             FIELDS = {self.common!r}
             def post(path, body):
                 headers = {{"Content-Type": "application/json"{key}}}
-                request = urllib.request.Request(URL + path, json.dumps(body).encode(), headers)
+                request = urllib.request.Request(URL + path, {data}, headers)
                 return urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open(request)""")
         for name, code in self._helpers().items():
             helpers += f"\n{code}" * (f"{name}(" in helpers + story)

@@ -15,8 +15,8 @@ from vestige.fuzzing.script import Script, Step
 from vestige.fuzzing.server import checking, wording
 from vestige.fuzzing.server.checking import Suspicion
 from vestige.fuzzing.server.confirming import confirmed, recurs
-from vestige.fuzzing.server.drawing import SCRIPTS, calibration_steps, draw_steps
-from vestige.fuzzing.server.features import Features, Words
+from vestige.fuzzing.server.drawing import calibration_steps, default_scripts, draw_steps
+from vestige.fuzzing.server.features import AT_REST, Features, Words
 from vestige.fuzzing.server.noise import Noise, gap, measured
 from vestige.fuzzing.server.playing import ARGUMENTS, Call
 from vestige.fuzzing.server.program import program
@@ -35,16 +35,16 @@ _NUMBERS = ("count", "total", "reply", "keep")
 class ServerTarget(Target):
     dialect = "server"
     basic_operations = frozenset({"system", "turn", "edit", "delete", "regenerate", "branch"})
-    default_scripts = SCRIPTS
     confirmations = 0
     """`check` does that itself: a race does not come back every time."""
 
     def __init__(self, server: Server, features: Features, words: Words, *, has_budget: bool, replays: bool) -> None:
         self.adapter, self.has_budget, self.replays = server.adapter, has_budget, replays
         self.bench = Bench(server, features, words, Noise())
+        self.default_scripts = default_scripts(features)
         self.notes: list[str] = []
         self._is_down = self._is_calibrated = False
-        self._hits = self._shrinking_ends = 0
+        self._hits = self._unrepeatable = self._shrinking_ends = 0
         self._unconfirmed: Counter[str] = Counter()
         self._evidence: dict[str, Suspicion] = {}
         self._canary = self.bench.play(self._script([Step(op="turn", args={"count": 40})]))
@@ -133,6 +133,7 @@ class ServerTarget(Target):
         outcome = Outcome(ran=trial.play.ran, checks=trial.checker.counts)
         outcome.refused.update([trial.refused.step.op] if trial.refused else [])
         self._hits += trial.checker.hits
+        self._unrepeatable += trial.checker.is_unrepeatable
 
         is_error = found is not None and found.check in (checking.NAN, checking.CRASH)
         damage = self._lasting_damage(trial, found) if is_error else None
@@ -204,6 +205,9 @@ class ServerTarget(Target):
             "no request that reused a prompt could be compared with a cold one": never_hit,
             f"{lost['gross']} differences were too large for rounding, and did not come back": lost["gross"] > 1,
             f"{lost['error']} scripts ended in an error that did not come back": lost["error"] > 3,
+            "the cache's bytes differ even in a plain repeat, so twins cannot tell what forget leaves": (
+                self._unrepeatable and not coverage.checks.get(AT_REST)
+            ),
             "the server refused many of the scripts": 3 * sum(coverage.refused.values()) > coverage.scripts,
         }
         return [reason for reason, holds in reasons.items() if holds]

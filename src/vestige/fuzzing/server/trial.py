@@ -9,7 +9,7 @@ from vestige.errors import VestigeError
 from vestige.fuzzing.script import Script, Step
 from vestige.fuzzing.server import checking
 from vestige.fuzzing.server.checking import Checker, Suspicion
-from vestige.fuzzing.server.features import Features, Words
+from vestige.fuzzing.server.features import AT_REST, Features, Words
 from vestige.fuzzing.server.noise import Noise, tolerance_of
 from vestige.fuzzing.server.playing import Call, Play
 from vestige.servers.adapter import NotFiniteError
@@ -81,8 +81,9 @@ class Trial:
     def suspicion(self, which: Which = "all", only: str = "", *, twins: bool = False) -> Suspicion | None:
         try:
             self.play.run()
-            found = self._twins(which) if only == checking.TWINS or twins else []
-            if only != checking.TWINS:
+            found = list(self.checker.at_rest()) if only in ("", AT_REST) else []
+            found += self._twins(which) if only == checking.TWINS or twins else []
+            if only not in (checking.TWINS, AT_REST):
                 found = self.checker.scores(self._chosen(which), only) + found
         except VestigeError as error:
             calls = [*self.play.calls, *self.play.references[-1:]]
@@ -98,6 +99,8 @@ class Trial:
 
     def cut(self, found: Suspicion) -> tuple[Script, Suspicion]:
         """Without the steps after the suspected one. A flush at the end stays, since it comes before cold requests."""
+        if found.check == AT_REST:  # It is made when the script has ended.
+            return self.script, found
         steps, call = self.script.steps, found.call
         own = next((one for one in self.play.calls if one.index == call.index), call)
         last = max((one.index for one in self.play.calls if own.group and one.group is own.group), default=call.index)

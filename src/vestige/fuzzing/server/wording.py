@@ -4,6 +4,7 @@ from vestige.fuzzing.records import Moment, Stretch
 from vestige.fuzzing.script import Script
 from vestige.fuzzing.server import checking
 from vestige.fuzzing.server.checking import Suspicion
+from vestige.fuzzing.server.features import AT_REST
 
 LEAKS = "Changing text that the prompt does not hold changes them, so that text leaks."
 LASTS = "The server has not recovered, so the run stopped, and this script is neither confirmed nor shrunk."
@@ -26,6 +27,8 @@ def cause(found: Suspicion) -> str:
         checking.TWINS: f"the scores of {step} move by {apart} with text that its prompt does not hold.",
         checking.SALTS: f"{asked} {reused}, which only a request under another cache_salt had sent.",
         checking.ADAPTERS: f"{step} {reused}, which only a request under another LoRA adapter had sent.",
+        checking.FORGOTTEN: f"{step} {reused}, which only a forgotten chat had sent.",
+        AT_REST: f"after forget, {found.error} of the cache's memory still depend on text that was forgotten.",
         checking.NAN: f"the log-probabilities are NaN, at or after {step}.",
         checking.COLLAPSE: found.error or f"the answer of {step} collapsed: all tokens score alike, or one is stuck.",
         checking.CRASH: f"the server failed, at or after {step}: {found.error}.",
