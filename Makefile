@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST = .tools/transformers-5.17
 PACKAGES = .tools/packages
 TRITON = .tools/triton
-VLLM = .tools/vllm
+VLLM_VERSIONS ?= 0.32.0 0.36.0
 
 # llama-cpp-python's own Python files, on the library that lies beside $LLAMA_SERVER, so that nothing is compiled.
 LLAMA_CPP = .tools/llama-cpp-python
@@ -40,9 +40,10 @@ test-engines: .venv/development $(PACKAGES) $(LLAMA_CPP)
 	$(WITH_LLAMA_CPP) $(PYTEST) -m "engines and not exhaustive" tests --ignore tests/engine/test_packages.py
 	PYTHONPATH=$(PACKAGES) $(PYTEST) -m "not exhaustive" tests/engine/test_packages.py
 
-# vLLM's server, in an environment of its own. It is too slow for CI.
-test-vllm: .venv/development $(VLLM)/installed
-	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python .venv/bin/pytest -q tests/servers/test_servers_vllm.py
+# vLLM's server, each version in an environment of its own.
+test-vllm: .venv/development $(VLLM_VERSIONS:%=.tools/vllm-%/installed)
+	for version in $(VLLM_VERSIONS); do VLLM_PYTHON=$(CURDIR)/.tools/vllm-$$version/bin/python \
+		.venv/bin/pytest -q tests/servers/test_servers_vllm.py tests/servers/test_servers_forget.py $(ARGS) || exit; done
 
 # A tiny checkpoint of every causal model type. It rewrites the tables in docs/models.md.
 model-types: .venv/development
@@ -71,10 +72,11 @@ wheel-check: .venv/development
 $(OLDEST): | .venv/product
 	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface-hub<2"
 
-$(VLLM)/installed: tests/servers/vllm-requirements.txt
-	$(PYTHON) -m venv $(VLLM)
-	$(VLLM)/bin/pip install --quiet $(TORCH) -r $<
-	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.32.0 torchvision==0.28.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
+.tools/vllm-%/installed: tests/servers/vllm-%.txt tests/servers/vllm-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(TORCH) -r $<
+	$(@D)/bin/pip install --quiet --no-compile --no-deps vllm==$* torchvision==0.28.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
+	$(@D)/bin/pip install --quiet -e vllm-plugin
 	touch $@
 
 $(LLAMA_CPP): | .venv/product

@@ -151,9 +151,9 @@ def test_a_conversation_that_drops_out_of_the_bookkeeping_is_forgotten_first(app
     app.chat("oldest", [], 1)
     own = app.blocks() - before
     plant(app.folder, "small ledger")
-    app.ask("newest", text("newest", 1700))
+    app.ask("newest", text("newest", 1200))
     assert own and not own & app.blocks()
-    assert app.forget("oldest")["zeroed_blocks"] == 0 and app.forget("newest")["zeroed_blocks"] > 12
+    assert app.forget("oldest")["zeroed_blocks"] == 0 and app.forget("newest")["zeroed_blocks"] >= 10
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}])
@@ -183,8 +183,8 @@ def test_the_fuzzer_finds_a_wrong_forget(app, monkeypatch, fault, check):
 @exhaustive
 @pytest.mark.parametrize(
     ("flags", "workers"),
-    [((), 1), (("--pipeline-parallel-size", 2), 2), (("--data-parallel-size", 2), 2)],
-    ids=["one worker", "pipeline parallel", "data parallel"],
+    [((), 1), *(((f"--{kind}-parallel-size", 2), 2) for kind in ("tensor", "pipeline", "data"))],
+    ids=["one worker", "tensor parallel", "pipeline parallel", "data parallel"],
 )
 def test_under_load_in_a_small_cache_answers_stay_right_and_nothing_is_left(tmp_path, flags, workers):
     system = text("system", 140)

@@ -3,19 +3,15 @@
 import os
 from pathlib import Path
 
-import vllm_kernels
 from vestige_vllm.internals import EngineHooks
 from vestige_vllm.ledger import Ledger
 from vestige_vllm.memory import CacheMemory
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm_kernels import Extension as Extension
 
 stock = gdn_attention._cpu_gdn_attention_nonspec
 stock_zero, stock_evict = CacheMemory.zero, EngineHooks._evict
 latest, recurrent_blocks = {}, set()
-
-
-class Extension:
-    """What --worker-extension-cls asks for."""
 
 
 def planted():
@@ -56,7 +52,6 @@ def attend(layer, batch, *tensors):
     latest[layer.prefix] = state[slots[0]].clone()
 
 
-vllm_kernels.install()
 gdn_attention._cpu_gdn_attention_nonspec = attend
 CacheMemory.zero, EngineHooks._evict = zero, evict
 Ledger.is_full = property(

@@ -68,9 +68,12 @@ def after_step(rows, computed, last, counts, sampled, sampled_counts, rejected, 
 
 def install():
     if find_spec("vllm.v1.worker.block_table"):  # The older model runner.
-        from vllm.v1.worker import block_table
+        from vllm.v1.worker import block_table, cpu_model_runner
 
         block_table.ComputeSlotMappingKernel.__call__ = staticmethod(slots_by_place)
+        # Its buffers for a pipeline's later stages are made only by a warm-up, which eager mode skips.
+        runner = cpu_model_runner.CPUModelRunner
+        runner.sync_and_gather_intermediate_tensors = lambda _, count, received, *__: received
     ops.compute_slot_mapping_cpu, ops.gather_block_table_cpu = slots_by_row, gather_block_table
     ops.prepare_prefill_inputs_cpu, ops.prepare_pos_seq_lens_cpu = prefill_inputs, positions_and_lengths
     ops.prepare_mrope_positions_cpu, ops.combine_sampled_and_draft_tokens_cpu = multimodal_positions, decode_inputs

@@ -79,6 +79,10 @@ def linear_attention(mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Ten
         gdn_attention._cpu_gdn_attention_nonspec(layer, batch, mixed_qkv, b, a, core_attn_out)
 
 
+class Extension:
+    """For --worker-extension-cls, which makes each worker import this file."""
+
+
 def install():
     torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -93,3 +97,6 @@ def install():
     ops.fused_sigmoid_gating_delta_rule_update_cpu = delta_step
     gdn_attention.causal_conv1d_update_cpu = conv_step
     gdn_attention.cpu_gdn_attention_core = linear_attention
+
+
+install()
