@@ -20,10 +20,10 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from vestige.auditing.log_check import check_log
 from vestige.core.function import UserFunction
 from vestige.core.payload import PAYLOADS
 from vestige.importers.load import load
+from vestige.scrubbers.log_check import check_log
 from vestige.store.settings import Settings
 
 CARD = r"\d(?:[ .-]?\d){12,18}"

@@ -9,8 +9,8 @@ import vestige
 ROOT = Path(vestige.__file__).parent
 ORDER = (
     *("errors", "limits", "files", "reference", "store", "stats", "core", "payloads", "importers"),
-    *("engine", "backends", "plugins", "context", "checks", "arms", "relays", "probes", "study", "analysis", "report"),
-    *("servers", "auditing", "fuzzing", "api", "cli", "__main__"),
+    *("engine", "backends", "plugins", "context", "checks", "arms", "relays", "scrubbers", "probes", "study"),
+    *("analysis", "report", "servers", "auditing", "fuzzing", "api", "cli", "__main__"),
 )
 
 

@@ -11,12 +11,12 @@ import pytest
 from zoo import scrubbers as zoo
 from zoo.scrubbers import CARD, EMAIL
 
-from vestige.auditing.log_check import check_log
 from vestige.core.function import UserFunction
 from vestige.core.payload import PAYLOADS
 from vestige.importers.load import load
 from vestige.report.causes import failure_text
 from vestige.report.scrubber_texts import gone_text
+from vestige.scrubbers.log_check import check_log
 from vestige.store.settings import Settings
 
 REAL, ADDRESS = "6011 0009 9013 9424", "q.zanzibar@mail.example.org"

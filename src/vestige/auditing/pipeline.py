@@ -9,11 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from vestige import __version__
-from vestige.arms.scrubber import Scrubber
 from vestige.auditing import choice, item_notes
 from vestige.auditing.plan import seconds_for
 from vestige.auditing.rendering import ItemRenderer
-from vestige.auditing.scrubber_checks import ScrubberChecks
 from vestige.auditing.state_checks import StateChecks, max_context
 from vestige.auditing.targets import target_of
 from vestige.checks.subject import Subject
@@ -33,6 +31,8 @@ from vestige.errors import VestigeError
 from vestige.probes.twin import TWIN
 from vestige.relays.arrival import RelaySubject
 from vestige.relays.receiver import open_receiver, with_receiver
+from vestige.scrubbers.arm import Scrubber
+from vestige.scrubbers.checks import ScrubberChecks
 from vestige.store.item import Item
 from vestige.store.records import Row, Setup, Sweep
 from vestige.store.settings import Settings, stored_arm_name

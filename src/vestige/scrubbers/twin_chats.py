@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from vestige.arms.scrubber import history_of, outside_spans
 from vestige.core.conversation import Conversation, Message, strings_in
 from vestige.core.payload import distinct
 from vestige.core.text import bare
@@ -20,6 +19,7 @@ from vestige.importers.matches import Copy, Text, rewritten, without
 from vestige.importers.real_values import TEXTS, RealValues, text_slots
 from vestige.importers.stream import Chat
 from vestige.importers.values import Value
+from vestige.scrubbers.arm import history_of, outside_spans
 from vestige.store.item import Item
 
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from vestige.arms.scrubber import first_difference, first_lost, known_names, scrubbed
-from vestige.auditing.twin_chats import PlacedCopy, TwinChats, twins_of_item, twins_of_log
 from vestige.core.conversation import Message, strings_in
 from vestige.core.function import UserFunction
 from vestige.errors import RedactionError, VestigeError
@@ -16,6 +14,8 @@ from vestige.importers.load import written_item
 from vestige.importers.real_values import RealValues
 from vestige.importers.stream import errors_at, stream_chats
 from vestige.payloads.forms import ANY_FORM
+from vestige.scrubbers.arm import first_difference, first_lost, known_names, scrubbed
+from vestige.scrubbers.twin_chats import PlacedCopy, TwinChats, twins_of_item, twins_of_log
 from vestige.store.records import Cause, Failure, Sweep
 from vestige.store.scrubbing import ChatPlace, Coverage
 from vestige.store.settings import Settings

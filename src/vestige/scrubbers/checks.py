@@ -6,8 +6,6 @@ Its sweep is over every chat of a user's file, or else over many more secrets of
 import random
 from collections.abc import Callable
 
-from vestige.arms.scrubber import Scrubber
-from vestige.auditing.log_check import check_log
 from vestige.core.backend import Contexts, Reply
 from vestige.core.conversation import Conversation
 from vestige.core.payload import ANY_LAYOUT
@@ -15,6 +13,8 @@ from vestige.core.rendered import Passage, RenderedItem
 from vestige.errors import RedactionError
 from vestige.importers.real_values import RealValues
 from vestige.payloads.forms import payload_for
+from vestige.scrubbers.arm import Scrubber
+from vestige.scrubbers.log_check import check_log
 from vestige.store.records import Cause, Failure, FreshComparison, Sweep
 from vestige.store.settings import Settings
 
