@@ -227,8 +227,8 @@ def test_a_time_is_set_aside_and_named():
 
 
 def test_any_number_of_random_ids_is_set_aside():
-    result = audit(attaching(lambda: [(uuid.uuid4(), secrets.token_hex(), random.randrange(4)) for _ in range(12)]))
-    assert result.passed and "extra[*][*]" in result.summary.sweep.set_aside
+    result = audit(attaching(lambda: {secrets.token_hex(16): (uuid.uuid4(), random.randrange(4)) for _ in range(12)}))
+    assert result.passed and "extra.values()[*][*]" in result.summary.sweep.set_aside
 
 
 @pytest.mark.slow

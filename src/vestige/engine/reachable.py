@@ -73,10 +73,10 @@ def _numbered(values: Iterable[object]) -> Children:
 
 
 def _items(mapping: dict[Any, Any]) -> Children:
-    """A key that is no plain name may be somebody's text, so it is not shown."""
+    """A key that is no plain name may be somebody's text, or a random id, so its value goes by its place."""
     children: Children = []
     for index, (key, value) in enumerate(dict.items(mapping)):
-        is_name = isinstance(key, str) and key.isidentifier() and len(key) <= _LONGEST_KEY
+        is_name = isinstance(key, str) and key.replace("_", "").isalpha() and len(key) <= _LONGEST_KEY
         children += [(f".keys()[{index}]", key), (f"[{key!r}]" if is_name else f".values()[{index}]", value)]
     return children
 

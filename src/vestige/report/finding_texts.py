@@ -20,6 +20,7 @@ from vestige.store.records import Manifest
 from vestige.store.summary import Cell, Reason, Summary
 
 _RETAINED_UNMET = "the retained facts were damaged or not measured"
+_ONLY_SOME_IGNORED = " Random ids and a few scalars, such as a time, are ignored. More could hide a copy of the span."
 _TWINS = "Two contexts that differ only in the secret"
 _STRENGTHS = {"erased": " (twins identical)", "bounded": " (bounded)"}
 
@@ -64,7 +65,8 @@ def _gone(summary: Summary, manifest: Manifest) -> str:
         return f"{_TWINS} are bit-identical afterwards, on every item. {swept} {causes.set_aside_text(summary)}".strip()
     if any(cell.residue and not cell.residue.repeatable for cell in summary.audited):
         places = "; ".join(causes.residue_places(summary.audited))
-        return f"The same input gave different bits twice{f', in {places}' * bool(places)}, so erasure cannot be shown."
+        text = f"The same input gave different bits twice{f', in {places}' * bool(places)}, so erasure cannot be shown."
+        return text + _ONLY_SOME_IGNORED * any(cell.residue and cell.residue.storage for cell in summary.audited)
     if unread := next((cell for cell in summary.audited if cell.why and cell.why.code == "uncompared"), None):
         return capitalised(unread.reason) + "."
     if summary.verdict == "erased":
