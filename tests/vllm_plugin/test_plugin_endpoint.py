@@ -9,7 +9,15 @@ import pytest
 import vestige_vllm
 from vestige_vllm import endpoint, internals
 
-DONE = {"known": True, "media": False, "pending": False, "zeroed_blocks": 2, "requests": 3, "workers": 2}
+DONE = {
+    "known": True,
+    "media": False,
+    "pending": False,
+    "zeroed_blocks": 2,
+    "shared_blocks": 1,
+    "requests": 3,
+    "workers": 2,
+}
 HELD = {"known": True, "media": False, "pending": True, "aborted_requests": 1}
 ABSENT = DONE | {"known": False, "zeroed_blocks": 0, "requests": 0}
 
@@ -28,7 +36,8 @@ def forget(*rounds):
 
 
 def test_the_answer_waits_for_every_engine_and_adds_up_their_counts():
-    counts = {"zeroed_blocks": 4, "shared_blocks": 0, "aborted_requests": 1, "requests": 6, "workers": 4}
+    counts = {"zeroed_blocks": 4, "shared_blocks": 2, "shared_with_untagged": 0}
+    counts |= {"aborted_requests": 1, "requests": 6, "workers": 4}
     assert forget([DONE, HELD], [DONE | {"zeroed_blocks": 0}, DONE]) == (200, {"result": "forgotten", **counts})
     assert forget([ABSENT, DONE])[0] == 200
 

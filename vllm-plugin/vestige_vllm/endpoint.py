@@ -12,10 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from vestige_vllm import NAME
 from vestige_vllm.internals import Engines
+from vestige_vllm.tags import TagMiddleware
 
 DIGEST_VARIABLE = "VESTIGE_CACHE_DIGEST"
 _SECONDS_TO_WAIT = 30
-_COUNTS = ("zeroed_blocks", "shared_blocks", "aborted_requests", "requests", "workers")
+_COUNTS = ("zeroed_blocks", "shared_blocks", "shared_with_untagged", "aborted_requests", "requests", "workers")
+_SUMMED_OVER_CALLS = ("zeroed_blocks", "aborted_requests")
 _FAILURES = {
     "pending": (503, "The engine is asleep, or still holds the conversation's blocks. Call again."),
     "incomplete": (
@@ -44,6 +46,7 @@ class Plugin:
         self._gives_digests = os.environ.get(DIGEST_VARIABLE) == "1"
 
     def attach_router(self, app: FastAPI) -> None:
+        app.add_middleware(TagMiddleware)
         app.post("/v1/forget")(self.forget)
         if self._gives_digests:
             app.get("/v1/cache_digest")(self.cache_digest)
@@ -58,7 +61,7 @@ class Plugin:
         counts, deadline = Counter[str](), time.monotonic() + _SECONDS_TO_WAIT
         while True:
             parts = await self._engines.call("forget", body.session_id)
-            counts["requests"] = counts["workers"] = 0  # The others count what each call did.
+            counts = Counter({name: counts[name] for name in _SUMMED_OVER_CALLS})
             for part in parts:
                 counts.update(part)
             if not (is_pending := any(part["pending"] for part in parts)) or time.monotonic() > deadline:

@@ -10,6 +10,9 @@ from concurrent.futures import Future
 from importlib.metadata import version
 from typing import Any
 
+import torch
+
+from vestige_vllm import tags
 from vestige_vllm.ledger import Key, Ledger
 from vestige_vllm.memory import CacheMemory
 
@@ -39,6 +42,16 @@ def _refuse(reasons: dict[str, object]) -> None:
         raise RuntimeError(f"vestige_forget cannot run on this server: {'; '.join(found)}")
 
 
+async def _add_tagged_request(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    from vllm.exceptions import VLLMValidationError
+
+    try:
+        options["session_id"] = await tags.session_id(options.get("session_id"))
+    except tags.BadTagError as error:
+        raise VLLMValidationError(str(error)) from None
+    return await stock(*arguments, **options)
+
+
 class Engines:
     """In the API server: every data-parallel engine core behind it."""
 
@@ -56,6 +69,7 @@ class Engines:
                 ),
             }
         )
+        _hook(engine_client, "add_request", _add_tagged_request)
 
     async def call(self, action: str, *arguments: object) -> list[Any]:
         """A method of `EngineHooks`, on each of them."""
@@ -70,6 +84,7 @@ def _require_fitting(engine: Any) -> None:
 
     config, manager = engine.vllm_config, engine.scheduler.kv_cache_manager
     speculative, events = config.speculative_config, config.kv_events_config
+    depth = getattr(config.scheduler_config, "async_scheduling_depth", 2)  # Not a setting in 0.32.
     _refuse(
         {
             "a KV connector or offload tier keeps copies that it cannot reach": config.kv_transfer_config,
@@ -81,12 +96,10 @@ def _require_fitting(engine: Any) -> None:
             "some blocks are kept in a pool of their own, as by HiSparse": any(
                 one.block_pool is not manager.block_pool for one in manager.coordinator.single_type_managers
             ),
-            "hits within a block (--prefix-match-unit) copy the rest of that block to another request": (
-                manager.coordinator.enable_partial_hash_hits
-            ),
-            "with speculative decoding, pipeline stages may copy state after a request has ended": (
-                speculative and config.parallel_config.pipeline_parallel_size > 1
-            ),
+            "hits within a block copy the rest of that block to another request, and --prefix-match-unit or "
+            "decode context parallelism on a hybrid turns them on": (manager.coordinator.enable_partial_hash_hits),
+            "with speculative decoding, pipeline stages or --async-scheduling-depth over 2 may copy state after a "
+            "request has ended": speculative and (config.parallel_config.pipeline_parallel_size > 1 or depth > 2),
             "this executor may run calls out of order; use mp, or Ray with VLLM_USE_RAY_V2_EXECUTOR_BACKEND=1": (
                 not isinstance(engine.model_executor, MultiprocExecutor | UniProcExecutor)
             ),
@@ -169,7 +182,7 @@ class EngineHooks:
             if (blocks := self._evict(key)) is None:
                 return
             self._to_zero += blocks
-            self._ledger.release(key)
+            self._ledger.drop(key)
 
     def _evict(self, key: Key) -> list[int] | None:
         """The conversation's private blocks, which can no longer be hit. None while vLLM still holds any of them."""
@@ -204,7 +217,7 @@ class EngineHooks:
             self._failure = "vLLM has scheduled requests past the plug-in"
         if self._failure:
             raise RuntimeError(f"{self._failure}, so nothing can be forgotten until the server is restarted")
-        counts |= {"zeroed_blocks": len(blocks), "shared_blocks": self._ledger.release(key)}
+        counts |= {"zeroed_blocks": len(blocks), **self._ledger.forget(key)._asdict()}
         return part | counts | {"requests": self._ledger.requests(key), "workers": len(workers)}
 
     def digests(self) -> list[tuple[str, list[str]]]:
@@ -222,7 +235,8 @@ def _memory(worker: Any) -> CacheMemory:
     addresses = [layer.data_ptr() for layer in runner.kv_caches]
     if getattr(runner, "vestige_addresses", None) != addresses:
         layout = runner.cache_config.get_resolved_kv_cache_layout()
-        _refuse({f"the KV cache layout {layout.name} splits blocks by head": not layout.is_block_compact})
+        reason = f"the KV cache layout {layout.name} splits blocks by head; set VLLM_KV_CACHE_LAYOUT=LBHNC"
+        _refuse({reason: not layout.is_block_compact})
         blocks = runner.kv_cache_config.num_blocks
         runner.vestige_memory = CacheMemory(runner.kv_caches, blocks, interleaved=layout.is_block_outermost)
         runner.vestige_addresses = addresses
@@ -238,8 +252,23 @@ def _zero(worker: Any, blocks: list[int]) -> None:
     _memory(worker).zero(blocks)
 
 
+def _zero_workspace() -> None:
+    """Some prefill kernels write recurrent state to this scratch memory on its way into the cache."""
+    from vllm.v1.worker import workspace
+
+    if workspace.is_workspace_manager_initialized():
+        manager = workspace.current_workspace_manager()
+        for scratch in manager._current_workspaces:
+            if scratch is not None:
+                scratch.zero_()
+        # A kernel that left data there for its next call is told that it is gone.
+        manager._retained = [None] * len(manager._current_workspaces)
+
+
+@torch.inference_mode()
 def _zero_and_wait(worker: Any, blocks: list[int]) -> None:
     _zero(worker, blocks)
+    _zero_workspace()
     worker.synchronize_device()
 
 

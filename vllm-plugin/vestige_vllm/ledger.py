@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections import OrderedDict
 from collections.abc import Container
+from typing import NamedTuple
 
 Key = bytes
 """Stands for a `session_id`, which may be long, and may itself be personal data."""
@@ -11,16 +12,23 @@ _UNTAGGED: Key = b""
 _MEDIA_BITS = 2**27
 
 
+class Kept(NamedTuple):
+    shared_blocks: int
+    shared_with_untagged: int
+    """Of those. No forget will zero them."""
+
+
 class Ledger:
     """An entry says that one conversation computed one block, or had a cache hit on it.
 
-    An entry goes only when its block is zeroed or is left to another conversation, so no block is ever lost sight of.
+    A block is zeroed when all its users are forgotten. Until then each of their receipts counts it as shared.
     """
 
     def __init__(self, most_entries: int, most_ids: int = 100_000) -> None:
         self._most_entries, self._most_ids = most_entries, most_ids
         self._secret = secrets.token_bytes(16)
         self._users: dict[int, set[Key]] = {}
+        self._forgotten_users: dict[int, set[Key]] = {}
         self._blocks: OrderedDict[Key, set[int]] = OrderedDict()
         self._entries = 0
         self._requests: OrderedDict[Key, int] = OrderedDict()
@@ -60,30 +68,38 @@ class Ledger:
             own.update(blocks)
             self._entries += len(own)
 
-    def reassign(self, key: Key, blocks: list[int]) -> None:
-        """The blocks are zeroed, and given to `key` alone."""
+    def _clear(self, blocks: list[int]) -> None:
         for block in blocks:
-            for earlier in self._users.pop(block, set()) - {_UNTAGGED}:
+            for earlier in (self._users.pop(block, set()) | self._forgotten_users.pop(block, set())) - {_UNTAGGED}:
                 self._blocks[earlier].remove(block)
                 self._entries -= 1
                 if not self._blocks[earlier]:
                     del self._blocks[earlier]
+
+    def reassign(self, key: Key, blocks: list[int]) -> None:
+        """The blocks are zeroed, and given to `key` alone."""
+        self._clear(blocks)
         self.share(key, blocks)
 
     def private_blocks(self, key: Key) -> list[int]:
-        return sorted(block for block in self._blocks.get(key, ()) if len(self._users[block]) == 1)
+        return sorted(block for block in self._blocks.get(key, ()) if self._users[block] == {key})
 
-    def release(self, key: Key) -> int:
-        """Once its private blocks are zeroed. Gives the number of blocks that stay, for others."""
-        blocks, shared = self._blocks.pop(key, set()), 0
-        self._entries -= len(blocks)
-        for block in blocks:
-            self._users[block].remove(key)
-            if self._users[block]:
-                shared += 1
-            else:
-                del self._users[block]
-        return shared
+    def forget(self, key: Key) -> Kept:
+        """Once its private blocks are zeroed."""
+        self._clear(self.private_blocks(key))
+        shared = self._blocks.get(key, set())
+        for block in shared:
+            self._users[block].discard(key)
+            self._forgotten_users.setdefault(block, set()).add(key)
+        return Kept(len(shared), sum(_UNTAGGED in self._users[block] for block in shared))
+
+    def drop(self, key: Key) -> None:
+        """Forget it, and free its entries. If it shares blocks it becomes unknown, since they can't be counted."""
+        if self.forget(key).shared_blocks:
+            self._requests.pop(key, None)
+        for block in self._blocks.pop(key, ()):
+            self._forgotten_users[block].remove(key)
+            self._entries -= 1
 
     @property
     def is_full(self) -> bool:
