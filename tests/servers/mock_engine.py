@@ -155,7 +155,11 @@ class Engine:
             self.flush()
 
     def forget(self, session):
+        if self.fault == "forget evicts all":
+            self.flush()
         while any(entry.session == session for entry in list(self.running)):
+            if self.fault == "forget skips running":
+                return
             time.sleep(0.001)
         with self.lock:
             own = [entry for entry in self.cache + self.offloaded if entry.session == session]

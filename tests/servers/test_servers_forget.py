@@ -89,12 +89,14 @@ def test_a_shared_block_goes_with_its_last_user_and_an_untagged_request_keeps_it
     shared_opening(app, "last")
     app.forget("last-first")
     assert app.blocks() - before
+    assert app.forget("last-first")["shared_blocks"] and not app.forget("last-first")["shared_with_untagged"]
     app.forget("last-second")
+    assert not app.forget("last-first")["shared_blocks"]
     assert app.blocks() <= before
 
     _, question = shared_opening(app, "untagged")
     app.ask(None, question)
-    assert app.forget("untagged-first")["shared_blocks"] and app.forget("untagged-second")["shared_blocks"]
+    assert all(app.forget(f"untagged-{chat}")["shared_with_untagged"] for chat in ("first", "second", "second"))
     assert app.ask(None, question)[0] == 256
 
 
@@ -128,15 +130,48 @@ def test_a_running_request_is_aborted_and_its_neighbour_is_not(app):
 def test_the_receipt_is_only_counts_and_forgetting_twice_is_harmless(app):
     app.chat("twice", [], 1)
     receipt, after = app.forget("twice"), app.digest()
-    counts = {"shared_blocks": 0, "aborted_requests": 0, "requests": 3, "workers": 1}
+    counts = {"shared_blocks": 0, "shared_with_untagged": 0, "aborted_requests": 0, "requests": 3, "workers": 1}
     assert receipt == {"result": "forgotten", "zeroed_blocks": receipt["zeroed_blocks"], **counts}
     assert app.forget("twice") == receipt | {"zeroed_blocks": 0} and app.digest() == after
 
 
-def test_the_header_tags_a_request_too(app):
-    body = app.body(None, text("header", 20), 2)
-    app.post("/v1/completions", json=body, headers={"X-Session-ID": "by-header"}).raise_for_status()
-    assert app.forget("by-header")["zeroed_blocks"]
+MESSAGES = {"messages": [{"role": "user", "content": "My code is 1234."}], "max_tokens": 2}
+
+
+@pytest.mark.parametrize("by", ["field", "header"])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "My code is 1234.", "max_tokens": 2, "stream": True}),
+        ("/v1/chat/completions", MESSAGES | {"n": 2}),
+        ("/v1/messages", MESSAGES),
+        ("/v1/responses", {"input": "My code is 1234.", "max_output_tokens": 2}),
+        ("/generative_scoring", {"query": "My code is", "items": [" 1234."], "label_token_ids": [50, 51]}),
+    ],
+)
+def test_a_tag_counts_on_every_route(app, path, body, by):
+    before, session = app.blocks(), f"{path} by {by}"
+    field, header = ({"session_id": session}, {}) if by == "field" else ({}, {"X-Session-ID": session})
+    app.post(path, json=body | field | {"model": "served"}, headers=header).raise_for_status()
+    assert app.forget(session)["zeroed_blocks"] and app.blocks() <= before
+
+
+def test_a_request_with_two_tags_is_refused_and_leaves_nothing(app):
+    before = app.blocks()
+    answer = app.post("/v1/completions", json=app.body("one", text(0, 20), 2), headers={"X-Session-ID": "other"})
+    assert answer.status_code == 400 and "different conversations" in answer.text and app.blocks() == before
+
+
+def test_the_kernels_scratch_memory_is_zeroed_too(app):
+    def scratch(value):
+        call = {"method": "replace_scratch", "args": [value]}
+        return app.post("/collective_rpc", json=call).raise_for_status().json()["results"]
+
+    app.ask("scratch", text("scratch", 20))
+    scratch("7")
+    assert scratch("7") == ["7"]
+    app.forget("scratch")
+    assert scratch("0") == ["0"]
 
 
 def test_a_conversation_that_this_server_never_saw_is_no_success(app):
@@ -168,7 +203,12 @@ def test_it_is_refused_without_the_api_key(app, headers):
 @exhaustive
 @pytest.mark.parametrize(
     ("fault", "check"),
-    [(None, None), ("recurrent blocks kept", "gone at rest"), ("shared blocks zeroed", "warm against cold")],
+    [
+        (None, None),
+        ("recurrent blocks kept", "gone at rest"),
+        ("shared blocks zeroed", "warm against cold"),
+        ("all evicted", "hits kept after forget"),
+    ],
 )
 def test_the_fuzzer_finds_a_wrong_forget(app, monkeypatch, fault, check):
     if fault == "recurrent blocks kept" and not app.is_hybrid:
@@ -177,7 +217,9 @@ def test_the_fuzzer_finds_a_wrong_forget(app, monkeypatch, fault, check):
     plant(app.folder, fault)
     result = fuzz(str(app.base_url), scripts=1 if fault else 2, max_context=900)
     assert [group.fault.check for group in result.summary.faults] == [check] * bool(fault)
-    assert fault or (result.passed and result.summary.coverage.checks["gone at rest"])
+    assert fault or (
+        result.passed and {"gone at rest", "hits kept after forget"} <= result.summary.coverage.checks.keys()
+    )
 
 
 @exhaustive

@@ -22,7 +22,7 @@ def test_a_server_that_forgets_passes_and_its_memory_is_compared():
     with serving(forgets=True) as server:
         result = fuzz(server, scripts=2)
     assert result.passed, result.unmet
-    assert {"gone at rest", "reuse after forget"} <= result.summary.coverage.checks.keys()
+    assert {"gone at rest", "reuse after forget", "hits kept after forget"} <= result.summary.coverage.checks.keys()
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,8 @@ def test_a_server_that_forgets_passes_and_its_memory_is_compared():
     [
         ("forget keeps bytes", "gone at rest", True),
         ("forget keeps hits", "reuse after forget", False),
+        ("forget skips running", "reuse after forget", False),
+        ("forget evicts all", "hits kept after forget", False),
         ("forget zeroes shared", "warm against cold", False),
     ],
 )

@@ -22,6 +22,10 @@ def new_salt() -> str:
     return secrets.token_hex(16)
 
 
+def long_stream(prompt: Prompt, new_tokens: int = 0) -> Request:
+    return Request(prompt, new_tokens + NEIGHBOUR_TOKENS, ignores_eos=True, drop_after=NEIGHBOUR_TOKENS)
+
+
 @dataclass(frozen=True)
 class Server:
     adapter: Adapter
@@ -80,11 +84,13 @@ class Player:
         with ThreadPoolExecutor(len(sends)) as pool:
             return list(pool.map(start, range(len(sends))))
 
-    def beside(self, prompt: Prompt, act: Callable[[], Result], new_tokens: int = 0) -> tuple[Result, bool]:
+    def beside(
+        self, prompt: Prompt, act: Callable[[], Result], new_tokens: int = 0, route: Route | None = None
+    ) -> tuple[Result, bool]:
         """Call `act` while `prompt` is being answered. Also gives whether that answer outlasted it."""
         adapter, running, enough = self.server.adapter, Event(), Event()
-        request = Request(prompt, new_tokens + NEIGHBOUR_TOKENS, ignores_eos=True, drop_after=NEIGHBOUR_TOKENS)
-        body = adapter.fields | adapter.body(request, Route(self.salt, 1 if self.server.is_pinned else None, True))
+        route = route or Route(self.salt, 1 if self.server.is_pinned else None, True)
+        body = adapter.fields | adapter.body(long_stream(prompt, new_tokens), route)
 
         def listen() -> bool:
             try:

@@ -3,15 +3,29 @@
 import os
 from pathlib import Path
 
+import torch
+import vllm_kernels
 from vestige_vllm.internals import EngineHooks
 from vestige_vllm.ledger import Ledger
 from vestige_vllm.memory import CacheMemory
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
-from vllm_kernels import Extension as Extension
+from vllm.v1.worker import workspace
 
 stock = gdn_attention._cpu_gdn_attention_nonspec
 stock_zero, stock_evict = CacheMemory.zero, EngineHooks._evict
 latest, recurrent_blocks = {}, set()
+
+
+class Extension(vllm_kernels.Extension):
+    def replace_scratch(self, value):
+        """Stands in for a GPU kernel that writes to the workspace. Gives what was there."""
+        if not workspace.is_workspace_manager_initialized():
+            workspace.init_workspace_manager(torch.device("cpu"))
+        with torch.inference_mode():
+            (scratch,) = workspace.current_workspace_manager().get_simultaneous(((64,), torch.uint8))
+            before = int(scratch.max())
+            scratch.fill_(int(value))
+        return str(before)
 
 
 def planted():
@@ -32,6 +46,8 @@ def zero(memory, blocks):
 
 def evict(hooks, key):
     blocks = stock_evict(hooks, key)
+    if planted() == "all evicted":
+        hooks._pool.reset_prefix_cache()
     return list(hooks._ledger._blocks.get(key, ())) if planted() == "shared blocks zeroed" else blocks
 
 

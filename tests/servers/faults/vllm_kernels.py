@@ -89,6 +89,7 @@ def install():
     vllm_batch_kernels.install()
     torch.ops._C.silu_and_mul = None
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+    torch.ops._C.fused_gumbel_argmax = lambda logits, seeds: logits.softmax(-1).multinomial(1)[:, 0]
     SiluAndMul.forward_cpu = staticmethod(SiluAndMul.forward_native)
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None

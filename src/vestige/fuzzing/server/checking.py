@@ -15,7 +15,7 @@ from vestige.servers.prompts import common_start
 
 WARM, DECODED, TWINS, TEXT = "warm against cold", "decode against prefill", "twins", "warm text against cold"
 SALTS, ADAPTERS = "reuse across salts", "reuse across adapters"
-FORGOTTEN = "reuse after forget"
+FORGOTTEN, LOST_HITS = "reuse after forget", "hits kept after forget"
 NAN, COLLAPSE, CRASH = "NaN", "collapse", "crash"
 
 _TEXT_CHARACTERS = 12
@@ -101,7 +101,7 @@ class Checker:
 
     def reuse(self, call: Call) -> Iterator[Suspicion]:
         """Reuse that only a forgotten request, or one under another salt or adapter, could have made possible."""
-        adapter, own = self.play.adapter, _tokens(call)[: len(call.request.prompt.tokens) if call.request else 0]
+        adapter, own = self.play.adapter, _prompt(call)
         shared: dict[str, int] = Counter()
         is_warm = call in self.play.calls
         for other in self.play.calls + ([] if is_warm else self.play.references):
@@ -151,6 +151,19 @@ class Checker:
             played = [*self.play.calls, *twin.calls[: twin.calls.index(other) + 1]]
             yield Suspicion(TWINS, call, played, size, tolerance, (gaps.index(size),) * 2)
 
+    def lost_hits(self) -> Iterator[Suspicion]:
+        """A chat's hit from just before another chat was forgotten must be there just after."""
+        calls = self.play.calls
+        for before, forget, after in zip(calls, calls[1:], calls[2:], strict=False):
+            is_other_chat = before.step.seq == after.step.seq != forget.step.seq and before.route == after.route
+            if forget.step.op != "forget" or forget.running or not is_other_chat or not after.is_answered:
+                continue
+            if 0 < (hit := before.response.reach) < common_start(_tokens(before), _prompt(after)):
+                self.counts[LOST_HITS] += 1
+                # A cache may lose hits by itself.
+                if after.response.reach < hit <= _same_call(self.play.without_forgets(), after).response.reach:
+                    yield Suspicion(LOST_HITS, after, calls, tolerance=hit)
+
     def at_rest(self) -> Iterator[Suspicion]:
         """A twin in which only forgotten text is changed must leave no block that the play itself did not leave."""
         play, digests = self.play, self.play.adapter.block_digests
@@ -179,8 +192,12 @@ def _has_likelier(top: dict[str, float], chosen: str) -> bool:
     return sum(logprob > top.get(chosen, -math.inf) + 1 for logprob in top.values()) >= 8
 
 
+def _prompt(call: Call) -> list[int]:
+    return call.request.prompt.tokens if call.request else []
+
+
 def _tokens(call: Call) -> list[int]:
-    return call.request.prompt.tokens + call.response.tokens if call.request else []
+    return _prompt(call) + call.response.tokens
 
 
 def _same_call(play: Play, call: Call) -> Call:

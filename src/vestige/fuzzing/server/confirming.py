@@ -5,7 +5,7 @@ from dataclasses import replace
 from vestige.fuzzing.script import Script
 from vestige.fuzzing.server import checking
 from vestige.fuzzing.server.checking import Suspicion
-from vestige.fuzzing.server.trial import Bench, Trial
+from vestige.fuzzing.server.trial import OFTEN_CHANCE, Bench, Trial
 
 
 def recurs(bench: Bench, script: Script, found: Suspicion, times: int, misses: int) -> bool:
@@ -22,8 +22,8 @@ def recurs(bench: Bench, script: Script, found: Suspicion, times: int, misses: i
 def confirmed(trial: Trial, found: Suspicion) -> tuple[Script, Suspicion] | None:
     """The script that shows it, and what was seen there. The likelier it is to be rounding, the more it takes."""
     bench, (script, shown) = trial.bench, trial.cut(found)
-    # Rounding changes a greedy token quite often, and now and then moves a score far.
-    times, misses = (8, 0) if found.check == checking.TEXT else (2, 3) if bench.is_gross(found) else (4, 2)
+    # Now and then, rounding moves a score far.
+    times, misses = (8, 0) if found.check in OFTEN_CHANCE else (2, 3) if bench.is_gross(found) else (4, 2)
     if found.check == checking.NAN or recurs(bench, script, found, times, misses):
         return script, shown
     wandering = replace(found, wanders=True)

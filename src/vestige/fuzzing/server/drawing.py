@@ -190,7 +190,7 @@ def _offload(draft: Draft) -> None:
 
 
 def _forgetting(draft: Draft) -> None:
-    """Of chats that share a prefix, one is forgotten. The others go on, and then it is sent again."""
+    """Of chats that share a prefix, one is forgotten. The others go on, and then it is sent again. Twice."""
     rng = draft.rng
     draft.system = draft.opening()
     for chat in range(3):  # On a hybrid, the state after a shared prefix may be kept only from its second use.
@@ -207,9 +207,10 @@ def _forgetting(draft: Draft) -> None:
         draft.add("drop", gone, count=draft.size(), events=2)
     else:
         draft.go_on(other)  # It may be given a block that the first has freed.
-    draft.add("forget", gone)
-    draft.add("turn", other, count=draft.size())
-    draft.add("regenerate", gone)
+    for running in (0, 1):
+        draft.add("forget", gone, running=running)
+        draft.add("turn", other, count=draft.size())
+        draft.add("regenerate", gone)
     draft.add("forget", gone)
     draft.sometimes("forget", 0.5, other)
 

@@ -14,7 +14,7 @@ from vestige.fuzzing.script import Script, Step
 from vestige.fuzzing.server.features import SLOT_FILE, Features, Words, flood
 from vestige.servers.adapter import Prompt, Request, Response, Route
 from vestige.servers.client import BusyError, retried
-from vestige.servers.player import Player, Server
+from vestige.servers.player import NEIGHBOUR_TOKENS, Player, Server
 
 SLOT_OPERATIONS = ("save", "restore", "erase")
 ARGUMENTS = {
@@ -31,7 +31,8 @@ ARGUMENTS = {
     "drop": "count events",
     "adapter": "choice",
     "salt": "choice",
-    **dict.fromkeys((*SLOT_OPERATIONS, "flush", "forget"), ""),
+    **dict.fromkeys((*SLOT_OPERATIONS, "flush"), ""),
+    "forget": "running",
     "flood": "count",
 }
 """Each operation, and the whole numbers that it can take."""
@@ -82,6 +83,8 @@ class Call:
     response: Response = field(default_factory=lambda: Response("", None, None))
     group: "Call | None" = None
     """The `together` that started it."""
+    running: "Call | None" = None
+    """Of a `forget`: the request that was sent again, and was being answered meanwhile."""
 
     @property
     def is_answered(self) -> bool:
@@ -110,6 +113,13 @@ class Play:
         other = Play(self.player.server, self.features, self.words, self.script, self.seed)
         other._kept = kept
         other._replies = {name: reply for name, reply in self._replies.items() if kept is None or name in kept}
+        return other.run()
+
+    def without_forgets(self) -> "Play":
+        """A control. It has a salt of its own, so it finds nothing of this play in the cache."""
+        features = replace(self.features, lacking=self.features.lacking | {"forget": "this is the control"})
+        other = Play(self.player.server, features, self.words, self.script, self.seed)
+        other._replies = dict(self._replies)
         return other.run()
 
     def prompt(self, pieces: list[Piece]) -> Prompt:
@@ -209,16 +219,25 @@ class Play:
             if not call.is_answered:
                 time.sleep(_SECONDS_TO_NOTICE)
 
+    def _forget(self, index: int, step: Step) -> None:
+        last = next((call for call in reversed(self.calls) if call.request and call.step.seq == step.seq), None)
+        if not (last and last.request):
+            return
+        self.calls.append(call := Call(step.op, index, step, route=last.route))
+        forget = partial(retried, partial(self.adapter.forget, last.route.session), BusyError)
+        if step.args.get("running") and len(last.request.prompt.tokens) + NEIGHBOUR_TOKENS < self.features.context:
+            call.running = last
+            self.player.beside(last.request.prompt, forget, route=last.route)
+        else:
+            forget()
+        self.ran[step.op] += 1
+
     def _act(self, index: int, step: Step) -> None:
         """An operation on the server itself."""
         if (step.op == "save" and self._in_slot != step.seq) or (step.op == "restore" and step.seq not in self._saved):
             return
-        if step.op == "forget" and not any(call.request and call.step.seq == step.seq for call in self.calls):
-            return
-        self.calls.append(Call(step.op, index, step, route=Route("", None, False, session=self._session(step.seq))))
-        if step.op == "forget":
-            retried(partial(self.adapter.forget, self._session(step.seq)), BusyError)
-        elif step.op == "flood":
+        self.calls.append(Call(step.op, index, step))
+        if step.op == "flood":
             flood(self.player.server, self.words, step.args.get("count", 1), self.features.flood_tokens)
         elif step.op == "flush":
             retried(self.player.flush, BusyError)
@@ -249,6 +268,8 @@ class Play:
                 waiting, group = [], None
             if step.op == "together":
                 group, left = Call("together", index, step), step.args.get("count", 2)
+            elif step.op == "forget":
+                self._forget(index, step)
             elif not is_request:
                 self._act(index, step)
         self._answer(waiting)

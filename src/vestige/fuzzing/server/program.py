@@ -12,6 +12,7 @@ from vestige.fuzzing.server.checking import Suspicion
 from vestige.fuzzing.server.features import AT_REST, SLOT_FILE, Features, Words
 from vestige.fuzzing.server.playing import Call, Piece
 from vestige.servers.adapter import Adapter, Request, Route
+from vestige.servers.player import long_stream
 from vestige.study.server_settings import KEY_VARIABLE
 
 
@@ -105,12 +106,22 @@ class _Writer:
         field = self.adapter.prompt_field
         return f"for _ in range({count}): post({self.adapter.path!r}, {body!r} | {{{field!r}: {prompt}}}).read()"
 
+    def _forget(self, call: Call) -> str:
+        forget = f'post("/v1/forget", {{"session_id": {self.sessions[call.route.session]!r}}})'
+        if not (call.running and call.running.request):
+            return forget
+        body = self._body(long_stream(call.running.request.prompt), call.route)
+        send = (
+            f"post({self.adapter.path!r}, {body!r} | {{{self.adapter.prompt_field!r}: {self._prompt(call.running)}}})"
+        )
+        return f"with {send} as stream:\n    stream.readline()\n    {forget}"
+
     def _action(self, call: Call) -> str:
         op, model = call.step.op, {"model": self.adapter.model}
         if op == "flood":
             return self._flood(call.step.args.get("count", 1), self.features.flood_tokens)
         if op == "forget":
-            return f'post("/v1/forget", {{"session_id": {self.sessions[call.route.session]!r}}})'
+            return self._forget(call)
         if op == "digest":
             return f'{call.name} = set(json.load(post("/v1/cache_digest", None))["blocks"])'
         if op == "flush" and self.adapter.kind in _FLUSHES:
@@ -145,6 +156,8 @@ class _Writer:
             return 'assert after <= before, f"{len(after - before)} blocks depend on forgotten text"'
         if found.check in (checking.SALTS, checking.ADAPTERS, checking.FORGOTTEN):
             return f'assert reused({own}) <= {found.tolerance:.0f}, f"{{reused({own})}} tokens were reused"'
+        if found.check == checking.LOST_HITS:
+            return f'assert reused({own}) >= {found.tolerance:.0f}, f"only {{reused({own})}} tokens were reused"'
         if found.check == checking.TEXT:
             return f"assert written({own})[:12] == written({other})[:12]"
         if found.check == checking.CRASH:

@@ -18,6 +18,8 @@ from vestige.servers.player import Server
 
 Which = int | Literal["all", "last"]
 """Which requests to check: that of one step, all, or those that were sent last."""
+OFTEN_CHANCE = (checking.TEXT, checking.LOST_HITS)
+"""Rounding often changes a greedy token, and a request that goes to another data-parallel rank misses the cache."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ class Bench:
         return self._by_length.get(most, 0.0)
 
     def is_gross(self, found: Suspicion) -> bool:
-        """Whether no outlier of rounding could explain it."""
+        """Whether chance, such as an outlier of rounding, could not explain it."""
         is_of_scores = found.check in (checking.WARM, checking.DECODED, checking.TWINS)
-        return self.noise.is_gross(found.gap, found.tolerance) if is_of_scores else found.check != checking.TEXT
+        return self.noise.is_gross(found.gap, found.tolerance) if is_of_scores else found.check not in OFTEN_CHANCE
 
 
 def failure_of(error: VestigeError) -> str | None:
@@ -83,7 +85,8 @@ class Trial:
             self.play.run()
             found = list(self.checker.at_rest()) if only in ("", AT_REST) else []
             found += self._twins(which) if only == checking.TWINS or twins else []
-            if only not in (checking.TWINS, AT_REST):
+            found += self.checker.lost_hits() if only in ("", checking.LOST_HITS) else []
+            if only not in (checking.TWINS, checking.LOST_HITS, AT_REST):
                 found = self.checker.scores(self._chosen(which), only) + found
         except VestigeError as error:
             calls = [*self.play.calls, *self.play.references[-1:]]

@@ -28,6 +28,7 @@ def cause(found: Suspicion) -> str:
         checking.SALTS: f"{asked} {reused}, which only a request under another cache_salt had sent.",
         checking.ADAPTERS: f"{step} {reused}, which only a request under another LoRA adapter had sent.",
         checking.FORGOTTEN: f"{step} {reused}, which only a forgotten chat had sent.",
+        checking.LOST_HITS: f"{step} {reused}, and at least {found.tolerance:.0f} if no other chat is forgotten.",
         AT_REST: f"after forget, {found.error} of the cache's memory still depend on text that was forgotten.",
         checking.NAN: f"the log-probabilities are NaN, at or after {step}.",
         checking.COLLAPSE: found.error or f"the answer of {step} collapsed: all tokens score alike, or one is stuck.",
