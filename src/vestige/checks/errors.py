@@ -22,7 +22,7 @@ def entry_errors(found: Tensor, expected: Tensor) -> Tensor:
     """Each KV entry's error, relative to its own size or a typical entry's, whichever is larger."""
     found, expected = (tensor[0].float().transpose(0, 1).flatten(1) for tensor in (found, expected))
     sizes = expected.norm(dim=1)
-    errors: Tensor = (found - expected).norm(dim=1) / sizes.clamp(min=float(sizes.median()) + _TINY)
+    errors: Tensor = (found - expected).norm(dim=1) / sizes.clamp(min=sizes.median() + _TINY)
     return errors.nan_to_num(_LARGEST, _LARGEST)
 
 
@@ -38,7 +38,10 @@ def relative_errors(found: dict[Slot, Tensor], expected: dict[Slot, Tensor]) -> 
         else:
             each = entry_errors(found[slot], wanted)
             errors[Measure(slot, "worst")], errors[Measure(slot, "median")] = each.max(), each.median()
-    return {measure: float(error) for measure, error in errors.items()}
+    # Fetched together: each wait for a GPU takes longer than the arithmetic.
+    device = next((error.device for error in errors.values()), None)
+    values = torch.stack([error.to(device) for error in errors.values()]).tolist() if errors else []
+    return dict(zip(errors, values, strict=True))
 
 
 def largest_gap(found: Tensor, expected: Tensor) -> float:

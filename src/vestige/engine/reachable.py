@@ -193,6 +193,11 @@ class Walk:
             else:
                 yield Found(name, value, None)
 
-
-def reachable(root: object, skip: Iterable[object] = ()) -> Iterator[object]:
-    return (found.value for found in Walk(skip).of("", root))
+    def objects(self, root: object) -> Iterator[object]:
+        """Quicker than `of`: without scalars, names or contents."""
+        stack = [root]
+        while stack:
+            if id(value := stack.pop()) not in self._seen:
+                yield value
+                _, children = self._opened("", value) or (None, [])
+                stack += [child for _, child in children if type(child) not in _SCALARS]

@@ -13,7 +13,7 @@ from vestige.core.state import Trace
 from vestige.engine.embeddings import recorded_calls
 from vestige.engine.held import Held
 from vestige.engine.protocol import Cache
-from vestige.engine.reachable import reachable
+from vestige.engine.reachable import Walk
 from vestige.engine.request import Request
 from vestige.engine.runner import Runner
 from vestige.engine.storage import has_memory
@@ -26,7 +26,7 @@ class _CannotGoOnError(Exception):
 
 def _arrays_in(root: object, skip: list[object]) -> set[int]:
     """A tensor counts by its storage. Other libraries' arrays are copied on write, and count as objects."""
-    arrays = (value for value in reachable(root, skip) if hasattr(value, "__dlpack__"))
+    arrays = (value for value in Walk(skip).objects(root) if hasattr(value, "__dlpack__"))
     return {value.untyped_storage().data_ptr() if has_memory(value) else id(value) for value in arrays} - {0}
 
 

@@ -56,6 +56,12 @@ def _indexer_of(layer: Any) -> Indexer:
     return Indexer(name, group, keys.shape[2], tail_size, layer.values.shape[3])
 
 
+def _blank_like(sample: Tensor, contexts: int = 1) -> Tensor:
+    zeros = sample.new_zeros(contexts, *sample.shape[1:])
+    # Some models cache the ids of their last tokens, and start from a padding id there.
+    return zeros if sample.is_floating_point() else zeros + sample[..., :1]
+
+
 def _all_held(values: Tensor) -> Tensor:
     return values.new_ones(len(values), values.shape[2], dtype=torch.bool)
 
@@ -96,17 +102,9 @@ class Layout:
         self.linear_bytes = sum(tensors[slot].nbytes for slot in self.linear)
         self.token_bytes = sum(tensor.nbytes for slot, tensor in self.extract(filled).items() if slot.is_kv)
 
-    def _stock_blank(self, contexts: int) -> dict[Slot, Tensor]:
-        def blank(sample: Tensor) -> Tensor:
-            zeros = sample.new_zeros(contexts, *sample.shape[1:])
-            # Some models cache the ids of their last tokens, and start from a padding id there.
-            return zeros if sample.is_floating_point() else zeros + sample[..., :1]
-
-        return {slot: blank(sample) for slot, sample in self._samples.items()}
-
     def blank(self, contexts: int = 1) -> dict[Slot, Tensor]:
         """The state before any token: no KV entries, and linear state of zeros."""
-        return self._packed(self._stock_blank(contexts))
+        return self._packed({slot: _blank_like(sample, contexts) for slot, sample in self._samples.items()})
 
     def attended_values(self, layer: int, values: Tensor) -> Tensor:
         """A view of a batch's values without an indexer's channels."""
@@ -176,7 +174,7 @@ class Layout:
         caches.require_cache(cache)
         if len(cache.layers) not in (len(self._template.layers), max(self.attention_layers, default=-1) + 1):
             raise VestigeError(f"it has {len(cache.layers)} layers, not {len(self._template.layers)}")
-        tensors = self._stock_blank(1)
+        tensors, filled = dict(self._samples), set()
         for slot, found in caches.tensors_as_read(cache, self._samples).items():
             where = f"layer {slot.layer}, {slot.kind}"
             if slot.kind == "indexer" and slot.layer in self.indexers:
@@ -194,6 +192,8 @@ class Layout:
                     f"{where}: expected {shape, tensors[slot].dtype}, not {list(found.shape), found.dtype}"
                 )
             tensors[slot] = found.to(tensors[slot].device)
+            filled.add(slot)
+        tensors |= {slot: _blank_like(self._samples[slot]) for slot in self._samples.keys() - filled}
         for layer in self.attention_layers:
             if tensors[Slot(layer, "keys")].shape[2] != tensors[Slot(layer, "values")].shape[2]:
                 raise VestigeError(f"layer {layer} has different numbers of keys and values")
