@@ -38,6 +38,7 @@ ITEMS, LONG_DISTANCE, CARD_BYTES = 100, 16384, 78 * 2**30
 
 @torch.no_grad()
 def build_model():
+    torch.manual_seed(0)  # How many calls `invert` needs depends on the weights.
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**SHAPE), dtype=torch.bfloat16).eval()
     # Stock initialisation forgets at once, so that no self-check could fail. Scaled-down outputs keep 64 random

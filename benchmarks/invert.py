@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("tokenizer")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--n", type=int, default=16)
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
     dtype = torch.float32 if arguments.device == "cpu" else torch.bfloat16
@@ -40,7 +41,8 @@ def main() -> None:
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         settings = {"payloads": "code", "distances": 32, "probes": "invert", "max_new_tokens": 1, "out": folder}
-        summary = vestige.audit(model=model, tokenizer=tokenizer, n=arguments.n, **settings).summary
+        settings |= {"n": arguments.n, "seeds": arguments.seed}
+        summary = vestige.audit(model=model, tokenizer=tokenizer, **settings).summary
     for cell in summary.cells:
         result = cell.probes["invert"]
         print(f"{cell.arm}: {result.hits} of {result.trials} whole; characters: {result.characters}")
