@@ -122,6 +122,7 @@ def vllm(folder, *flags, model="carrier", python=None, **variables):
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Once it is set at all, data-parallel workers may share a NUMA node.
         "VLLM_CACHE_ROOT": str(folder),
     }
     with running(command, port, folder, environment | variables) as url:

@@ -183,7 +183,7 @@ def test_a_conversation_that_this_server_never_saw_is_no_success(app):
 
 def test_a_conversation_that_drops_out_of_the_bookkeeping_is_forgotten_first(app):
     before = app.blocks()
-    app.chat("oldest", [], 1)
+    app.chat("oldest", text("oldest", 300), 1)  # Too many blocks for the small ledger, beside those of the newest.
     own = app.blocks() - before
     plant(app.folder, "small ledger")
     app.ask("newest", text("newest", 1200))
