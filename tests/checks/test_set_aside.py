@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import secrets
 import uuid
 
 import pytest
@@ -48,3 +49,33 @@ def test_a_token_of_the_call_before_is_no_random_id():
     assert not any(
         twins_pass(lambda pair, span: {"last": spans.append((pair, span)) or spans[-2], "id": uuid.uuid4()}, 5)
     )
+
+
+def fresh_ids(count):
+    return [uuid.uuid4() for _ in range(count)]
+
+
+def chosen_for_their_value(span):
+    return [next(one for one in iter(uuid.uuid4, None) if one.int % 16 == span) for _ in range(4)]
+
+
+def looked_up(span, form):
+    table = fresh_ids(12)
+    return [*map(form, table), table[span]]
+
+
+@pytest.mark.parametrize(
+    ("ids_of", "passes"),
+    [
+        (lambda span: fresh_ids(12 + span)[span:], True),
+        (lambda span: [f"turn-{secrets.token_hex(12)}" for _ in range(12 + span)][span:], True),
+        (lambda span: fresh_ids(span) * (12 // span), False),
+        (chosen_for_their_value, False),
+        (lambda span: looked_up(span, str), False),
+        (lambda span: looked_up(span, int), False),
+    ],
+    ids=["UUIDs", "hex ids", "repeated", "chosen for their value", "in a table", "in a table of numbers"],
+)
+def test_a_twin_may_draw_more_ids_if_those_that_it_keeps_tell_nothing(ids_of, passes):
+    found = twins_pass(lambda pair, span: {f"ids[{at}]": one for at, one in enumerate(ids_of(span))}, 5)
+    assert found == [passes] * 5

@@ -36,9 +36,7 @@ def _form(value: str | None) -> str:
     return re.sub(r"[^\W_]+", "x", value) if value and value.endswith(("'", '"')) else ""
 
 
-def _with_same_draws(run: Run) -> Run:
-    draws = SameDraws()
-
+def _with_same_draws(run: Run, draws: SameDraws) -> Run:
     def replayed(is_twin: bool) -> Remainder:
         # A function may refuse an id that it has seen before.
         with suppress(RedactionError), draws.replayed():
@@ -46,6 +44,25 @@ def _with_same_draws(run: Run) -> Run:
         return run(is_twin)
 
     return replayed
+
+
+def _equal_in_twins(names: list[str], run: Run, draws: SameDraws) -> tuple[set[str], dict[str, str]]:
+    """Those that are equal given the same random numbers, and the first twin's scalars.
+
+    Ids may be shifted, since one twin may draw more of them, such as for turns that it then erases.
+    """
+    twins = [_with_same_draws(run, draws)(is_twin).scalars for is_twin in (False, True)]
+    equal = {name for name in names if twins[0].get(name) == twins[1].get(name)}
+    own, twin = (draws.numbered(scalars, by_draw=False) for scalars in twins)
+    shifted = {name for name in names if own.get(name) == twin.get(name)} - equal
+    # Ids could spell the span if they were chosen for their values, or if a table holds them in another form.
+    # Either shows with other random numbers.
+    for is_twin in (False, True) if shifted else ():
+        others, first = SameDraws(), draws.numbered(twins[is_twin], by_draw=True)
+        second = others.numbered(_with_same_draws(run, others)(is_twin).scalars, by_draw=True)
+        if any(first.get(name) != second.get(name) for name in equal | shifted):
+            return equal, twins[0]
+    return equal | shifted, twins[0]
 
 
 class SetAside:
@@ -60,12 +77,11 @@ class SetAside:
 
         Such ids hold nothing of the span, so there may be any number. Each pair of twins is judged anew.
         """
-        with_same_draws = _with_same_draws(run)
-        own, twin = (with_same_draws(is_twin).scalars for is_twin in (False, True))
-        equal = {name for name in names if own.get(name) == twin.get(name)}
+        draws = SameDraws()
+        equal, own = _equal_in_twins(names, run, draws)
         # Before the repeats below, since a slow clock must not move on unseen.
         if unexplained := [name for name in names if name not in equal & self._random]:
-            equal -= self._learn(unexplained, of_twin, with_same_draws)
+            equal -= self._learn(unexplained, of_twin, _with_same_draws(run, draws))
         for _ in range(_MOST_REPEATS):
             if equal <= self._random:
                 break
