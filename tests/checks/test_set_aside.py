@@ -3,6 +3,7 @@
 import itertools
 import random
 import secrets
+import time
 import uuid
 
 import pytest
@@ -64,18 +65,28 @@ def looked_up(span, form):
     return [*map(form, table), table[span]]
 
 
-@pytest.mark.parametrize(
-    ("ids_of", "passes"),
-    [
-        (lambda span: fresh_ids(12 + span)[span:], True),
-        (lambda span: [f"turn-{secrets.token_hex(12)}" for _ in range(12 + span)][span:], True),
-        (lambda span: fresh_ids(span) * (12 // span), False),
-        (chosen_for_their_value, False),
-        (lambda span: looked_up(span, str), False),
-        (lambda span: looked_up(span, int), False),
-    ],
-    ids=["UUIDs", "hex ids", "repeated", "chosen for their value", "in a table", "in a table of numbers"],
-)
-def test_a_twin_may_draw_more_ids_if_those_that_it_keeps_tell_nothing(ids_of, passes):
-    found = twins_pass(lambda pair, span: {f"ids[{at}]": one for at, one in enumerate(ids_of(span))}, 5)
-    assert found == [passes] * 5
+def pointing_at_timed_rows(span):
+    table = fresh_ids(3)
+    return [table[span], *(f"{time.perf_counter_ns()} {one}" for one in table)]
+
+
+SHIFTED = {
+    "UUIDs": (lambda span: fresh_ids(12 + span)[span:], True),
+    "hex ids": (lambda span: [f"id{secrets.token_hex(16)}" for _ in range(12 + span)][span:], True),
+    "short ids": (lambda span: [f"{secrets.token_hex(4)}-0" for _ in range(12 + span)][span:], True),
+    "repeated": (lambda span: fresh_ids(span) * (12 // span), False),
+    "as long as the span": (lambda span: [secrets.token_hex(8 + span)], False),
+    "with dashes or without": (lambda span: [str(uuid.uuid4()) if span == 1 else uuid.uuid4().hex], False),
+    "a UUID or not": (lambda span: [secrets.token_hex(16) if span == 1 else uuid.uuid4().hex], False),
+    "chosen for their value": (chosen_for_their_value, False),
+    "in a table": (lambda span: looked_up(span, str), False),
+    "in a table of numbers": (lambda span: looked_up(span, int), False),
+    "in a table with times": (pointing_at_timed_rows, False),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTED)
+def test_a_twin_may_draw_more_ids_if_those_that_it_keeps_tell_nothing(name):
+    ids_of, passes = SHIFTED[name]
+    found = twins_pass(lambda pair, span: {f"ids[{at}]": one for at, one in enumerate(ids_of(span))}, 20)
+    assert found == [passes] * 20

@@ -16,7 +16,8 @@ from uuid import UUID
 import numpy as np
 import torch
 
-_HEX_ID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]){8,}")
+_FEWEST_ID_BYTES = 4
+_NUMBERED_ID = re.compile("\0.*?\0")
 
 
 class SameDraws:
@@ -25,7 +26,7 @@ class SameDraws:
     def __init__(self) -> None:
         self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
         self._entropy = bytearray()
-        self._offsets: dict[str, int] = {}
+        self._ids: dict[str, tuple[int, str]] = {}
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
@@ -38,10 +39,7 @@ class SameDraws:
                 return from_system(count)
             used += count
             self._entropy += from_system(max(0, used - len(self._entropy)))
-            drawn = bytes(self._entropy[used - count : used])
-            for text in (drawn.hex(), *([UUID(bytes=drawn, version=4).hex] if count == 16 else [])):
-                self._offsets[text] = used - count
-            return drawn
+            return self._noted(self._entropy[used - count : used], used - count)
 
         random.setstate(self._states[0])
         np.random.set_state(self._states[1])  # noqa: NPY002
@@ -50,13 +48,29 @@ class SameDraws:
         with patch("os.urandom", urandom), patch("random._urandom", urandom):
             yield
 
+    def _noted(self, drawn: bytearray, offset: int) -> bytes:
+        """Remembers each text that these bytes may become as an id, with its draw and its form."""
+        if len(drawn) == 16:
+            made = UUID(bytes=bytes(drawn), version=4)
+            drawn[6] ^= 0x10 * (made.bytes == drawn)  # Or token_hex could not be told from a UUID.
+            self._ids |= {str(made): (offset, "uuid"), made.hex: (offset, "uuid hex")}
+        if len(drawn) >= _FEWEST_ID_BYTES:
+            self._ids[drawn.hex()] = offset, f"{len(drawn)} bytes"
+        return bytes(drawn)
+
     def numbered(self, scalars: dict[str, str], *, by_draw: bool) -> dict[str, str]:
         """With a number for each id from `uuid4` or `token_hex`: when it was drawn, or where it first stands."""
         order: dict[int, int] = {}
 
         def number(found: re.Match[str]) -> str:
-            if (offset := self._offsets.get(found[0].replace("-", ""))) is None:
-                return found[0]
-            return f"\0{offset if by_draw else order.setdefault(offset, len(order))}\0"
+            offset, form = self._ids[found[0]]
+            return f"\0{form} {offset if by_draw else order.setdefault(offset, len(order))}\0"
 
-        return {name: _HEX_ID.sub(number, value) for name, value in scalars.items()}
+        longest = max(map(len, scalars.values()), default=0)
+        texts = sorted((text for text in self._ids if len(text) <= longest), key=len, reverse=True)
+        pattern = re.compile("|".join(texts))
+        return {name: pattern.sub(number, value) for name, value in scalars.items()} if texts else scalars
+
+
+def ids_in(numbered: dict[str, str]) -> list[tuple[str, str]]:
+    return [(name, one) for name, value in numbered.items() for one in _NUMBERED_ID.findall(value)]

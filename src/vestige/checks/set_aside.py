@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from vestige.checks.same_draws import SameDraws
+from vestige.checks.same_draws import SameDraws, ids_in
 from vestige.core.state import Remainder
 from vestige.errors import RedactionError
 from vestige.store.records import Difference
@@ -55,12 +55,14 @@ def _equal_in_twins(names: list[str], run: Run, draws: SameDraws) -> tuple[set[s
     equal = {name for name in names if twins[0].get(name) == twins[1].get(name)}
     own, twin = (draws.numbered(scalars, by_draw=False) for scalars in twins)
     shifted = {name for name in names if own.get(name) == twin.get(name)} - equal
+    if not shifted or ids_in(own) != ids_in(twin):
+        return equal, twins[0]
     # Ids could spell the span if they were chosen for their values, or if a table holds them in another form.
     # Either shows with other random numbers.
-    for is_twin in (False, True) if shifted else ():
+    for is_twin in (False, True):
         others, first = SameDraws(), draws.numbered(twins[is_twin], by_draw=True)
         second = others.numbered(_with_same_draws(run, others)(is_twin).scalars, by_draw=True)
-        if any(first.get(name) != second.get(name) for name in equal | shifted):
+        if ids_in(first) != ids_in(second) or any(first.get(name) != second.get(name) for name in equal | shifted):
             return equal, twins[0]
     return equal | shifted, twins[0]
 
