@@ -90,3 +90,10 @@ def test_a_twin_may_draw_more_ids_if_those_that_it_keeps_tell_nothing(name):
     ids_of, passes = SHIFTED[name]
     found = twins_pass(lambda pair, span: {f"ids[{at}]": one for at, one in enumerate(ids_of(span))}, 20)
     assert found == [passes] * 20
+
+
+def test_one_id_that_is_chosen_for_a_bit_of_the_span_does_not_pass_by_luck():
+    def chosen(pair, span):
+        return {"id": next(one for one in iter(uuid.uuid4, None) if one.int % 2 == span % 2)}
+
+    assert not any(twins_pass(chosen, 200))

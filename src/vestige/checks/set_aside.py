@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 
 from vestige.checks.same_draws import SameDraws, ids_in
 from vestige.core.state import Remainder
@@ -58,11 +59,13 @@ def _equal_in_twins(names: list[str], run: Run, draws: SameDraws) -> tuple[set[s
     if not shifted or ids_in(own) != ids_in(twin):
         return equal, twins[0]
     # Ids could spell the span if they were chosen for their values, or if a table holds them in another form.
-    # Either shows with other random numbers.
-    for is_twin in (False, True):
-        others, first = SameDraws(), draws.numbered(twins[is_twin], by_draw=True)
+    # Either shows with other random numbers, but a choice may fall on the same draw by luck.
+    as_drawn = [draws.numbered(scalars, by_draw=True) for scalars in twins]
+    for repeat, is_twin in product(range(_MOST_REPEATS), (False, True)):
+        others, first = SameDraws(), as_drawn[is_twin]
         second = others.numbered(_with_same_draws(run, others)(is_twin).scalars, by_draw=True)
-        if ids_in(first) != ids_in(second) or any(first.get(name) != second.get(name) for name in equal | shifted):
+        compared = shifted if repeat else equal | shifted  # A slow clock among the equal ones would move on.
+        if ids_in(first) != ids_in(second) or any(first.get(name) != second.get(name) for name in compared):
             return equal, twins[0]
     return equal | shifted, twins[0]
 
