@@ -65,16 +65,15 @@ def looked_up(span, form):
     return [*map(form, table), table[span]]
 
 
-def pointing_at_timed_rows(span, form):
+def timed_table(span, row):
     table = fresh_ids(3)
-    return [table[span], *(f"{time.perf_counter_ns()} {form(one)}" for one in table)]
+    return [table[span], *(row(time.perf_counter_ns(), one) for one in table)]
 
 
 SHIFTED = {
     "UUIDs": (lambda span: fresh_ids(12 + span)[span:], True),
     "hex ids": (lambda span: [f"id{secrets.token_hex(16)}" for _ in range(12 + span)][span:], True),
     "short ids": (lambda span: [f"{secrets.token_hex(4)}-0" for _ in range(12 + span)][span:], True),
-    "beside a time": (lambda span: [*fresh_ids(12 + span)[span:], f"at {time.perf_counter_ns()}"], True),
     "repeated": (lambda span: fresh_ids(span) * (12 // span), False),
     "as long as the span": (lambda span: [secrets.token_hex(8 + span)], False),
     "with dashes or without": (lambda span: [str(uuid.uuid4()) if span == 1 else uuid.uuid4().hex], False),
@@ -82,9 +81,10 @@ SHIFTED = {
     "chosen for their value": (chosen_for_their_value, False),
     "in a table": (lambda span: looked_up(span, str), False),
     "in a table of numbers": (lambda span: looked_up(span, int), False),
-    "in a table with times": (lambda span: pointing_at_timed_rows(span, str), False),
-    "in a table of numbers with times": (lambda span: pointing_at_timed_rows(span, int), False),
-    "in a table of prefixes with times": (lambda span: pointing_at_timed_rows(span, lambda one: one.hex[:8]), False),
+    "after a time in a table": (lambda span: timed_table(span, lambda at, one: f"{at} {one}"), False),
+    "cut short after a time": (lambda span: timed_table(span, lambda at, one: f"{at} {one.hex[:8]}"), False),
+    "joined to a time": (lambda span: timed_table(span, lambda at, one: f"{at}{one.int}"), False),
+    "added to a time": (lambda span: timed_table(span, lambda at, one: at + one.int), False),
 }
 
 

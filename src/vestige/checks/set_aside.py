@@ -24,11 +24,11 @@ def in_any_layer(name: str) -> str:
     return re.sub(r"^(layers|cache)\[\d+\]", r"\1[*]", name)
 
 
-def _has_part_that_follows_the_input(own: str | None, other: str | None, again: str | None) -> bool:
-    """Text such as "TIME:CHECKSUM" differs in a repeat, and still tells the span or the random numbers of its call."""
-    if not (own and other and again and own.endswith(("'", '"'))):
+def _has_part_that_follows_the_span(own: str | None, twin: str | None, again: str | None) -> bool:
+    """Text such as "TIME:CHECKSUM" differs in a repeat, and still tells the span."""
+    if not (own and twin and again and own.endswith(("'", '"'))):
         return False
-    parts = (re.findall(r"[^\W_]+", text) for text in (own, other, again))
+    parts = (re.findall(r"[^\W_]+", text) for text in (own, twin, again))
     return any(first == last != between for first, between, last in zip(*parts, strict=False))
 
 
@@ -58,22 +58,16 @@ def _equal_in_twins(names: list[str], run: Run, draws: SameDraws) -> tuple[set[s
     shifted = {name for name in names if own.get(name) == twin.get(name)} - equal
     if not shifted or ids_in(own) != ids_in(twin):
         return equal, twins[0]
-
-    def numbered(is_twin: bool, given: SameDraws) -> dict[str, str]:
-        return given.numbered(_with_same_draws(run, given)(is_twin).scalars, by_draw=True)
-
     # Ids could spell the span if they were chosen for their values, or if a table holds them in another form.
     # Either shows with other random numbers, but a choice may fall on the same draw by luck.
     as_drawn = [draws.numbered(scalars, by_draw=True) for scalars in twins]
     for repeat, is_twin in product(range(_MOST_REPEATS), (False, True)):
-        first, second = as_drawn[is_twin], numbered(is_twin, SameDraws())
-        compared = shifted if repeat else equal | shifted  # A slow clock among the equal ones would move on.
+        others, first = SameDraws(), as_drawn[is_twin]
+        second = others.numbered(_with_same_draws(run, others)(is_twin).scalars, by_draw=True)
+        # Whatever else changes, even a time, could be that table. Once is enough: a slow clock would move on.
+        compared = shifted if repeat else first.keys() | second.keys()
         if ids_in(first) != ids_in(second) or any(first.get(name) != second.get(name) for name in compared):
             return equal, twins[0]
-        if not repeat:  # A table's rows may each hold a time too, and then they are not among the equal ones.
-            again = numbered(is_twin, draws)
-            if any(_has_part_that_follows_the_input(first[name], second.get(name), again.get(name)) for name in first):
-                return equal, twins[0]
     return equal | shifted, twins[0]
 
 
@@ -114,7 +108,7 @@ class SetAside:
         for name in names:
             values = own.get(name), twins.get(name), again.get(name)
             differs_in_a_repeat = len({values[0], values[2], once_more.get(name)}) > 1
-            differs_in_a_repeat &= not _has_part_that_follows_the_input(*values)
+            differs_in_a_repeat &= not _has_part_that_follows_the_span(*values)
             only_the_first_call_differed = len({*values, of_twin.scalars.get(name)}) == 1
             if differs_in_a_repeat or only_the_first_call_differed:
                 found.add((name, _form(of_twin.scalars.get(name))))
