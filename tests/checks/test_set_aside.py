@@ -100,3 +100,12 @@ def test_one_id_that_is_chosen_for_a_bit_of_the_span_does_not_pass_by_luck():
         return {"id": next(one for one in iter(uuid.uuid4, None) if one.int % 2 == span % 2)}
 
     assert not any(twins_pass(chosen, 200))
+
+
+def test_a_bit_of_the_span_that_a_shifted_id_masks_does_not_pass_by_luck():
+    def masked(pair, span):
+        last = fresh_ids(span)[-1]
+        return {"id": last, "bit": (last.int + span) % 2}
+
+    # A pair passes only if the bit is the same in all 16 redraws.
+    assert sum(twins_pass(masked, 200)) <= 1

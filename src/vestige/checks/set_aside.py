@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import product
 
 from vestige.checks.same_draws import SameDraws, ids_in
 from vestige.core.state import Remainder
@@ -58,15 +57,12 @@ def _equal_in_twins(names: list[str], run: Run, draws: SameDraws) -> tuple[set[s
     shifted = {name for name in names if own.get(name) == twin.get(name)} - equal
     if not shifted or ids_in(own) != ids_in(twin):
         return equal, twins[0]
-    # Ids could spell the span if they were chosen for their values, or if a table holds them in another form.
+    # Ids could spell the span if they were chosen for their values, or if another scalar, even a time, depends on them.
     # Either shows with other random numbers, but a choice may fall on the same draw by luck.
     as_drawn = [draws.numbered(scalars, by_draw=True) for scalars in twins]
-    for repeat, is_twin in product(range(_MOST_REPEATS), (False, True)):
-        others, first = SameDraws(), as_drawn[is_twin]
-        second = others.numbered(_with_same_draws(run, others)(is_twin).scalars, by_draw=True)
-        # Whatever else changes, even a time, could be that table. Once is enough: a slow clock would move on.
-        compared = shifted if repeat else first.keys() | second.keys()
-        if ids_in(first) != ids_in(second) or any(first.get(name) != second.get(name) for name in compared):
+    for is_twin in (False, True) * _MOST_REPEATS:
+        others = SameDraws()
+        if others.numbered(_with_same_draws(run, others)(is_twin).scalars, by_draw=True) != as_drawn[is_twin]:
             return equal, twins[0]
     return equal | shifted, twins[0]
 
