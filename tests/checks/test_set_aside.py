@@ -80,6 +80,7 @@ SHIFTED = {
     "a UUID or not": (lambda span: [secrets.token_hex(16) if span == 1 else uuid.uuid4().hex], False),
     "chosen for their value": (chosen_for_their_value, False),
     "in a table": (lambda span: looked_up(span, str), False),
+    "before its table": (lambda span: looked_up(span, str)[::-1], False),
     "in a table of numbers": (lambda span: looked_up(span, int), False),
     "after a time in a table": (lambda span: timed_table(span, lambda at, one: f"{at} {one}"), False),
     "cut short after a time": (lambda span: timed_table(span, lambda at, one: f"{at} {one.hex[:8]}"), False),
