@@ -50,7 +50,7 @@ def manager_target(options: Options, kind: Any, model: Any) -> Iterator[Target]:
     if kind is not None and not isinstance(class_of(kind), type):
         raise VestigeError("give the cache manager's class, or a functools.partial of it: each play makes a new one")
 
-    from vestige.backends.transformers.kernels.sdpa import without_cudnn_attention
+    from vestige.backends.transformers.model.sdpa import without_cudnn_attention
     from vestige.engine.protocol import Engine
     from vestige.fuzzing.manager.context import ContextManager
     from vestige.fuzzing.manager.target import ManagerTarget, operations_of

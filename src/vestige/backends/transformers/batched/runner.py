@@ -19,9 +19,9 @@ from vestige.backends.transformers.batched.self_checks import BatchedSelfChecks
 from vestige.backends.transformers.batched.sizing import Sizes, choose_sizes
 from vestige.backends.transformers.batched.state import NEVER, State
 from vestige.backends.transformers.engine import TransformersEngine
-from vestige.backends.transformers.kernels.sdpa import without_cudnn_attention
 from vestige.backends.transformers.model import causes
 from vestige.backends.transformers.model.memory import free_bytes, weight_bytes
+from vestige.backends.transformers.model.sdpa import without_cudnn_attention
 from vestige.core.backend import FirstLayerStates, Need, Pace, Prefill, Reply, Sampling, Tokens, Workload
 from vestige.core.rendered import Passage, RenderedItem
 from vestige.core.renderer import Renderer

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from vestige.backends.transformers.kernels.flash import flash_prefill
 from vestige.backends.transformers.kernels.fusion import Fusion, InPlace
-from vestige.backends.transformers.kernels.sdpa import without_cudnn_attention
 from vestige.backends.transformers.model.cache import Cache, tensors_of
 from vestige.backends.transformers.model.loaded import LoadedModel
+from vestige.backends.transformers.model.sdpa import without_cudnn_attention
 
 # The kernels are put in place on the model itself, which contexts in several threads may share.
 _in_use = threading.Lock()

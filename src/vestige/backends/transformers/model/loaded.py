@@ -17,6 +17,7 @@ from vestige.backends.transformers.model import causes
 from vestige.backends.transformers.model.cache import Cache, cache_keyword, new_cache, tensors_of
 from vestige.backends.transformers.model.layout import Layout
 from vestige.backends.transformers.model.memory import sent_to
+from vestige.backends.transformers.model.sdpa import without_cudnn_attention
 from vestige.backends.transformers.model.weights import stored_tensors
 from vestige.backends.transformers.stock import arguments_of
 from vestige.core.function import is_out_of_memory
@@ -98,7 +99,7 @@ class LoadedModel:
         self._parameters = arguments_of(model)
         placement = (self.device, self.dtype)
         if model not in _learned or _learned[model][0] != placement:
-            with refusing(model, "with transformers' DynamicCache", causes.own_cache):
+            with refusing(model, "with transformers' DynamicCache", causes.own_cache), without_cudnn_attention():
                 _learned[model] = (placement, *self._learn())
         _, self.layout, self.stepwise = _learned[model]
 
