@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from vestige import audit
+from vestige.probes.secret_tokens import SecretTokens
 from vestige.report.finding_texts import texts
 from vestige.store.folder import read_manifest
 
@@ -45,6 +46,16 @@ def test_a_code_is_read_token_by_token(monkeypatch):
     found, never = (summary.cell("code", 8, arm).probes["invert"] for arm in ("evict", "deleted"))
     assert (found.hits, never.hits) == (1, 0) and never.characters.right < 6
     assert summary.findings.readable == "yes" and "16 of 16 characters right" in text
+
+
+@pytest.mark.parametrize("fixed_end", ["", "-7"])
+def test_a_short_guess_is_spelt_without_the_text_after_the_secret(fixed_end):
+    tokenizer, alphabets = merging_tokenizer(), ["ABNP"] * 8 + list(fixed_end)
+    example = "ANBPAABB" + fixed_end
+    secret = SecretTokens.of(tokenizer, f"The code is {example} today, says Ada.", example, alphabets, 0)
+    for guess in ("NNANBPPA", "AN", ""):
+        tokens = tokenizer.encode(guess, add_special_tokens=False)
+        assert secret.spelt(tokenizer, tuple(tokens), len(example)) == guess + fixed_end
 
 
 def test_where_it_has_no_power_the_finding_is_unknown():

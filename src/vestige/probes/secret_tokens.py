@@ -27,7 +27,8 @@ class SecretTokens:
     lengths: range
     """The tokens that stand between those in many random secrets, and how many of them do."""
     lead: int
-    """How many characters of the region come before the secret."""
+    trail: int
+    """How many characters of the region come before the secret, and how many after it."""
 
     @staticmethod
     def of(tokenizer: Any, text: str, example: str, alphabets: list[str], seed: int) -> "SecretTokens | None":
@@ -46,11 +47,10 @@ class SecretTokens:
         after = list(commonprefix([row[len(before) :][::-1] for row in rows]))[::-1]
         between = [row[len(before) : len(row) - len(after)] for row in rows]
         tokens, sizes = _with_like_ones(tokenizer, {token for row in between for token in row}), [*map(len, between)]
-        (own,) = tokens_of([example])
-        return SecretTokens(
-            before, after, tokens, range(min(sizes), max(sizes) + 1), tokenizer.decode(own).find(example)
-        )
+        lead, _, trail = tokenizer.decode(tokens_of([example])[0]).partition(example)
+        return SecretTokens(before, after, tokens, range(min(sizes), max(sizes) + 1), len(lead), len(trail))
 
     def spelt(self, tokenizer: Any, tokens: tuple[int, ...], length: int) -> str:
-        """The `length` characters in the secret's place."""
-        return str(tokenizer.decode([*self.before, *tokens, *self.after]))[self.lead : self.lead + length]
+        """At most `length` characters in the secret's place. A short guess does not run on into the text after it."""
+        text = str(tokenizer.decode([*self.before, *tokens, *self.after]))
+        return text[self.lead : max(0, len(text) - self.trail)][:length]
