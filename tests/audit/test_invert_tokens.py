@@ -58,6 +58,14 @@ def test_a_short_guess_is_spelt_without_the_text_after_the_secret(fixed_end):
         assert secret.spelt(tokenizer, tuple(tokens), len(example)) == guess + fixed_end
 
 
+def test_a_right_guess_is_spelt_whole_where_the_next_character_can_merge_with_it():
+    tokenizer, example = merging_tokenizer(), "ANBPAABB"
+    secret = SecretTokens.of(tokenizer, f"The code is {example}N today.", example, ["ABNP"] * 8, 0)
+    for guess in ("NNANBPPAN", "NNANBPPA"):
+        tokens = tokenizer.encode(guess, add_special_tokens=False)
+        assert secret.spelt(tokenizer, tuple(tokens), len(example)) == "NNANBPPA"
+
+
 def test_where_it_has_no_power_the_finding_is_unknown():
     summary, text = inverted(forgets=True)
     assert summary.findings.readable == "unknown" and "its misses mean nothing" in text

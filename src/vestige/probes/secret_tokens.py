@@ -27,8 +27,9 @@ class SecretTokens:
     lengths: range
     """The tokens that stand between those in many random secrets, and how many of them do."""
     lead: int
+    """How many characters of the region come before the secret."""
     trail: int
-    """How many characters of the region come before the secret, and how many after it."""
+    """How many characters of `after` follow the secret."""
 
     @staticmethod
     def of(tokenizer: Any, text: str, example: str, alphabets: list[str], seed: int) -> "SecretTokens | None":
@@ -47,8 +48,10 @@ class SecretTokens:
         after = list(commonprefix([row[len(before) :][::-1] for row in rows]))[::-1]
         between = [row[len(before) : len(row) - len(after)] for row in rows]
         tokens, sizes = _with_like_ones(tokenizer, {token for row in between for token in row}), [*map(len, between)]
-        lead, _, trail = tokenizer.decode(tokens_of([example])[0]).partition(example)
-        return SecretTokens(before, after, tokens, range(min(sizes), max(sizes) + 1), len(lead), len(trail))
+        opening, _, ending = tokenizer.decode(tokens_of([example])[0]).partition(example)
+        # Text that merges with the secret's last token is left to the guess, which may lack it and still be right.
+        trail = min(len(ending), len(tokenizer.decode(after)))
+        return SecretTokens(before, after, tokens, range(min(sizes), max(sizes) + 1), len(opening), trail)
 
     def spelt(self, tokenizer: Any, tokens: tuple[int, ...], length: int) -> str:
         """At most `length` characters in the secret's place. A short guess does not run on into the text after it."""
