@@ -7,7 +7,8 @@ _MARGIN = 24
 """Characters on each side of the secret that are tokenised with it."""
 
 
-def _common_ends(rows: list[list[int]]) -> tuple[list[int], list[int]]:
+def common_ends(rows: list[list[int]]) -> tuple[list[int], list[int]]:
+    """The tokens that all rows begin with, and those that they all end with."""
     start = list(commonprefix(rows))
     return start, list(commonprefix([row[len(start) :][::-1] for row in rows]))[::-1]
 
@@ -40,7 +41,7 @@ class GuessTokens:
         wholes = self._encoded(self.text, guesses)
         if self.is_first_call and self.window != self.text:
             windows = self._encoded(self.window, guesses)
-            self.ends = (*_common_ends(wholes), *_common_ends(windows))
+            self.ends = (*common_ends(wholes), *common_ends(windows))
             if list(map(self._widened, windows)) != wholes:
                 self.ends = None
         self.is_first_call = False

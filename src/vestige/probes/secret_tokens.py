@@ -2,10 +2,9 @@
 
 import random
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
-from vestige.probes.guess_tokens import GuessTokens
+from vestige.probes.guess_tokens import GuessTokens, common_ends
 
 _TRIALS, _DRAWS, _SHORT = 64, 8192, 3
 
@@ -44,8 +43,7 @@ class SecretTokens:
         if len(set(map(len, trials))) == 1 or text.count(example) != 1:
             return None
         rows = drawn(_DRAWS)
-        before = list(commonprefix(rows))
-        after = list(commonprefix([row[len(before) :][::-1] for row in rows]))[::-1]
+        before, after = common_ends(rows)
         between = [row[len(before) : len(row) - len(after)] for row in rows]
         tokens, sizes = _with_like_ones(tokenizer, {token for row in between for token in row}), [*map(len, between)]
         opening, _, ending = tokenizer.decode(tokens_of([example])[0]).partition(example)
