@@ -40,7 +40,7 @@ class Engine:
         self.cache, self.offloaded, self.running, self.saved, self.sessions = [], [], [], {}, {}
         self.freed = []
         self.left = self.aborted = self.slot = self.stale = None
-        self.is_poisoned, self.lock, self.random = False, threading.Lock(), np.random.default_rng()
+        self.is_poisoned, self.lock, self.random = False, threading.Lock(), np.random.default_rng(0)
 
     def lookup(self, key, tokens):
         """The states that are reused."""
@@ -108,7 +108,7 @@ class Engine:
         spread = self.noise * (1 if len(self.running) > 1 else 0.5)
         if spread:
             # As in a mixture of experts, where rounding now and then picks another expert.
-            logits += self.random.normal(size=VOCABULARY) * spread * (4 if random.random() < 0.02 else 1)
+            logits += self.random.normal(size=VOCABULARY) * spread * (4 if self.random.random() < 0.02 else 1)
         if self.is_poisoned:
             logits = logits * np.nan if self.fault == "NaN spreads" else logits + 30 * (np.arange(VOCABULARY) == 400)
         return logits - np.log(np.exp(logits).sum())
